@@ -1,0 +1,128 @@
+// Rounding scaled values to element codes, and reading codes back.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace narrowcast {
+namespace {
+
+// Adding 2^23 quanta makes the hardware round to a whole number of them, ties to even, and leaves the count in
+// the sum's low bits. `Directed` coders then move that count by one where another rounding mode differs.
+template <bool Directed>
+struct FloatCoder {
+  F32 highest, least_normal;
+  U32 to_magic, mantissa_shift, sign_bit;
+  float quantum_per_binade;
+  Rounding rounding;
+
+  FloatCoder(const Element& element, Rounding mode)
+      : highest(splat(element.highest)),
+        least_normal(splat(power_of_two(1 - element.bias))),
+        to_magic(splat_bits((23 - element.mantissa_bits) << 23)),
+        mantissa_shift(splat_bits(23 - element.mantissa_bits)),
+        sign_bit(splat_bits(1 << (element.bits - 1))),
+        quantum_per_binade(power_of_two(-element.mantissa_bits)),
+        rounding(mode) {}
+
+  struct Rounded {
+    F32 binade, magic, sum;
+  };
+
+  INLINE Rounded round(F32 x) const {
+    F32 size = lesser_magnitude(magnitude(x), highest);
+    F32 binade = greater_magnitude(F32(U32(size) & kExponent), least_normal);
+    F32 magic = F32(U32(binade) + to_magic);
+    F32 sum = size + magic;
+    if constexpr (Directed) {
+      F32 short_by = size - (sum - magic);
+      I32 negative = I32(x) < 0;
+      // A true comparison is -1.
+      I32 move = rounding == Rounding::round ? -(short_by + short_by == binade * quantum_per_binade)
+                                             : (~negative & (short_by < 0)) - (negative & (short_by > 0));
+      sum = F32(I32(sum) + move);
+    }
+    return {binade, magic, sum};
+  }
+
+  INLINE F32 residual(F32 x) const {
+    Rounded r = round(x);
+    return magnitude(x) - (r.sum - r.magic);
+  }
+
+  INLINE U32 code(F32 x) const {
+    Rounded r = round(x);
+    U32 binades = U32(r.binade) - U32(least_normal);
+#if defined(__SSE2__) && !defined(__AVX2__)
+    binades >>= mantissa_shift[0];  // SSE2 has no shift by lanes
+#else
+    binades >>= mantissa_shift;
+#endif
+    return (U32(r.sum) - U32(r.magic) + binades) | (U32(I32(x) >> 31) & sign_bit);
+  }
+};
+
+template <bool Directed>
+struct IntegerCoder {
+  static constexpr float kMagic = 0x1.8p23f;
+  F32 lowest, highest;
+  U32 bias, mask;
+  Rounding rounding;
+
+  IntegerCoder(const Element& element, Rounding mode)
+      : lowest(splat(element.lowest)),
+        highest(splat(element.highest)),
+        bias(splat_bits(element.bias)),
+        mask(splat_bits((1 << element.bits) - 1)),
+        rounding(mode) {}
+
+  INLINE F32 round(F32 x) const {
+    x = lesser(greater(x, lowest), highest);
+    F32 sum = x + kMagic;
+    if constexpr (Directed) {
+      F32 short_by = x - (sum - kMagic);
+      I32 move = rounding == Rounding::round ? ((x < 0) & (short_by == -0.5f)) - ((x > 0) & (short_by == 0.5f))
+                                             : short_by < 0;
+      sum = F32(I32(sum) + move);
+    }
+    return sum;
+  }
+
+  INLINE F32 residual(F32 x) const { return x - (round(x) - kMagic); }
+  INLINE U32 code(F32 x) const { return (U32(round(x)) + bias) & mask; }
+};
+
+template <class Visit>
+INLINE auto with_coder(const Element& element, Rounding mode, Visit visit) {
+  if (mode == Rounding::rint)
+    return element.integer ? visit(IntegerCoder<false>(element, mode)) : visit(FloatCoder<false>(element, mode));
+  return element.integer ? visit(IntegerCoder<true>(element, mode)) : visit(FloatCoder<true>(element, mode));
+}
+
+template <int Bits>
+struct FloatDecoder {
+  Element element;
+
+  INLINE F32 value(U32 code) const {
+    I32 rest = I32(code & ((1 << (Bits - 1)) - 1));
+    I32 normal = (rest << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23);
+    I32 subnormal = I32(to_float(rest) * power_of_two(1 - element.bias - element.mantissa_bits));
+    U32 bits = U32(rest < (1 << element.mantissa_bits) ? subnormal : normal);
+    if constexpr (Bits == 8) {
+      bits = rest > element.highest_code ? splat_bits(kNaN) : bits;
+      bits = I32(code) == element.nan_code ? splat_bits(kNaN) : bits;
+      bits = rest == element.infinity_code ? splat_bits(kExponent) : bits;
+    }
+    return F32(bits | ((code << (32 - Bits)) & kSign));
+  }
+};
+
+template <int Bits>
+struct IntegerDecoder {
+  Element element;
+
+  INLINE F32 value(U32 code) const { return to_float(I32((code - element.bias) << (32 - Bits)) >> (32 - Bits)); }
+};
+
+}  // namespace
+}  // namespace narrowcast

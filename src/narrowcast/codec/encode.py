@@ -1,0 +1,128 @@
+"""Encoding matrices a slab of rows at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from narrowcast import kernels
+from narrowcast.codec.rules import Encoding
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.errors import InvalidValueError
+from narrowcast.formats.arrays import Array
+from narrowcast.formats.table import TENSOR
+from narrowcast.kernels import reference
+from narrowcast.kernels.spec import Coding
+
+Group = TypeVar("Group")
+
+# Applies a function to every slab of each group, and returns the results by group.
+Survey: TypeAlias = Callable[[Sequence[Group], Callable[[Group, Array], Array]], list[list[Array]]]
+
+# Keeps every block's step, and its reciprocal, a normal float32.
+_SMALLEST_OUTER_SCALE = 2.0**-116
+
+
+class NotFiniteError(InvalidValueError):
+    """A slab holds NaN or infinity. Whoever cut the slab knows where it lies, and says so with `at`."""
+
+    def __init__(self, values: Array) -> None:
+        super().__init__("A value is not finite.")
+        self.row, self.column = (int(index) for index in np.argwhere(~np.isfinite(values.astype(np.float32)))[0])
+        self.value = float(values[self.row, self.column])
+
+    def at(self, position: Iterable[int]) -> InvalidValueError:
+        return InvalidValueError(
+            f"The value at {[int(index) for index in position]} is {'NaN' if math.isnan(self.value) else self.value}, "
+            "which cannot be quantized. Repair the weight, or skip it."
+        )
+
+
+def tensor_scales(
+    groups: Sequence[Group], encoding_of: Callable[[Group], Encoding], survey: Survey[Group]
+) -> list[float]:
+    """What `encode_rows` needs to know of each group of matrices that share a tensor-wide scale.
+
+    That is the scale itself where it is the only one, and the largest magnitude where it lies on top of others.
+    """
+    found = survey(groups, lambda _, values: _largest(values))
+    results = [float(np.max(slabs)) for slabs in found]
+    candidates: dict[Group, list[float]] = {}
+    for index, group in enumerate(groups):
+        search = encoding_of(group).search
+        if encoding_of(group).format.block == TENSOR:
+            _require_scale_range(results[index], encoding_of(group))
+            plain = reference.plain_scales(np.array([results[index]], np.float32), search)
+            results[index] = float(plain[0])
+            if search.offsets:
+                candidates[group] = [float(reference.neighbour_scales(plain, o, search)[0]) for o in search.offsets]
+
+    errors = survey(list(candidates), lambda group, values: _row_errors(values, encoding_of(group), candidates[group]))
+    best = {}
+    for (group, scales), slabs in zip(candidates.items(), errors, strict=True):
+        # An exact sum of rows does not depend on how they were cut into slabs.
+        totals = [math.fsum(rows) * scale**2 for rows, scale in zip(np.hstack(slabs).tolist(), scales, strict=True)]
+        best[group] = scales[totals.index(min(totals))]
+    return [best.get(group, result) for group, result in zip(groups, results, strict=True)]
+
+
+def encode_rows(
+    values: Array,
+    encoding: Encoding,
+    codes: Array,
+    scales: Array,
+    tensor_scale: float | None = None,
+    outer_divides: bool = False,
+) -> QuantizedTensor:
+    """Quantize rows that start a block into the given buffers. `tensor_scale` comes from `tensor_scales`."""
+    format, search = encoding.format, encoding.search
+    coding = Coding(format.element, format.block_shape(*values.shape), encoding.rounding)
+    if format.block == TENSOR:
+        steps = np.full((1, 1), tensor_scale, np.float32)
+        scales[:] = reference.stored_scales(steps, search)
+        kernels.active().encode(values, coding, steps, codes)
+        return QuantizedTensor(format, values.shape, codes, scales)
+
+    outer = None
+    if tensor_scale is not None:
+        outer = np.full((1, 1), _outer_scale(tensor_scale, encoding, outer_divides), np.float32)
+        search = search._replace(outer=float(outer[0, 0]), outer_divides=outer_divides)
+    largest = kernels.active().quantize(values, coding, search, codes, scales)
+    if not math.isfinite(largest):
+        raise NotFiniteError(values)
+    if outer is None:
+        _require_scale_range(largest, encoding)
+    divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
+    return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
+
+
+def _outer_scale(largest: float, encoding: Encoding, divides: bool) -> float:
+    if largest == 0:
+        return 1.0
+    reach = encoding.format.element.highest * encoding.format.scale_type.largest
+    largest = max(largest, _SMALLEST_OUTER_SCALE * reach)
+    return reach / largest if divides else largest / reach
+
+
+def _largest(values: Array) -> Array:
+    largest = kernels.active().maxima(values, (values.shape[0], values.shape[1]))
+    if not math.isfinite(largest[0, 0]):
+        raise NotFiniteError(values)
+    return largest
+
+
+def _row_errors(values: Array, encoding: Encoding, scales: list[float]) -> Array:
+    rows, cols = values.shape
+    coding = Coding(encoding.format.element, (1, cols), encoding.rounding)
+    errors = [kernels.active().errors(values, coding, np.full((rows, 1), scale, np.float32)) for scale in scales]
+    return np.hstack(errors).T
+
+
+def _require_scale_range(largest: float, encoding: Encoding) -> None:
+    scale_type = encoding.format.scale_type
+    if largest > scale_type.largest * encoding.search.divisor:
+        raise InvalidValueError(
+            f"The value {largest:g} needs a larger scale than {scale_type.name} holds. "
+            "Choose another scale type or format, or skip this weight."
+        )

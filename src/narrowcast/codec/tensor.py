@@ -1,0 +1,126 @@
+"""A quantized weight in memory, and decoding it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from narrowcast import kernels
+from narrowcast.codec.workers import Scratch, row_ranges, run_all, thread_count
+from narrowcast.errors import InvalidValueError, choose
+from narrowcast.formats.arrays import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
+from narrowcast.formats.table import Block, Format
+from narrowcast.kernels.spec import Coding
+
+SLAB_VALUES = 1 << 21
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """A matrix of `[out, in]` weights, or a stack of them, in one canonical packing.
+
+    Every array has the stack's leading axes, then two of its own. `codes` is a row-major bit stream with the first
+    code in the lowest bits; `scales` and `zero_points` have one entry per block, unswizzled. Scales keep the value
+    they were stored with; `divisors` names those that divide.
+    """
+
+    format: Format
+    shape: Shape
+    codes: Array
+    scales: Array
+    outer_scale: Array | None = None
+    zero_points: Array | None = None
+    input_scale: Array | None = None  # for static activations; it has no part in the weight's values
+    divisors: frozenset[str] = frozenset()
+    transposed: bool = False  # `shape` and the decoded values are [in, out]; the arrays are still [out, in]
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor({self.format.label}, shape={self.shape}, nbytes={self.nbytes})"
+
+    @property
+    def parts(self) -> dict[str, Array]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        rows, cols = self.shape[-2:]
+        return (cols, rows) if self.transposed else (rows, cols)
+
+    def dequantize(self, dtype: object = "float32") -> Array:
+        """The values as a NumPy array of float32, bfloat16 or float16: computed in float32, then rounded once."""
+        rows, cols = self.matrix_shape
+        count = math.prod(self.shape[:-2])
+        out = np.empty((count, rows, cols), dense_type(dtype))
+        step = round_up(ceil_div(SLAB_VALUES, cols), self.format.block[0] or 1)
+        slabs = [(index, *span) for index in range(count) for span in row_ranges(rows, step)]
+
+        def decode(slab: tuple[int, int, int], _: Scratch) -> None:
+            index, start, stop = slab
+            self.matrix(index).rows(slice(start, stop)).decode_into(out[index, start:stop])
+
+        run_all(decode, slabs, min(thread_count(None), len(slabs)))
+        return (out.swapaxes(1, 2) if self.transposed else out).reshape(self.shape)
+
+    def with_parts(self, shape: Shape, parts: dict[str, Any]) -> "QuantizedTensor":
+        return replace(self, shape=shape, transposed=False, **parts)
+
+    def matrix(self, index: int) -> "QuantizedTensor":
+        """One `[out, in]` matrix of the stack."""
+        parts = {name: part.reshape(-1, *part.shape[-2:])[index] for name, part in self.parts.items()}
+        return self.with_parts(self.matrix_shape, parts)
+
+    def rows(self, rows: slice) -> "QuantizedTensor":
+        """Some rows of a matrix. Where blocks are taller than a row, they must be consecutive and start a block."""
+        start, stop, step = rows.indices(self.shape[0])
+        parts = {}
+        for name, part in self.parts.items():
+            height = part_block(self.format, name)[0]
+            parts[name] = part if height is None else part[start // height : ceil_div(stop, height) : step]
+        return self.with_parts((len(range(start, stop, step)), self.shape[1]), parts)
+
+    def steps(self) -> Array:
+        """What one unit of a code is worth in each block of a matrix, as float32."""
+        steps = self.format.scale_type.widen(self.scales)
+        if self.outer_scale is None:
+            return np.ascontiguousarray(steps)
+        with np.errstate(all="ignore"):
+            return np.asarray(steps / self.outer_scale if "outer_scale" in self.divisors else steps * self.outer_scale)
+
+    def decode_into(self, out: Array) -> float:
+        """Decode a matrix on this thread. Returns its largest magnitude, which bad codes or scales make NaN."""
+        coding = Coding(self.format.element, self.format.block_shape(*self.matrix_shape))
+        zero_points = None if self.zero_points is None else np.ascontiguousarray(self.zero_points)
+        largest = kernels.active().decode(np.ascontiguousarray(self.codes), coding, self.steps(), zero_points, out)
+        require_range(largest, out.dtype)
+        return largest
+
+
+def part_block(format: Format, part: str) -> Block:
+    """The weights that one entry of a part covers. For codes only the height has a meaning."""
+    blocks: dict[str, Block | None] = {
+        "codes": (1, 1),
+        "scales": format.block,
+        "zero_points": format.block,
+        "outer_scale": format.outer,
+    }
+    return blocks.get(part) or (None, None)
+
+
+def require_range(largest: float, dtype: DType) -> None:
+    """Refuse a finite magnitude that `dtype` would turn into infinity."""
+    if math.isfinite(largest) and largest > float(ml_dtypes.finfo(dtype).max):
+        with np.errstate(over="ignore"):
+            if np.isinf(np.float32(largest).astype(dtype)):
+                raise InvalidValueError(f"The value {largest:g} is too large for {dtype.name}. Decode to float32.")
+
+
+def dense_type(dtype: object) -> DType:
+    """The NumPy type for a name, or for a NumPy or torch type."""
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    return DENSE_TYPES[choose("dtype", name, DENSE_TYPES)]

@@ -1,0 +1,56 @@
+"""The errors narrowcast raises. Each message names the file or tensor, the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class NarrowcastError(Exception):
+    """Base of every error that narrowcast raises on purpose."""
+
+
+class InvalidValueError(NarrowcastError, ValueError):
+    """An argument, an option or a weight has a value that cannot be used."""
+
+
+class CheckpointError(NarrowcastError, ValueError):
+    """A checkpoint is damaged, contradicts itself, or is of a kind that cannot be read."""
+
+
+def canonical(name: str) -> str:
+    """The spelling under which option values are compared: case and -/_ never matter."""
+    return name.strip().lower().replace("_", "-")
+
+
+def choose(what: str, given: object, valid: Iterable[str]) -> str:
+    """The valid name that `given` spells, or an error that suggests the nearest."""
+    names = {canonical(name): name for name in valid}
+    spelled = canonical(str(given))
+    if spelled in names:
+        return names[spelled]
+    nearest = difflib.get_close_matches(spelled, names, n=1)
+    hint = f" Did you mean '{names[nearest[0]]}'?" if nearest else ""
+    raise InvalidValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names.values())}.")
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put the name of a file or tensor before any error of ours raised inside."""
+    try:
+        yield
+    except NarrowcastError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+@contextmanager
+def file_errors(path: object, verb: str) -> Iterator[None]:
+    """Turn an operating-system error into one of ours."""
+    try:
+        yield
+    except OSError as error:
+        remedies = {
+            "read": "Check the path and its permissions.",
+            "write": "Free some space, or choose an output in a folder that you can write to.",
+        }
+        raise NarrowcastError(f"Cannot {verb} {path}: {error.strerror or error}. {remedies[verb]}") from error

@@ -1,0 +1,1 @@
+"""What a code means: element types, scale types and the table of formats. No I/O."""

@@ -1,0 +1,117 @@
+"""The number types that codes and scales are made of."""
+
+import functools
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from narrowcast.formats.arrays import Array, DType
+
+
+@dataclass(frozen=True)
+class Element:
+    """The type of one code.
+
+    A float is sign, exponent, mantissa from the top bit down, with subnormals. An integer's code is its value plus
+    `bias`, modulo 2**bits.
+    """
+
+    name: str
+    bits: int
+    highest: float
+    bias: int
+    mantissa_bits: int = 0
+    integer: bool = False
+    infinity_code: int = -1
+    nan_code: int = -1  # only where it lies among the finite codes; those above `highest` are NaN anyway
+
+    @property
+    def lowest(self) -> float:
+        return -self.highest - self.integer
+
+    @property
+    def writable(self) -> bool:
+        """FNUZ has NaN where rounding puts negative zero."""
+        return self.nan_code < 0
+
+    @property
+    def values(self) -> Array:
+        """The float32 value of every code."""
+        return _code_values(self)
+
+    @functools.cached_property
+    def highest_code(self) -> int:
+        return int(np.flatnonzero(self.values == self.highest)[0])
+
+
+@functools.cache
+def _code_values(element: Element) -> Array:
+    codes, half = np.arange(1 << element.bits), 1 << (element.bits - 1)
+    if element.integer:
+        values = ((codes - element.bias + half) % (2 * half) - half).astype(np.float32)
+    else:
+        exponent, mantissa = np.divmod(codes % half, 1 << element.mantissa_bits)
+        significand = mantissa + (exponent > 0) * (1 << element.mantissa_bits)
+        size = significand * 2.0 ** (np.maximum(exponent, 1) - element.bias - element.mantissa_bits)
+        size[(size > element.highest) | (codes == element.nan_code)] = np.nan
+        size[codes % half == element.infinity_code] = np.inf
+        values = np.where(codes >= half, -size, size).astype(np.float32)
+    values.flags.writeable = False
+    return values
+
+
+ELEMENTS = {
+    element.name: element
+    for element in (
+        Element("e2m1", 4, 6.0, bias=1, mantissa_bits=1),
+        Element("e2m3", 6, 7.5, bias=1, mantissa_bits=3),
+        Element("e3m2", 6, 28.0, bias=3, mantissa_bits=2),
+        Element("e4m3", 8, 448.0, bias=7, mantissa_bits=3),
+        Element("e4m3fnuz", 8, 240.0, bias=8, mantissa_bits=3, nan_code=0x80),
+        Element("e5m2", 8, 57344.0, bias=15, mantissa_bits=2, infinity_code=0x7C),
+        Element("int4", 4, 7.0, bias=8, integer=True),
+        Element("int8", 8, 127.0, bias=0, integer=True),
+    )
+}
+
+
+@dataclass(frozen=True)
+class ScaleType:
+    """The type of a block scale, and the range of it that we write."""
+
+    name: str
+    dtype: DType
+    mantissa_bits: int
+    bias: int
+    smallest: float
+    largest: float
+
+    @property
+    def powers_of_two(self) -> bool:
+        return self.mantissa_bits == 0
+
+    def widen(self, scales: Array) -> Array:
+        """Stored scales as float32."""
+        if self.dtype.itemsize == 1:
+            return np.asarray(_byte_values(self.dtype).take(scales.view(np.uint8)))
+        return scales.astype(np.float32, copy=False)
+
+
+@functools.cache
+def _byte_values(dtype: DType) -> Array:
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+
+
+SCALE_TYPES = {
+    scale.name: scale
+    for scale in (
+        ScaleType("float32", np.dtype(np.float32), 23, 127, 2.0**-126, 2.0**127),
+        ScaleType("bfloat16", np.dtype(ml_dtypes.bfloat16), 7, 127, 2.0**-126, 2.0**127),
+        ScaleType("float16", np.dtype(np.float16), 10, 15, 2.0**-24, 65504.0),
+        ScaleType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 3, 7, 2.0**-9, 448.0),
+        ScaleType("ue8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 0, 127, 2.0**-127, 2.0**127),
+    )
+}
+
+ROUNDINGS = ("rint", "round", "floor")

@@ -1,0 +1,58 @@
+"""One compiled instruction set, behind the same calls as the NumPy definition."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.formats.arrays import DENSE_TYPES, Array
+from narrowcast.formats.elements import ROUNDINGS, Element
+from narrowcast.formats.table import grid
+from narrowcast.kernels._native import Target
+from narrowcast.kernels.spec import Coding, ScaleSearch
+
+_DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
+
+
+def _dense(values: Array) -> tuple[Array, int]:
+    return values.view(np.uint8), _DENSE_INDEX[values.dtype]
+
+
+@functools.cache
+def _element(e: Element) -> tuple[object, ...]:
+    return e.bits, e.integer, e.mantissa_bits, e.bias, e.lowest, e.highest, e.highest_code, e.infinity_code, e.nan_code
+
+
+def _coding(coding: Coding) -> tuple[tuple[int, int], tuple[object, ...], int]:
+    return coding.block, _element(coding.element), ROUNDINGS.index(coding.rounding)
+
+
+def _search(search: ScaleSearch) -> tuple[object, ...]:
+    kind = search.scale_type
+    scale_type = kind.dtype.itemsize, kind.mantissa_bits, kind.bias, kind.smallest, search.largest
+    plain = search.follows_sign, search.divisor, search.bump_above, search.outer, search.outer_divides
+    return *scale_type, *plain, search.offsets
+
+
+@dataclass(frozen=True)
+class NativeKernels:
+    target: Target
+
+    def maxima(self, values: Array, block: tuple[int, int]) -> Array:
+        out = np.empty(grid(block, *values.shape), np.float32)
+        self.target.maxima(*_dense(values), block, out)
+        return out
+
+    def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
+        out = np.empty(steps.shape, np.float32)
+        self.target.errors(*_dense(values), *_coding(coding), steps, out)
+        return out
+
+    def encode(self, values: Array, coding: Coding, steps: Array, codes: Array) -> None:
+        self.target.encode(*_dense(values), *_coding(coding), steps, codes)
+
+    def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
+        return self.target.quantize(*_dense(values), *_coding(coding), _search(search), codes, scales.view(np.uint8))
+
+    def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
+        return self.target.decode(codes, coding.block, _element(coding.element), steps, zero_points, *_dense(out))

@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from narrowcast import kernels
+from narrowcast.formats.table import FORMATS
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=list(kernels.AVAILABLE))
+def each_kernels(request, monkeypatch):
+    """Runs the test once for each instruction set this processor has, and for the NumPy definition."""
+    monkeypatch.setenv("NARROWCAST_KERNELS", request.param)
+    return kernels.active()
+
+
+@pytest.fixture(autouse=True)
+def _forget_registered_formats():
+    built_in = set(FORMATS)
+    yield
+    for name in set(FORMATS) - built_in:
+        del FORMATS[name]
