@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 
 class NarrowcastError(Exception):
@@ -15,6 +16,26 @@ class InvalidValueError(NarrowcastError, ValueError):
 
 class CheckpointError(NarrowcastError, ValueError):
     """A checkpoint is damaged, contradicts itself, or is of a kind that cannot be read."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something wrong with a checkpoint. A reader collects faults, so that all of them can be reported at once."""
+
+    code: str
+    subject: str
+    cause: str
+    remedy: str
+    fatal: bool = True  # the weights cannot be trusted
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.cause} {self.remedy}"
+
+
+class FaultError(CheckpointError):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
 
 
 def canonical(name: str) -> str:
@@ -39,7 +60,8 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except NarrowcastError as error:
-        error.args = (f"{subject}: {error}",)
+        if not isinstance(error, FaultError):  # a fault names its own
+            error.args = (f"{subject}: {error}",)
         raise
 
 

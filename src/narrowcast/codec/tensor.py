@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from narrowcast import kernels
@@ -32,6 +31,7 @@ class QuantizedTensor:
     scales: Array
     outer_scale: Array | None = None
     zero_points: Array | None = None
+    group_index: Array | None = None  # [1, in]: each column's block, where blocks are not consecutive
     input_scale: Array | None = None  # for static activations; it has no part in the weight's values
     divisors: frozenset[str] = frozenset()
     transposed: bool = False  # `shape` and the decoded values are [in, out]; the arrays are still [out, in]
@@ -95,29 +95,40 @@ class QuantizedTensor:
     def decode_into(self, out: Array) -> float:
         """Decode a matrix on this thread. Returns its largest magnitude, which bad codes or scales make NaN."""
         coding = Coding(self.format.element, self.format.block_shape(*self.matrix_shape))
+        codes, steps = np.ascontiguousarray(self.codes), self.steps()
         zero_points = None if self.zero_points is None else np.ascontiguousarray(self.zero_points)
-        largest = kernels.active().decode(np.ascontiguousarray(self.codes), coding, self.steps(), zero_points, out)
+        if self.group_index is None:
+            largest = kernels.active().decode(codes, coding, steps, zero_points, out)
+        else:
+            values = np.empty(out.shape, np.float32)
+            kernels.active().decode(codes, coding, np.ones_like(steps), None, values)
+            with np.errstate(all="ignore"):
+                if zero_points is not None:
+                    values -= zero_points[:, self.group_index[0]]
+                values *= steps[:, self.group_index[0]]
+                out[:] = values
+            largest = float(np.abs(values).max())
         require_range(largest, out.dtype)
         return largest
 
 
 def part_block(format: Format, part: str) -> Block:
-    """The weights that one entry of a part covers. For codes only the height has a meaning."""
+    """The weights that one entry of a part covers."""
     blocks: dict[str, Block | None] = {
         "codes": (1, 1),
         "scales": format.block,
         "zero_points": format.block,
         "outer_scale": format.outer,
+        "group_index": (None, 1),
     }
     return blocks.get(part) or (None, None)
 
 
 def require_range(largest: float, dtype: DType) -> None:
     """Refuse a finite magnitude that `dtype` would turn into infinity."""
-    if math.isfinite(largest) and largest > float(ml_dtypes.finfo(dtype).max):
-        with np.errstate(over="ignore"):
-            if np.isinf(np.float32(largest).astype(dtype)):
-                raise InvalidValueError(f"The value {largest:g} is too large for {dtype.name}. Decode to float32.")
+    with np.errstate(over="ignore"):
+        if math.isfinite(largest) and np.isinf(np.float32(largest).astype(dtype)):
+            raise InvalidValueError(f"The value {largest:g} is too large for {dtype.name}. Decode to float32.")
 
 
 def dense_type(dtype: object) -> DType:

@@ -1,5 +1,6 @@
 """The table of formats."""
 
+import functools
 import re
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -33,6 +34,9 @@ class Format:
     signed_scale: bool = field(default=False, compare=False)  # encoding gives the extreme the negative end
     fixed: bool = field(default=False, compare=False)  # a standard sets the block and the scale type
 
+    def __str__(self) -> str:
+        return self.name
+
     def block_shape(self, rows: int, cols: int) -> tuple[int, int]:
         return block_shape(self.block, rows, cols)
 
@@ -41,6 +45,11 @@ class Format:
 
     def row_bytes(self, cols: int) -> int:
         return ceil_div(cols * self.element.bits, 8)
+
+    @property
+    def granularity(self) -> str:
+        rows, cols = self.block
+        return "tensor" if rows is None else "block" if rows > 1 else "channel" if cols is None else "group"
 
     @property
     def has_tensor_scale(self) -> bool:
@@ -142,6 +151,19 @@ def meanings(name: str | Format) -> tuple[Format, ...]:
 
 def get_format(name: str | Format) -> Format:
     return meanings(name)[0]
+
+
+@functools.cache
+def format_of(
+    element: str, block: Block, scale_type: str, outer: Block | None = None, zero_point: bool = False
+) -> Format:
+    """The format that a checkpoint describes, under a standard's name where it is one."""
+    format = Format("", ELEMENTS[element], block, SCALE_TYPES[scale_type], outer, zero_point)
+    for known in FORMATS.values():
+        if known == format and known.fixed and known.scale_type.dtype.itemsize == 1:
+            return known
+    name = f"{'fp8' if element == 'e4m3' else element}-{format.granularity}"
+    return replace(format, name={"int4-group": "int4", "fp8-group": "fp8-block"}.get(name, name))
 
 
 def register_format(

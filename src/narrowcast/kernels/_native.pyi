@@ -23,7 +23,14 @@ class Target:
         scales: Array,
     ) -> float: ...
     def decode(
-        self, codes: Array, block: _Block, element: _Fields, steps: Array, zero_points: Array | None, out: Array, type: int
+        self,
+        codes: Array,
+        block: _Block,
+        element: _Fields,
+        steps: Array,
+        zero_points: Array | None,
+        out: Array,
+        type: int,
     ) -> float: ...
 
 def targets() -> dict[str, Target]: ...

@@ -23,8 +23,8 @@ def _element(e: Element) -> tuple[object, ...]:
     return e.bits, e.integer, e.mantissa_bits, e.bias, e.lowest, e.highest, e.highest_code, e.infinity_code, e.nan_code
 
 
-def _coding(coding: Coding) -> tuple[tuple[int, int], tuple[object, ...], int]:
-    return coding.block, _element(coding.element), ROUNDINGS.index(coding.rounding)
+def _coded(values: Array, coding: Coding) -> tuple[Array, int, tuple[int, int], tuple[object, ...], int]:
+    return *_dense(values), coding.block, _element(coding.element), ROUNDINGS.index(coding.rounding)
 
 
 def _search(search: ScaleSearch) -> tuple[object, ...]:
@@ -45,14 +45,14 @@ class NativeKernels:
 
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         out = np.empty(steps.shape, np.float32)
-        self.target.errors(*_dense(values), *_coding(coding), steps, out)
+        self.target.errors(*_coded(values, coding), steps, out)
         return out
 
     def encode(self, values: Array, coding: Coding, steps: Array, codes: Array) -> None:
-        self.target.encode(*_dense(values), *_coding(coding), steps, codes)
+        self.target.encode(*_coded(values, coding), steps, codes)
 
     def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
-        return self.target.quantize(*_dense(values), *_coding(coding), _search(search), codes, scales.view(np.uint8))
+        return self.target.quantize(*_coded(values, coding), _search(search), codes, scales.view(np.uint8))
 
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
         return self.target.decode(codes, coding.block, _element(coding.element), steps, zero_points, *_dense(out))

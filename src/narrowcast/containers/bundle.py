@@ -1,0 +1,124 @@
+"""One model's files, opened as far as their headers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from narrowcast.containers import listing, safetensors
+from narrowcast.containers.files import Entry, SourceFile, parse_json
+from narrowcast.errors import Fault, FaultError
+
+MAX_TENSORS = 5_000_000
+
+
+@dataclass
+class Bundle:
+    label: str
+    files: Mapping[str, SourceFile]
+    weight_files: list[str] = field(default_factory=list)
+    index: str | None = None
+    tensors: dict[str, Entry] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def own_files(self) -> dict[str, SourceFile]:
+        """The weights, their index and the config."""
+        names = (*self.weight_files, self.index or "", "config.json")
+        return {name: self.files[name] for name in names if name in self.files}
+
+    def document(self, name: str) -> dict[str, Any] | None:
+        """A JSON file beside the weights, or the copy that a lone file keeps in its header."""
+        if name in self.files:
+            return self.files[name].read_json()
+        kept = self.metadata.get(metadata_key(name))
+        return parse_json(kept, f"{self.label} ({name} in its header)") if isinstance(kept, str) else None
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        text_config = self.config.get("text_config")
+        for holder in (self.config, text_config if isinstance(text_config, dict) else {}):
+            for key in ("quantization_config", "compression_config"):
+                if isinstance(holder.get(key), dict):
+                    return dict(holder[key])
+                if holder.get(key):
+                    return {"quant_method": holder[key]}
+        return {}
+
+
+def metadata_key(document: str) -> str:
+    return f"narrowcast.v1.{document}"
+
+
+def weight_names(files: Mapping[str, SourceFile]) -> tuple[list[str], str | None, dict[str, str]]:
+    """The weight files of a folder, the index that names them, and where that says each tensor is."""
+    index, loose = listing.find_index(files), listing.unindexed_weights(files)
+    if index is None:
+        return loose, None, {}
+    weight_map = files[index].read_json().get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise files[index].fault("bad-index", "It has no weight_map of names to files.", "Download it again.")
+    shards = sorted(set(weight_map.values()))
+    for shard in shards:
+        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts or "\\" in shard:
+            raise files[index].fault("bad-index", f"It points out of the folder, to '{shard}'.", "Do not trust it.")
+    # transformers prefers a whole file to an index; and an index none of whose files exist describes something else.
+    whole = index.removesuffix(".index.json")
+    if (whole in files and whole not in shards) or (loose and not any(shard in files for shard in shards)):
+        return loose, index, weight_map
+    return shards, index, weight_map
+
+
+def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = None) -> Bundle:
+    """Read the headers of a folder's weights, or of the one file named `lone`. Damage is collected in `faults`."""
+    names, index, weight_map = ([lone], None, {}) if lone else weight_names(files)
+    if not names:
+        raise _no_weights(label, files)
+    bundle = Bundle(label, files, names, index)
+    for name in [*names, *([] if lone or set(weight_map.values()) >= set(names) else listing.missing_shards(names))]:
+        try:
+            if name not in files:
+                raise FaultError(Fault("missing-file", f"{label}/{name}", "This shard is missing.", "Download it."))
+            _add_file(bundle, files[name])
+        except FaultError as error:
+            bundle.faults.append(error.fault)
+    if index and not bundle.faults:
+        bundle.faults += _index_faults(bundle, files[index], weight_map)
+    bundle.config = bundle.document("config.json") or {}
+    return bundle
+
+
+def _add_file(bundle: Bundle, file: SourceFile) -> None:
+    entries, metadata = safetensors.read_header(file)
+    bundle.metadata = metadata | bundle.metadata
+    if len(bundle.tensors) + len(entries) > MAX_TENSORS:
+        raise file.fault("bad-header", f"It brings the model past {MAX_TENSORS:,} tensors.", "Do not trust it.")
+    for entry in entries:
+        first = bundle.tensors.setdefault(entry.name, entry)
+        if first is not entry:
+            cause = f"It is a duplicate, stored in both {first.file} and {file}."
+            remedy = "Remove the file that does not belong, or name one file as the source."
+            bundle.faults.append(Fault("duplicate-tensor", entry.name, cause, remedy))
+
+
+def _index_faults(bundle: Bundle, index: SourceFile, weight_map: dict[str, str]) -> list[Fault]:
+    remedy = "Download the model again, or delete the index if the shards are right."
+    indexed = set(weight_map.values()) >= set(bundle.weight_files)
+    if lost := [name for name in weight_map if name not in bundle.tensors]:
+        cause = f"The index is stale: it lists {len(lost)} tensors that no shard holds, such as '{lost[0]}'."
+        return [Fault("stale-index", str(index), cause, remedy, fatal=indexed)]
+    for name, entry in bundle.tensors.items():
+        if bundle.files.get(weight_map.get(name, "")) != entry.file:
+            cause = f"The index is stale: it does not place '{name}' in {entry.file}, where it is."
+            return [Fault("stale-index", str(index), cause, remedy, fatal=False)]
+    return []
+
+
+def _no_weights(label: str, files: Mapping[str, SourceFile]) -> FaultError:
+    for name, file in files.items():
+        if "/" not in name and name.endswith((".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
+            return safetensors.pickle_error(file)
+    remedy = "Give the folder that holds the weights, or one weight file."
+    return FaultError(Fault("no-weights", label, "It holds no .safetensors or .gguf file.", remedy))

@@ -1,0 +1,1 @@
+"""How each runtime names and packs quantized weights. No layout knows another."""

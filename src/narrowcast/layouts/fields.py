@@ -1,0 +1,104 @@
+"""A field is one tensor of a quantized layer: its name, its type, and which part of the weight it holds."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, DTYPES, Entry, TensorSpec
+from narrowcast.errors import CheckpointError
+from narrowcast.formats.arrays import Array, Shape
+from narrowcast.formats.elements import SCALE_TYPES
+from narrowcast.formats.table import Format, grid
+from narrowcast.layouts.packing import PLAIN, CodeBytes, Extent, Packing
+
+
+class Scheme(NamedTuple):
+    """How one layer is quantized."""
+
+    format: Format
+    activations: str = "none"  # or "dynamic", "static", or the format that inputs are dynamically given
+
+
+@dataclass(frozen=True)
+class Field:
+    suffix: str
+    part: str  # an array of QuantizedTensor
+    dtypes: tuple[str, ...] = DENSE_DTYPES  # the first is written, but float scales keep their own type
+    packing: Packing = PLAIN
+    divides: bool = False
+    optional: bool = False  # read where present, and written where the weight has the part
+
+    def wanted(self, scheme: Scheme) -> bool:
+        return {"input_scale": scheme.activations == "static", "zero_points": scheme.format.zero_point}.get(
+            self.part, True
+        )
+
+    def extent(self, format: Format, rows: int, cols: int) -> Extent:
+        return Extent(*grid(part_block(format, self.part), rows, cols), format.element)
+
+    def shape(self, format: Format, rows: int, cols: int) -> Shape:
+        return self.packing.shape(self.extent(format, rows, cols))
+
+    def dtype(self, format: Format) -> str:
+        own = DTYPE_NAMES[format.scale_type.dtype]
+        return own if self.part == "scales" and own in DENSE_DTYPES and own in self.dtypes else self.dtypes[0]
+
+    def spec(self, layer: str, format: Format, stack: Shape, matrix_shape: tuple[int, int]) -> TensorSpec:
+        return TensorSpec(layer + self.suffix, self.dtype(format), (*stack, *self.shape(format, *matrix_shape)))
+
+    def row_step(self, format: Format) -> int | None:
+        """The multiple of weight rows on which a slab may start; None if the field is the same for all rows."""
+        height = part_block(format, self.part)[0]
+        return None if height is None else height * self.packing.row_step
+
+    def items_before(self, format: Format, row: int, cols: int) -> int:
+        return math.prod(self.shape(format, row, cols)) if row and self.row_step(format) else 0
+
+    def true_width(self, entry: Entry, format: Format, cols: int) -> int:
+        """The weight's width, where this field knows better than the padded codes."""
+        return cols
+
+    def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
+        """The field's bytes for a slab of a matrix."""
+        part, dtype = getattr(tensor, self.part), DTYPES[self.dtype(tensor.format)]
+        if self.part in ("outer_scale", "input_scale") and self.divides != (self.part in tensor.divisors):
+            with np.errstate(divide="ignore", over="ignore"):
+                part = np.float32(1) / part.astype(np.float32)
+        if self.dtype(tensor.format) in DENSE_DTYPES and self.part != "codes":
+            part = part.astype(dtype, copy=False)
+        return self.packing.pack(part, self.extent(tensor.format, *tensor.matrix_shape))
+
+    def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
+        """The parts that the field's bytes hold for a slab."""
+        part = self.packing.unpack(stored, self.extent(format, rows, cols))
+        if self.part == "scales":
+            part = part.view(format.scale_type.dtype)
+        elif self.part in ("outer_scale", "input_scale"):
+            part = part.astype(np.float32)
+        elif self.part == "group_index" and not 0 <= part.min() <= part.max() < format.grid(rows, cols)[1]:
+            raise CheckpointError(f"Its {self.suffix[1:]} names a group that does not exist. Download the model again.")
+        return {self.part: part}
+
+
+@dataclass(frozen=True)
+class Note(Field):
+    """A tensor that describes the layer and holds no part of it."""
+
+    part: str = "note"
+
+    def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
+        return {}
+
+
+def codes(suffix: str, *dtypes: str, packing: Packing | None = None) -> Field:
+    return Field(suffix, "codes", dtypes, packing or CodeBytes())
+
+
+def scale_type_of(dtype: str, declared: Format) -> str:
+    """The scale type that a stored type means. Bytes are whatever the format says they are."""
+    if dtype == "U8":
+        return declared.scale_type.name if declared.scale_type.dtype.itemsize == 1 else "ue8m0"
+    return next(name for name, scale in SCALE_TYPES.items() if scale.dtype == DTYPES[dtype])

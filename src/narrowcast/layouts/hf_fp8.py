@@ -1,0 +1,130 @@
+"""Fine-grained FP8 (`quant_method: fp8`), as DeepSeek publishes it and transformers, vLLM and SGLang load it."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from narrowcast.containers.bundle import Bundle
+from narrowcast.containers.files import DENSE_DTYPES
+from narrowcast.formats.table import FORMATS, TENSOR, format_of
+from narrowcast.layouts.fields import Field, Scheme, codes
+from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config
+from narrowcast.layouts.packing import PLAIN, SCALAR
+from narrowcast.layouts.storage import FLOAT_SCALES, RAN, Storage, standard
+
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+
+
+class _Config(msgspec.Struct):
+    quant_method: str = "fp8"
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    weight_block_size: tuple[Positive, Positive] | msgspec.UnsetType | None = msgspec.UNSET
+    scale_fmt: str | None = None
+    modules_to_not_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+
+
+_FP8 = codes(".weight", "F8_E4M3")
+_ANY_SCALE = (*DENSE_DTYPES, "F8_E8M0", "U8")
+_RAN = RAN.format("transformers")
+_SERVERS = ("vLLM", "SGLang")
+
+
+def _scales(suffix: str, tensor: bool = False) -> Field:
+    # Powers of two are written as float32 too: that is what vLLM and SGLang allocate.
+    return Field(suffix, "scales", _ANY_SCALE, SCALAR if tensor else PLAIN)
+
+
+def _fp8(blocks: tuple[str, ...], *fields: Field, **options: Any) -> Storage:
+    activations = ("dynamic", "static") if blocks == ("tensor",) else ("dynamic",)
+    scale_types = (*FLOAT_SCALES, "ue8m0")
+    return Storage(
+        "e4m3", blocks, scale_types, fields, activations=activations, tag="fp8", partial_blocks=True, **options
+    )
+
+
+def _input(suffix: str) -> Field:
+    return Field(suffix, "input_scale", packing=SCALAR)
+
+
+_BLOCKS = ("block", "group")
+_STACKED: dict[str, Any] = {"writes": False, "weight_suffix": "_proj"}
+
+
+class HfFp8(Layout):
+    name = "hf-fp8"
+    methods = ("fp8", "mxfp8")
+    kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
+    extras = (".input_scale", ".activation_scale", "_activation_scale")
+    storages = (
+        standard(
+            "mxfp8",
+            _FP8,
+            Field(".weight_scale_inv", "scales", ("U8", "F8_E8M0")),
+            activations=("dynamic",),
+            tag="mxfp8",
+            runtimes=("transformers", "SGLang"),
+            evidence=_RAN,
+        ),
+        _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *_SERVERS), evidence=_RAN),
+        _fp8(("tensor",), _FP8, _scales(".weight_scale", True), _input(".input_scale"), runtimes=_SERVERS),
+        # Read only: transformers' per-tensor names, stacked experts, and DeepSeek-V4's names and FP4 experts.
+        _fp8(("tensor",), _FP8, _scales(".weight_scale_inv", True), _input(".activation_scale"), writes=False),
+        _fp8(_BLOCKS, codes("_proj", "F8_E4M3"), _scales("_proj_scale_inv"), **_STACKED),
+        _fp8(
+            ("tensor",),
+            codes("_proj", "F8_E4M3"),
+            _scales("_proj_scale_inv", True),
+            _input("_proj_activation_scale"),
+            **_STACKED,
+        ),
+        _fp8(_BLOCKS, _FP8, _scales(".scale"), writes=False),
+        *(
+            standard("mxfp4", codes(".weight", "I8"), _scales(suffix), writes=False)
+            for suffix in (".weight_scale_inv", ".scale")
+        ),
+    )
+    caveats = (
+        Caveat("transformers", ("fp8-tensor",), "always", "ignores these scales without an error, and computes noise"),
+        Caveat("transformers", ("fp8-block",), "partial blocks", "fails on partial blocks, or misreads them silently"),
+        *(Caveat(name, ("fp8-block",), "partial blocks", "may refuse partial blocks") for name in _SERVERS),
+        *(
+            Caveat(name, ("fp8-block",), "blocks not 128x128", "has kernels for 128x128 blocks only")
+            for name in _SERVERS
+        ),
+    )
+
+    def detects(self, bundle: Bundle) -> bool:
+        if bundle.quantization_config:
+            return super().detects(bundle)
+        return any(name.endswith(".weight_scale_inv") for name in bundle.tensors)
+
+    def declaration(self, bundle: Bundle) -> Declaration:
+        given = bundle.quantization_config if super().detects(bundle) else {}
+        config = parse_config(given, _Config, bundle.label)
+        if config.quant_method.lower() == "mxfp8":
+            formats = [FORMATS["mxfp8"]]
+        elif config.weight_block_size is msgspec.UNSET:
+            # transformers then assumes blocks and vLLM one scale; the scale's shape says which was meant.
+            formats = [FORMATS["fp8-tensor"], FORMATS["fp8-block"]]
+        else:
+            formats = [format_of("e4m3", config.weight_block_size or TENSOR, "float32")]
+        schemes = [Scheme(format, config.activation_scheme) for format in formats]
+        schemes.append(Scheme(FORMATS["mxfp4"], "mxfp8"))
+        ignored = [*(config.modules_to_not_convert or ()), *(config.ignored_layers or ())]
+        return Declaration(lambda _: schemes, list(dict.fromkeys(ignored)), config.scale_fmt == "ue8m0", not given)
+
+    def describe(self, manifest: Manifest) -> Description:
+        ((scheme, storage),) = manifest.groups
+        config: dict[str, Any] = {
+            "quant_method": storage.tag,
+            "activation_scheme": scheme.activations,
+            "fmt": "e4m3",
+            "weight_block_size": None if scheme.format.block == TENSOR else list(scheme.format.block),
+            # transformers reads the first and matches patterns too; vLLM reads the second.
+            "modules_to_not_convert": [*manifest.dense, *manifest.dense_patterns],
+            "ignored_layers": list(manifest.dense),
+        }
+        if scheme.format.scale_type.powers_of_two and storage.tag == "fp8":
+            config["scale_fmt"] = "ue8m0"
+        return Description(config)

@@ -1,0 +1,96 @@
+"""What a layout is: a table of storages, and the config that tells a runtime about them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from narrowcast.containers.bundle import Bundle
+from narrowcast.errors import Fault, FaultError, canonical
+from narrowcast.layouts.fields import Scheme
+from narrowcast.layouts.storage import Storage
+
+Config = TypeVar("Config")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a checkpoint's config says about its layers."""
+
+    schemes: Callable[[str], Sequence[Scheme]]  # what a quantized layer of this name may be, likeliest first
+    ignored: Sequence[str] = ()  # the skip list, as written
+    power_of_two_scales: bool = False  # claimed of scales that are stored as floats
+    guessed: bool = False  # there was no config, and the schemes are the layout's usual ones
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a plan writes. The output's config is derived from it, so the two cannot disagree."""
+
+    quantized: Mapping[str, tuple[Scheme, Storage]]  # by layer
+    dense: Sequence[str]  # layers that a loader could take for quantized ones
+    dense_patterns: Sequence[str] = ()  # regular expressions for the same, under the names loaders may give them
+    kv_cache: bool = False
+
+    @property
+    def groups(self) -> dict[tuple[Scheme, Storage], list[str]]:
+        groups: dict[tuple[Scheme, Storage], list[str]] = {}
+        for layer, kind in self.quantized.items():
+            groups.setdefault(kind, []).append(layer)
+        return groups
+
+
+@dataclass(frozen=True)
+class Description:
+    quantization_config: dict[str, Any] | None = None  # goes into config.json
+    documents: Mapping[str, Any] = field(default_factory=dict)  # JSON files of the layout's own
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A runtime's known failure on checkpoints that are valid in this layout."""
+
+    runtime: str
+    formats: tuple[str, ...]  # empty for all
+    when: str  # a key of runtimes.CONDITIONS
+    text: str
+
+
+class Layout(ABC):
+    name: ClassVar[str]
+    storages: ClassVar[tuple[Storage, ...]]
+    methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
+    caveats: ClassVar[tuple[Caveat, ...]] = ()
+    mixes: ClassVar[bool] = False  # layers may differ in scheme
+    fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
+    kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
+    kv_scale_shape: ClassVar[tuple[int, ...]] = ()
+    extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
+
+    def detects(self, bundle: Bundle) -> bool:
+        return canonical(str(bundle.quantization_config.get("quant_method"))) in self.methods
+
+    @abstractmethod
+    def declaration(self, bundle: Bundle) -> Declaration: ...
+
+    @abstractmethod
+    def describe(self, manifest: Manifest) -> Description: ...
+
+
+def parse_config(document: object, kind: type[Config], subject: str) -> Config:
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise bad_config(subject, f"{error}") from None
+
+
+def bad_config(subject: str, cause: str) -> FaultError:
+    remedy = "Repair the config, or download the model again."
+    return FaultError(Fault("bad-config", subject, f"Its quantization config is not valid: {cause}.", remedy))
+
+
+def unsupported(subject: str, what: str) -> FaultError:
+    remedy = "Start from the unquantized model, or dequantize this one with the tool that made it."
+    return FaultError(Fault("unsupported", subject, f"It uses {what}, which narrowcast cannot read.", remedy))

@@ -1,0 +1,186 @@
+"""Finding the quantized layers among a checkpoint's tensors, from headers and a layout's table."""
+
+import re
+from dataclasses import dataclass, field
+
+from narrowcast.containers.bundle import Bundle
+from narrowcast.containers.files import DTYPES, Entry
+from narrowcast.errors import Fault, FaultError
+from narrowcast.formats.arrays import Shape
+from narrowcast.formats.table import Format, format_of
+from narrowcast.layouts.fields import Field, Scheme, scale_type_of
+from narrowcast.layouts.layout import Declaration, Layout
+from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.weights import DenseWeight, PackedWeight, Weight, common_step
+
+# Tensors that only a quantized layer has, in any layout that we know of.
+_QUANTIZATION_TENSOR = re.compile(
+    r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|scale_weight|qweight|qzeros"
+    r"|comfy_quant|absmax|quant_state\.\w+|SCB)|_proj_(scale_inv|weight_scale|blocks|scales))$"
+)
+_REPAIR = "Download the model again, or quantize it again from its source."
+
+
+@dataclass
+class Contents:
+    weights: dict[str, Weight] = field(default_factory=dict)
+    kv_scales: dict[str, Entry] = field(default_factory=dict)  # by canonical name
+    extras: list[Entry] = field(default_factory=list)  # activation settings that no layout of ours can write
+    faults: list[Fault] = field(default_factory=list)
+
+
+def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaration | None) -> Contents:
+    contents, rest = Contents(), dict(bundle.tensors)
+    if layout and declaration:
+        _take_layers(contents, rest, layout, declaration)
+        stored_kv = tuple(layout.kv_scales.values())
+        for name in [name for name in rest if name.endswith(stored_kv)]:
+            ours, theirs = next(pair for pair in layout.kv_scales.items() if name.endswith(pair[1]))
+            contents.kv_scales[name.removesuffix(theirs) + ours] = rest.pop(name)
+    for name, entry in rest.items():
+        if fault := _stray(entry, layout):
+            contents.faults.append(fault)
+        elif name in contents.weights:
+            contents.faults.append(Fault("duplicate-tensor", name, "It is stored both dense and quantized.", _REPAIR))
+        else:
+            contents.weights[name] = DenseWeight.of(entry)
+    return contents
+
+
+def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, declaration: Declaration) -> None:
+    by_dtype: dict[str, list[Storage]] = {}
+    for storage in layout.storages:
+        for dtype in storage.fields[0].dtypes:
+            by_dtype.setdefault(dtype, []).append(storage)
+
+    for entry in list(rest.values()):
+        storages = [s for s in by_dtype.get(entry.dtype, ()) if _may_be_codes(entry, s, rest)]
+        if not storages or entry.name not in rest:
+            continue
+        try:
+            weight = _best_reading(entry, storages, rest, declaration)
+        except FaultError as error:
+            contents.faults.append(error.fault)
+            for storage in storages:
+                for known in storage.fields:
+                    rest.pop(_layer(entry, storage) + known.suffix, None)
+            continue
+        contents.weights[weight.name] = weight
+        for _, taken in weight.stored:
+            del rest[taken.name]
+        contents.extras += [rest.pop(name) for suffix in layout.extras if (name := weight.layer + suffix) in rest]
+
+
+def _layer(entry: Entry, storage: Storage) -> str:
+    return entry.name.removesuffix(storage.fields[0].suffix)
+
+
+def _may_be_codes(entry: Entry, storage: Storage, tensors: dict[str, Entry]) -> bool:
+    """Whether the tensor is named as this storage's codes, with a scale of its beside it."""
+    scales = next((known for known in storage.fields if known.part == "scales"), storage.fields[0])
+    return entry.name.endswith(storage.fields[0].suffix) and _layer(entry, storage) + scales.suffix in tensors
+
+
+def _best_reading(
+    entry: Entry, storages: list[Storage], tensors: dict[str, Entry], declaration: Declaration
+) -> PackedWeight:
+    readings, faults = [], []
+    for storage in storages:
+        for scheme in declaration.schemes(_layer(entry, storage)):
+            if storage.holds(scheme.format):
+                try:
+                    readings.append(_reading(entry, storage, scheme, tensors))
+                except FaultError as error:
+                    faults.append(error)
+    if not readings:
+        cause = f"It is stored as {entry.dtype} {list(entry.shape)}, which fits no scheme that the config declares."
+        raise faults[0] if faults else FaultError(Fault("config-mismatch", entry.name, cause, _REPAIR))
+
+    first = readings[0]
+    if any(_meaning(other) != _meaning(first) for other in readings) or (declaration.guessed and _even_reading(first)):
+        remedy = "Put the model's config.json beside it, or pass --from-layout to take that layout's usual blocks."
+        raise FaultError(Fault("ambiguous", entry.name, "Its shapes allow more than one reading.", remedy))
+    return max(readings, key=lambda reading: len(reading.stored))
+
+
+def _meaning(weight: PackedWeight) -> object:
+    assert weight.scheme is not None
+    format, (rows, cols) = weight.scheme.format, weight.matrix_shape
+    return format.element, weight.shape, tuple(map(min, format.block_shape(rows, cols), (rows, cols)))
+
+
+def _even_reading(weight: PackedWeight) -> bool:
+    """Whether equal blocks of another size would give the same grid as the partial ones we assumed."""
+    assert weight.scheme is not None
+    format, shape = weight.scheme.format, weight.matrix_shape
+    sides = zip(shape, format.grid(*shape), format.block_shape(*shape), strict=True)
+    return not format.fixed and any(count > 1 and size % count == 0 and size % side for size, count, side in sides)
+
+
+def _reading(codes: Entry, storage: Storage, scheme: Scheme, tensors: dict[str, Entry]) -> PackedWeight:
+    layer, format = _layer(codes, storage), scheme.format
+    axes = len(storage.fields[0].shape(format, 256, 256))
+    if len(codes.shape) < axes or 0 in codes.shape:
+        raise FaultError(Fault("bad-shape", codes.name, f"{list(codes.shape)} is no shape for codes.", _REPAIR))
+    stack = codes.shape[:-axes]
+    rows, cols = storage.fields[0].packing.matrix_shape(codes.shape[-axes:], format.element)
+
+    stored = []
+    for known in storage.fields:
+        entry = tensors.get(layer + known.suffix)
+        if entry is not None and known.wanted(scheme):
+            stored.append((known, entry))
+        elif entry is None and known.wanted(scheme) and not known.optional and known.part != "note":
+            if known.part == "input_scale":  # the weight still decodes
+                continue
+            raise FaultError(Fault("missing-scale", layer + known.suffix, "This tensor is missing.", _REPAIR))
+    for known, entry in stored:
+        cols = known.true_width(entry, format, cols)
+    for known, entry in stored:
+        _require_fit(known, entry, format, stack, (rows, cols))
+        if known.part == "scales" and (kind := scale_type_of(entry.dtype, format)) != format.scale_type.name:
+            format = format_of(format.element.name, format.block, kind, format.outer, format.zero_point)
+
+    return PackedWeight(
+        layer + storage.weight_suffix,
+        (*stack, cols, rows) if storage.transposed else (*stack, rows, cols),
+        tuple(stored),
+        scheme=scheme._replace(format=format),
+        transposed=storage.transposed,
+        row_step=common_step(known.row_step(format) for known, _ in stored),
+        parts=frozenset(known.part for known, _ in stored),
+        stored_bytes=sum(entry.nbytes for _, entry in stored),
+    )
+
+
+def _require_fit(known: Field, entry: Entry, format: Format, stack: Shape, matrix: tuple[int, int]) -> None:
+    if entry.dtype not in known.dtypes:
+        cause = f"It is {entry.dtype}, but {format.name} needs {' or '.join(known.dtypes)} here."
+        raise FaultError(Fault("bad-dtype", entry.name, cause, _REPAIR))
+    expected = (*stack, *known.shape(format, *matrix))
+    # Some writers squeeze scales. That loses nothing, since the config gives the block.
+    squeezed = len(entry.shape) != len(expected) and _without_ones(entry.shape) == _without_ones(expected)
+    if entry.shape != expected and not squeezed:
+        cause = f"Its shape is {list(entry.shape)}, but {format.label} on {list(matrix)} needs {list(expected)}."
+        raise FaultError(Fault("bad-shape", entry.name, cause, "Check the block size in the config. " + _REPAIR))
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _stray(entry: Entry, layout: Layout | None) -> Fault | None:
+    """The fault in passing a tensor on as a dense one, if there is any."""
+    narrow = DTYPES[entry.dtype].itemsize == 1 and entry.dtype != "BOOL"
+    is_codes = entry.dtype.startswith("F8") or (entry.name.endswith(".weight") and len(entry.shape) > 1 and narrow)
+    is_codes |= entry.dtype in ("I32", "U32") and entry.name.endswith(".weight") and len(entry.shape) > 1
+    marked = _QUANTIZATION_TENSOR.search(entry.name)
+    if not (is_codes or marked):
+        return None
+    if layout is None:
+        remedy = "Put the model's config.json beside it, or name the layout with --from-layout."
+        return Fault("unknown-layout", entry.name, "It belongs to a quantized layer, but no config says how.", remedy)
+    if marked and not entry.name.endswith(("packed", "qweight", "blocks")):
+        cause = f"It belongs to no quantized weight that the {layout.name} layout can hold."
+        return Fault("orphan-scale", entry.name, cause, _REPAIR)
+    return Fault("missing-scale", entry.name, f"It holds {entry.dtype} codes, but its scale is missing.", _REPAIR)

@@ -1,0 +1,130 @@
+"""Weights on disk, read a slab at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.codec.workers import Scratch
+from narrowcast.containers.files import DTYPES, Entry
+from narrowcast.errors import CheckpointError
+from narrowcast.formats.arrays import Array, DType, Shape
+from narrowcast.layouts.fields import Field, Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Weight(ABC):
+    """A logical tensor: a stack of matrices, under the name and shape that it has in a dense checkpoint."""
+
+    name: str
+    shape: Shape
+    dtype: str | None = field(default=None, kw_only=True)  # None where it is quantized
+    scheme: Scheme | None = field(default=None, kw_only=True)
+    transposed: bool = field(default=False, kw_only=True)  # `read` gives each matrix of `shape` transposed
+    row_step: int = field(default=1, kw_only=True)  # slabs start on a multiple of it; WHOLE if there can be only one
+    parts: frozenset[str] = field(default=frozenset(), kw_only=True)  # the arrays that a quantized slab has
+    decoded: bool = field(default=False, kw_only=True)  # dense only because a view had to decode it
+    stored_bytes: int = field(default=0, kw_only=True)
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def was_quantized(self) -> bool:
+        return self.scheme is not None or self.decoded
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        rows, cols = (1, 1, *self.shape)[-2:]
+        return (cols, rows) if self.transposed else (rows, cols)
+
+    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
+        """The stored tensor, and the position in it, of a value that `read` gave."""
+        stack = map(int, np.unravel_index(index, self.shape[:-2])) if self.shape[:-2] else ()
+        return self.name, [*stack, *((column, row) if self.transposed else (row, column))]
+
+    @abstractmethod
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        """Consecutive rows of one matrix. The result may lie in `scratch`."""
+
+    def values(self, index: int, rows: slice, scratch: Scratch, dtype: DType | None = None) -> Array:
+        """The same rows, dense and contiguous. Quantized ones are decoded to `dtype`, or to float32."""
+        return dense_values(self.read(index, rows, scratch), rows.start, scratch, dtype)
+
+    def load(self) -> Array | QuantizedTensor:
+        """The whole tensor, in memory of its own."""
+        matrices = [self.read(index, slice(0, self.matrix_shape[0]), Scratch()) for index in range(self.count)]
+        first = matrices[0]
+        if not isinstance(first, QuantizedTensor):
+            return np.stack([np.asarray(m).T if self.transposed else np.asarray(m) for m in matrices]).reshape(
+                self.shape
+            )
+        parts: dict[str, Any] = {
+            name: np.stack([getattr(matrix, name) for matrix in matrices]).reshape(*self.shape[:-2], *part.shape)
+            for name, part in first.parts.items()
+        }
+        return QuantizedTensor(first.format, self.shape, divisors=first.divisors, transposed=self.transposed, **parts)
+
+
+@dataclass(frozen=True, eq=False)
+class DenseWeight(Weight):
+    entry: Entry
+
+    @staticmethod
+    def of(entry: Entry, name: str | None = None) -> "DenseWeight":
+        return DenseWeight(name or entry.name, entry.shape, entry, dtype=entry.dtype, stored_bytes=entry.nbytes)
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        height, cols = self.matrix_shape
+        out = scratch.array("dense", (rows.stop - rows.start, cols), DTYPES[self.entry.dtype])
+        return self.entry.read_into((index * height + rows.start) * cols * out.itemsize, out)
+
+    def load(self) -> Array:
+        return self.entry.read()
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight(Weight):
+    stored: tuple[tuple[Field, Entry], ...]
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> QuantizedTensor:
+        assert self.scheme is not None
+        format, height, cols = self.scheme.format, rows.stop - rows.start, self.matrix_shape[1]
+        parts: dict[str, Any] = {}
+        for known, entry in self.stored:
+            out = scratch.array(known.part, known.shape(format, height, cols), DTYPES[entry.dtype])
+            start = index * (entry.nbytes // self.count) + known.items_before(format, rows.start, cols) * out.itemsize
+            parts |= known.load(entry.read_into(start, out), format, height, cols)
+        divisors = frozenset(known.part for known, _ in self.stored if known.divides)
+        return QuantizedTensor(format, (height, cols), divisors=divisors, **parts)
+
+
+def dense_values(slab: Array | QuantizedTensor, first_row: int, scratch: Scratch, dtype: DType | None = None) -> Array:
+    if not isinstance(slab, QuantizedTensor):
+        return np.ascontiguousarray(slab)
+    out = scratch.array("decoded", slab.shape, np.float32 if dtype is None else dtype)
+    if not math.isfinite(slab.decode_into(out)):
+        row, column = np.argwhere(~np.isfinite(out.astype(np.float32)))[0]
+        raise CheckpointError(
+            f"It decodes to NaN or infinity at [{first_row + row}, {column}], so a code or a scale is damaged. "
+            "Download the model again, or quantize it again from its source."
+        )
+    return out
+
+
+def common_step(steps: Iterable[int | None]) -> int:
+    """The least row step that suits them all; WHOLE, being 0, absorbs the others."""
+    return math.lcm(*(step for step in steps if step is not None))
