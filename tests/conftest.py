@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
+from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
 from narrowcast import kernels
 from narrowcast.formats.table import FORMATS
+
+from support import SMOLLM2
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,3 +28,11 @@ def _forget_registered_formats():
     yield
     for name in set(FORMATS) - built_in:
         del FORMATS[name]
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")

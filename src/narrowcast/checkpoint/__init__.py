@@ -1,0 +1,1 @@
+"""Opening a source, detecting its layout, and presenting its logical weights."""

@@ -1,0 +1,178 @@
+"""A source: one model, or a pipeline of them, with the files that travel along."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from narrowcast.containers import hub, listing
+from narrowcast.containers.bundle import Bundle, open_bundle, weight_names
+from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, SourceFile
+from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors
+from narrowcast.formats.arrays import DENSE_TYPES
+from narrowcast.layouts.catalogue import detect_layout
+from narrowcast.layouts.layout import Declaration, Layout
+from narrowcast.layouts.reading import Contents, read_contents
+from narrowcast.layouts.weights import Weight
+from narrowcast.recipes.model import Model, natural_order
+
+Location: TypeAlias = str | os.PathLike[str]
+Download: TypeAlias = Literal["nothing", "weights", "all"]
+
+
+@dataclass
+class Component:
+    """One model. In a pipeline it has a folder of its own."""
+
+    folder: str
+    bundle: Bundle
+    layout: Layout | None
+    declaration: Declaration | None
+    contents: Contents
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.folder}." if self.folder else ""
+
+    @property
+    def layout_name(self) -> str:
+        return self.layout.name if self.layout else "dense"
+
+    @property
+    def faults(self) -> list[Fault]:
+        return self.bundle.faults + self.contents.faults
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Weight]:
+        """In an order that does not depend on how the source was sharded."""
+        return {name: self.contents.weights[name] for name in natural_order(self.contents.weights)}
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return Model(self.bundle.config, self.weights.keys())
+
+    @functools.cached_property
+    def dtype(self) -> str:
+        """The float type that the model runs in: its config's, or that of most of its dense values."""
+        for declared in map(self.model.setting, ("dtype", "torch_dtype")):
+            if isinstance(declared, str) and declared in DENSE_TYPES:
+                return DTYPE_NAMES[DENSE_TYPES[declared]]
+        sizes: Counter[str] = Counter()
+        for weight in self.weights.values():
+            if weight.dtype in DENSE_DTYPES:
+                sizes[weight.dtype] += weight.size
+        return sizes.most_common(1)[0][0] if sizes else "BF16"
+
+
+@dataclass
+class Source:
+    label: str
+    paths: list[Path]  # what an output must keep away from
+    lone: bool
+    components: list[Component]
+    side_files: dict[str, SourceFile]
+    left_behind: dict[str, str]  # file, and why
+    is_remote: bool  # some file that it needs has not been downloaded
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [fault for component in self.components for fault in component.faults]
+
+    @property
+    def weight_bytes(self) -> int:
+        bundles = [component.bundle for component in self.components]
+        return sum(b.files[name].size for b in bundles for name in b.weight_files if name in b.files)
+
+    def require_sound(self) -> "Source":
+        for fault in self.faults:
+            if fault.fatal:
+                raise FaultError(fault)
+        return self
+
+
+def open_source(src: Location, from_layout: str | None = None, download: Download = "weights") -> Source:
+    """Read a source's headers. Faults are collected, not raised: call `require_sound` before trusting it."""
+    label, path = os.fspath(src), Path(src).expanduser()
+    with file_errors(label, "read"):
+        is_file, is_folder = path.is_file(), bool(label) and path.is_dir()
+    lone = path.name if is_file else None
+    if is_file:
+        files = _lone_files(path)
+    elif is_folder:
+        files = listing.list_folder(path)
+    elif (hub_id := hub.HUB_ID.fullmatch(label)) and not label.endswith((".safetensors", ".gguf")):
+        files = hub.list_repository(hub_id[1], hub_id[2])
+    else:
+        raise InvalidValueError(
+            f"The source '{label}' does not exist. Give a model folder, a .safetensors or .gguf file, "
+            "or a Hugging Face id such as org/name."
+        )
+
+    components, side_files, left_behind = [], {}, {}
+    for folder, members in _by_component(files).items():
+        prefix = f"{folder}/" if folder else ""
+        used: set[str | None] = set()
+        if folder or "model_index.json" not in members:
+            names, index, _ = ([lone], None, {}) if lone else weight_names(members)
+            used = {*names, index, "config.json"}
+            members = {n: _local(f) if n in used and download != "nothing" else f for n, f in members.items()}
+            bundle = open_bundle(f"{label.rstrip('/')}/{folder}" if folder else label, members, lone)
+            components.append(_component(folder, bundle, from_layout))
+        for name in [name for name in members if name not in used]:
+            if reason := listing.why_left_behind(name):
+                left_behind[prefix + name] = reason
+            else:
+                side_files[prefix + name] = _local(members[name]) if download == "all" else members[name]
+    if not components:
+        remedy = "Download its components' safetensors files."
+        raise FaultError(Fault("no-weights", label, "This pipeline has no component with weights.", remedy))
+
+    read = [file for component in components for file in component.bundle.own_files.values()]
+    read += side_files.values()
+    paths = [Path(file.location) for file in read if not isinstance(file, hub.HubFile)]
+    roots = [path] if is_file or is_folder else [found.parent for found in paths[:1]]
+    return Source(label, roots + paths, is_file, components, side_files, left_behind, len(paths) < len(read))
+
+
+def _lone_files(path: Path) -> dict[str, SourceFile]:
+    """A file, and the configs beside it if its name says that it is that folder's model."""
+    files = {path.name: SourceFile.local(path)}
+    if path.name.startswith(listing.STEMS) and path.suffix == ".safetensors":
+        if listing.missing_shards([path.name]):
+            raise InvalidValueError(f"{path} is one shard of several. Give the folder that holds them all.")
+        for name in ("config.json", "hf_quant_config.json", "quant_model_description.json"):
+            if path.with_name(name).is_file() and path.stem in listing.STEMS:
+                files[name] = SourceFile.local(path.with_name(name))
+    return files
+
+
+def _local(file: SourceFile) -> SourceFile:
+    return file.download() if isinstance(file, hub.HubFile) else file
+
+
+def _by_component(files: Mapping[str, SourceFile]) -> dict[str, dict[str, SourceFile]]:
+    """A pipeline's files by the folder of the model they belong to; the rest, and any other model's, under ''."""
+    if "model_index.json" not in files:
+        return {"": dict(files)}
+    listed = files["model_index.json"].read_json()
+    folders = {name.split("/")[0] for name in files if name.count("/") == 1 and name.endswith(".safetensors")}
+    pickled = {name.split("/")[0] for name in files if name.count("/") == 1 and name.endswith("model.bin")}
+    sorted_files: dict[str, dict[str, SourceFile]] = {"": {}}
+    for name, file in files.items():
+        folder, _, rest = name.partition("/")
+        if rest and folder in listed and folder in folders | pickled:
+            sorted_files.setdefault(folder, {})[rest] = file
+        else:
+            sorted_files[""][name] = file
+    return sorted_files
+
+
+def _component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:
+    layout = detect_layout(bundle, from_layout)
+    declaration = layout.declaration(bundle) if layout else None
+    if declaration and from_layout:
+        declaration = replace(declaration, guessed=False)
+    return Component(folder, bundle, layout, declaration, read_contents(bundle, layout, declaration))

@@ -1,0 +1,117 @@
+"""Each command's document, as lines for a person."""
+
+from typing import Any
+
+from narrowcast.cli.terminal import table
+
+Document = dict[str, Any]
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} TB"
+
+
+def _block(block: list[int | None]) -> str:
+    rows, cols = block
+    return "tensor" if rows is None else "row" if cols is None else f"{rows}x{cols}"
+
+
+def _scheme(row: Document) -> str:
+    if not row.get("block"):
+        return str(row["format"])
+    details = [f"{row['scale_type']} scale per {_block(row['block'])}"]
+    details += ["zero points"] * bool(row.get("zero_points"))
+    details += [f"scale rule {row['scale_rule']}"] if row.get("scale_rule") else []
+    details += [f"rounding {row['rounding']}"] if row.get("rounding") else []
+    return f"{row['format']} ({', '.join(details)}), activations {row['activations']}"
+
+
+def written(document: Document) -> list[str]:
+    lines = []
+    if document["dry_run"]:
+        lines += table(
+            [("tensor", "shape", "action", "as", "size", "why")]
+            + [
+                (t["name"], t["shape"], t["action"], _planned(t), size(t["bytes"]), t["reason"])
+                for t in document["tensors"]
+            ],
+            indent="",
+        )
+        lines += ["", f"Would write {document['output']}: {size(document['output_bytes'])} ({document['layout']})"]
+    else:
+        lines.append(f"Wrote {document['output']} ({document['layout']}) in {document['seconds']:.1f} s")
+
+    before, after = size(document["source_weight_bytes"]), size(document["output_weight_bytes"])
+    rows = [("Weights", f"{before} -> {after}, {document['bits_per_weight']:.2f} bits per weight overall")]
+    if document["quantized_layers"]:
+        share = f"{document['quantized_share']:.0%} of the source's bytes"
+        rows.append(("Quantized", f"{document['quantized_layers']} layers, {share}"))
+    for component in document["components"]:
+        rows += _component(component)
+    reasons: dict[str, list[str]] = {}
+    for name, reason in document["left_behind"].items():
+        reasons.setdefault(reason, []).append(name)
+    rows += _labelled("Not copied", [f"{_some(names)}: {reason}" for reason, names in reasons.items()])
+    return lines + table(rows)
+
+
+def _planned(tensor: Document) -> str:
+    notes = [tensor["format"], *([tensor["rounding"]] if tensor.get("rounding") else [])]
+    return ", ".join(notes + ["whole at once"] * tensor["whole"])
+
+
+def _component(component: Document) -> list[tuple[str, str]]:
+    if component["copied"]:
+        return [(f"[{component['name']}]", "copied as it is")]
+    rows = [(f"[{component['name']}]", component["layout"])] if component["name"] else []
+    schemes = [f"{q['count']} x {_scheme(q)}: {q['bits_per_weight']:.2f} bits" for q in component["quantized"]]
+    dense = sorted(component["dense"], key=lambda group: -group["bytes"])
+    rows += _labelled("Format", schemes)
+    rows += _labelled("Dense", [f"{group['count']} x {group['reason']}, {size(group['bytes'])}" for group in dense])
+    if schemes:
+        rows.append(("Loads in", ", ".join(component["runtimes"]) or "no runtime that we know of"))
+    return rows
+
+
+def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if number else label, line) for number, line in enumerate(lines)]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def inspected(document: Document) -> list[str]:
+    lines = [
+        f"{document['source']}: {document['parameters']:,} parameters in {size(document['bytes'])}, "
+        f"{document['bits_per_weight']:.2f} bits per weight"
+    ]
+    for component in document["components"]:
+        facts = [component["model_type"], f"layout {component['layout']}", f"files: {len(component['files'])}"]
+        facts += [f"{component['kv_cache_scales']} KV-cache scales"] * bool(component["kv_cache_scales"])
+        title = f"[{component['name']}] " if component["name"] else ""
+        rows = [
+            (row["count"], f"{row['parameters']:,}", size(row["bytes"]), f"{row['bits_per_weight']:.2f}", _scheme(row))
+            for row in sorted(component["formats"], key=lambda row: -row["parameters"])
+        ]
+        lines += ["", title + ", ".join(str(fact) for fact in facts if fact)]
+        lines += table([("tensors", "parameters", "size", "bits", "format"), *rows])
+    return lines
+
+
+def formats(document: Document) -> list[str]:
+    rows = [("format", "scale", "layout", "activations", "loads in", "verified")]
+    for format in document["formats"]:
+        head = (format["name"], f"per {_block(format['block'])}")
+        for cell in format["layouts"]:
+            rows.append(
+                (*head, cell["name"], ", ".join(cell["activations"]), ", ".join(cell["runtimes"]), cell["verified"])
+            )
+            head = ("", "")
+        if not format["layouts"]:
+            rows.append((*head, "(in memory only)", "", "", ""))
+    return table(rows, indent="")

@@ -1,0 +1,100 @@
+"""Printing. Whatever came from a file or a user stays text: no markup is read and no escape gets through."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from narrowcast.errors import NarrowcastError
+
+FAILED, INTERRUPTED = 2, 130
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    _write("".join(plain(line) + "\n" for line in lines), stream or sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:  # as under `| head`: the reader has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "  ") -> list[str]:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def fail(message: str, status: int, as_json: bool) -> int:
+    say([f"error: {message}"], sys.stderr)
+    if as_json:
+        _write(json.dumps({"error": message, "exit_status": status}) + "\n", sys.stdout)
+    return status
+
+
+def finish(
+    work: Callable[[], dict[str, Any]], render: Callable[[dict[str, Any]], list[str]], as_json: bool, quiet: bool
+) -> int:
+    """Do a command's work, print its document, and return the exit status."""
+    if quiet or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        document = work()
+    except KeyboardInterrupt:
+        return fail("Interrupted. No output was changed.", INTERRUPTED, as_json)
+    except NarrowcastError as error:
+        return fail(str(error), FAILED, as_json)
+    except MemoryError:
+        return fail("Out of memory. Give fewer --threads or a smaller --max-memory.", FAILED, as_json)
+    except Exception as error:
+        if os.environ.get("NARROWCAST_DEBUG"):
+            raise
+        advice = "This is a bug in narrowcast; set NARROWCAST_DEBUG=1 for the traceback, and please report it."
+        return fail(f"{type(error).__name__}: {error}. {advice}", FAILED, as_json)
+    if as_json:
+        _write(json.dumps(document, indent=2) + "\n", sys.stdout)
+        return 0
+    if not quiet:
+        say(render(document))
+    say((f"warning: {warning}" for warning in document.get("warnings", ())), sys.stderr)
+    return 0
+
+
+@contextmanager
+def progress_bar(title: str, quiet: bool) -> Iterator[Callable[[int, int], object] | None]:
+    """A callback that draws a bar on stderr, or None where that is no terminal."""
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    bar = progress.Progress(
+        title, *columns, progress.TimeRemainingColumn(), "left", console=Console(stderr=True), transient=True
+    )
+
+    def advance(done: int, total: int) -> None:
+        if not bar.task_ids:  # not before, since a download draws its own bars
+            bar.add_task(title, total=total)
+            bar.start()
+        bar.update(bar.task_ids[0], completed=done)
+
+    try:
+        yield advance
+    finally:
+        if bar.task_ids:
+            bar.stop()

@@ -1,0 +1,58 @@
+"""Which runtimes load a planned component, and what to tell the user about those that would not."""
+
+from collections.abc import Iterator
+
+from narrowcast.containers.files import DTYPES
+from narrowcast.layouts.runtimes import Layer, caveats_met
+from narrowcast.layouts.storage import MODEL
+from narrowcast.pipeline.steps import Outcome
+from narrowcast.recipes.model import looks_like_experts, single_expert
+
+DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
+
+
+def runtimes_of(outcome: Outcome) -> tuple[list[str], list[str]]:
+    """The runtimes that load the result, and the warnings."""
+    storages = list(dict.fromkeys(step.storage for step in outcome.steps if step.storage))
+    if not storages:
+        return [], []
+    able = [name for name in storages[0].runtimes if all(name in storage.runtimes for storage in storages)]
+    if outcome.component.model.family.transformers_only and "transformers" in able:
+        able = ["transformers"]
+    failures = dict.fromkeys(_failures(outcome, able))
+    warnings = [*(f"{runtime} {text}." for runtime, text in failures), *_cautions(outcome)]
+    return [name for name in able if name not in dict(failures.keys())], list(dict.fromkeys(warnings))
+
+
+def lacks_plain_weights(outcome: Outcome) -> bool:
+    """Whether transformers will look for a `.weight` that the output does not have."""
+    packed = any(step.fields and step.fields[0].suffix == ".weight_packed" for step in outcome.steps)
+    return packed and outcome.component.model.family.reads_weight
+
+
+def _failures(outcome: Outcome, able: list[str]) -> Iterator[tuple[str, str]]:
+    assert outcome.layout is not None
+    family = outcome.component.model.family
+    layers = [
+        Layer(w.layer, scheme, w.matrix_shape, looks_like_experts(w) or single_expert(w.layer) is not None)
+        for w, scheme in ((step.weight, step.scheme) for step in outcome.steps)
+        if scheme
+    ]
+    for caveat, layer in caveats_met(outcome.layout, layers).items():
+        yield caveat.runtime, f"{caveat.text} ({layer.scheme.format.label}, such as {layer.name})"
+    if family.stacked_experts and any(single_expert(layer.name) for layer in layers):
+        for runtime in able if family.unserved_experts else ["transformers"]:
+            yield runtime, f"does not load {family.name} experts that are stored one by one"
+    if lacks_plain_weights(outcome):
+        yield "transformers", f"loads {family.name} with packed codes only when given {DEQUANTIZE_ON_LOAD}"
+
+
+def _cautions(outcome: Outcome) -> Iterator[str]:
+    assert outcome.layout is not None
+    name, model_type = outcome.layout.name, DTYPES[outcome.component.dtype].name
+    for scheme, storage in dict.fromkeys((s.scheme, s.storage) for s in outcome.steps if s.scheme and s.storage):
+        scales = scheme.format.scale_type
+        if MODEL in storage.scale_types and scales.mantissa_bits and model_type not in ("float32", scales.name):
+            yield f"Loaders of {name} may round these {scales.name} scales to {model_type}."
+    if name == "compressed-tensors" and outcome.component.model.setting("is_encoder_decoder"):
+        yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."

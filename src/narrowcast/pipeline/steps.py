@@ -1,0 +1,80 @@
+"""A step says what becomes of one weight."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from narrowcast.checkpoint.source import Component
+from narrowcast.codec.rules import Encoding
+from narrowcast.containers.files import TensorSpec
+from narrowcast.layouts.fields import Field, Scheme
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.views import Transposed
+from narrowcast.layouts.weights import DenseWeight, Weight, common_step
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    weight: Weight
+    action: Literal["copy", "cast", "dequantize", "quantize", "repack"]
+    reason: str
+    outputs: tuple[TensorSpec, ...]
+    fields: tuple[Field, ...] = ()  # one for each output, where the result is quantized
+    scheme: Scheme | None = None
+    storage: Storage | None = None
+    encoding: Encoding | None = None
+    scale_group: str | None = None  # steps with the same one share a tensor scale
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether any run of values can be done on its own."""
+        return self.scheme is None and isinstance(self.weight, DenseWeight)
+
+    @property
+    def row_step(self) -> int:
+        if self.scheme is None:
+            return self.weight.row_step
+        return common_step([self.weight.row_step, *(known.row_step(self.scheme.format) for known in self.fields)])
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(output.nbytes for output in self.outputs)
+
+
+@dataclass
+class Outcome:
+    """What becomes of one component."""
+
+    component: Component
+    layout: Layout | None
+    steps: list[Step]
+    warnings: list[str] = field(default_factory=list)
+    dtype: str | None = None  # the model's new float type
+    untouched: bool = False  # its files are copied as they are
+
+
+def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> Step:
+    """Write a weight dense: as `dtype` if it was quantized or `cast` is set, else as it is."""
+    action: Literal["copy", "cast", "dequantize"] = "dequantize"
+    if not weight.was_quantized:
+        assert weight.dtype is not None
+        action, dtype = ("cast", dtype) if cast and dtype != weight.dtype else ("copy", weight.dtype)
+    if weight.transposed:
+        weight = Transposed.of(weight)
+    return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape),))
+
+
+def quantized_step(
+    weight: Weight,
+    scheme: Scheme,
+    storage: Storage,
+    reason: str,
+    encoding: Encoding | None = None,
+    scale_group: str | None = None,
+) -> Step:
+    """Write a weight quantized: encoded anew if there is an encoding, else with the codes it has."""
+    fields = storage.fields_for(scheme, frozenset() if encoding else weight.parts)
+    layer = weight.name.removesuffix(storage.weight_suffix)
+    outputs = tuple(known.spec(layer, scheme.format, weight.shape[:-2], weight.matrix_shape) for known in fields)
+    action: Literal["quantize", "repack"] = "quantize" if encoding else "repack"
+    return Step(weight, action, reason, outputs, fields, scheme, storage, encoding, scale_group)

@@ -1,0 +1,92 @@
+"""All that narrowcast knows about models, as data. Patterns are searched for in `.layer.name.`, dots included."""
+
+from dataclasses import dataclass
+
+TOWERS = (
+    "visual|vision|vision_tower|vision_model|vision_encoder|vision_backbone|image_encoder|vpm|audio_tower|audio_model"
+    "|audio_encoder|multi_modal_projector|mm_projector|vision_projector|vision_adapter|connector|resampler"
+)
+
+# What stays dense in every model, and why. The first match gives the reason.
+DENSE = {
+    "vision or audio tower": rf"\.({TOWERS})\.",
+    "draft (MTP) layer": r"\.(mtp|mtp_layers|mtp_block|nextn|eh_proj)\.",
+    "output head": r"\.(lm_head|shared_head|embed_out|classifier|score|cls|lm_heads)\.",
+    "embedding": (
+        r"\.[^.]*(embed|_emb\.|rel_pos|pos_bias|position_bias|codebook)"
+        r"|\.(wte|wpe|emb|relative_attention_bias)\.|^\.([^.]+\.)?shared\.$"
+    ),
+    "norm": r"\.([^.]*norm[^.]*|ln|ln_[^.]+)\.$",
+    "router": r"\.(gate|router|shared_expert_gate|coefficient|gate\.wg|router\.[^.]+|router_gate)\.$",
+    "convolution": r"\.[^.]*conv[^.]*\.$",
+    "small gate of a recurrent or sparse layer": r"\.(in_proj_(a|b|ba)|dt_proj|x_proj|indexer\.weights_proj)\.$",
+    "adapter": r"\.lora_(A|B|up|down)\.",
+}
+
+# Siblings that runtimes merge into one matrix.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("q", "k", "v"),
+    ("query", "key", "value"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv"),
+    ("in_proj_b", "in_proj_a"),
+    ("in_proj_qkv", "in_proj_z"),
+)
+
+# Here queries and keys have different inputs, so nothing is merged.
+CROSS_ATTENTION = ("attn2", "cross_attn", "encoder_attn", "cross_attention", "crossattention", "EncDecAttention")
+
+# What loaders put before, or take from, the names in a checkpoint.
+WRAPPERS = ("model", "language_model", "text_model", "transformer", "thinker", "bert", "roberta", "distilbert", "vit")
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a model departs from the above. `kinds` are values of `model_type` or `_class_name` in its config."""
+
+    name: str
+    kinds: tuple[str, ...] = ()
+    signature: str | None = None  # a tensor name that gives it away where there is no config
+    dense: tuple[tuple[str, str], ...] = ()  # reason and pattern
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked_experts: bool = False  # transformers loads its experts only as stacks of [in, out] matrices
+    interleaved: bool = False  # gate and up alternate, row by row
+    unserved_experts: bool = False  # no runtime is known to load its experts one by one
+    reads_weight: bool = False  # transformers touches `.weight` while loading, which packed codes do not have
+    transformers_only: bool = False  # no other runtime serves it
+
+
+FAMILIES = (
+    Family(
+        "GPT-2",
+        ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),
+        signature=r"(^|\.)h\.0\.attn\.c_attn\.weight$",
+        dense=(("Conv1D layer, stored [in, out], which no loader quantizes", r"\.(c_attn|q_attn|c_proj|c_fc)\.$"),),
+    ),
+    Family(
+        "gpt-oss",
+        ("gpt_oss", "openai_privacy_filter"),
+        signature=r"\.experts\.gate_up_proj_bias$",
+        stacked_experts=True,
+        interleaved=True,
+        unserved_experts=True,
+    ),
+    Family("T5", ("t5", "mt5", "umt5", "longt5", "switch_transformers"), reads_weight=True, transformers_only=True),
+    Family("Mamba", ("mamba", "mamba2", "falcon_mamba"), reads_weight=True),
+    Family("Falcon", ("falcon",), reads_weight=True),
+    Family("StarCoder", ("gpt_bigcode",), reads_weight=True),
+    Family("nanochat", ("nanochat",), reads_weight=True),
+    Family("Llama 4", ("llama4", "llama4_text"), stacked_experts=True),
+    Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True),
+    Family("Mixtral", ("mixtral", "phimoe", "minimax", "minimax_m2"), expert_names=("w1", "w3", "w2")),
+)
+
+GENERIC = Family("generic")
