@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from narrowcast.errors import NarrowcastError
 
 if TYPE_CHECKING:
+    from narrowcast.api.convert import dequantize_checkpoint
+    from narrowcast.api.quantize import quantize_checkpoint
     from narrowcast.checkpoint.describe import inspect_checkpoint
     from narrowcast.checkpoint.open import open_checkpoint
     from narrowcast.codec.arrays import quantize
     from narrowcast.codec.tensor import QuantizedTensor
     from narrowcast.formats.table import register_format
     from narrowcast.layouts.catalogue import list_formats
-    from narrowcast.pipeline.commands import dequantize_checkpoint, quantize_checkpoint
 
 __version__ = "0.1.0"
 
@@ -34,12 +35,19 @@ __all__ = [
 # Imported on first use, so that `narrowcast --help` does not wait for NumPy.
 _MODULES = {
     "QuantizedTensor": "codec.tensor",
-    "dequantize_checkpoint": "pipeline.commands",
+    "build_quant_config": "recipes.specs",
+    "check_checkpoint": "verify.check",
+    "compare_weights": "verify.compare",
+    "convert_checkpoint": "api.convert",
+    "dequantize_checkpoint": "api.convert",
+    "diff_checkpoints": "verify.diff",
+    "evaluate_checkpoint": "calibration.evaluate",
+    "resolve_quant_config_from_disk": "recipes.reconcile",
     "inspect_checkpoint": "checkpoint.describe",
     "list_formats": "layouts.catalogue",
     "open_checkpoint": "checkpoint.open",
     "quantize": "codec.arrays",
-    "quantize_checkpoint": "pipeline.commands",
+    "quantize_checkpoint": "api.quantize",
     "register_format": "formats.table",
 }
 

@@ -50,8 +50,8 @@ def _tensor(prefix: str, weight: Weight) -> dict[str, Any]:
     return {
         "name": prefix + weight.name,
         "shape": list(weight.shape),
-        "format": scheme.format.name if scheme else DTYPES[weight.dtype or ""].name,
-        "quantized": scheme is not None,
+        "format": scheme.format.name if scheme else weight.stored_as or DTYPES[weight.dtype or ""].name,
+        "quantized": weight.was_quantized,
         "block": list(scheme.format.block) if scheme else None,
         "scale_type": scheme.format.scale_type.name if scheme else None,
         "zero_points": scheme is not None and scheme.format.zero_point,

@@ -14,8 +14,8 @@ from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, SourceFile
 from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors
 from narrowcast.formats.arrays import DENSE_TYPES
 from narrowcast.layouts.catalogue import detect_layout
-from narrowcast.layouts.layout import Declaration, Layout
-from narrowcast.layouts.reading import Contents, read_contents
+from narrowcast.layouts.layout import Contents, Declaration, Layout
+from narrowcast.layouts.reading import read_contents
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.model import Model, natural_order
 

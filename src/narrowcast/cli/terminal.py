@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from narrowcast.errors import NarrowcastError
 
-FAILED, INTERRUPTED = 2, 130
+FAULT_FOUND, FAILED, INTERRUPTED = 1, 2, 130
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -48,7 +48,7 @@ def fail(message: str, status: int, as_json: bool) -> int:
 def finish(
     work: Callable[[], dict[str, Any]], render: Callable[[dict[str, Any]], list[str]], as_json: bool, quiet: bool
 ) -> int:
-    """Do a command's work, print its document, and return the exit status."""
+    """Do a command's work, print its document, and return the exit status: 1 if the document is not "ok"."""
     if quiet or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -66,11 +66,10 @@ def finish(
         return fail(f"{type(error).__name__}: {error}. {advice}", FAILED, as_json)
     if as_json:
         _write(json.dumps(document, indent=2) + "\n", sys.stdout)
-        return 0
-    if not quiet:
-        say(render(document))
-    say((f"warning: {warning}" for warning in document.get("warnings", ())), sys.stderr)
-    return 0
+    else:
+        say([] if quiet else render(document))
+        say((f"warning: {warning}" for warning in document.get("warnings", ())), sys.stderr)
+    return 0 if document.get("ok", True) else FAULT_FOUND
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from narrowcast.codec.rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
-from narrowcast.formats.table import TENSOR
+from narrowcast.formats.table import TENSOR, Format, block_shape
 from narrowcast.kernels import reference
 from narrowcast.kernels.spec import Coding
 
@@ -85,7 +85,9 @@ def encode_rows(
         return QuantizedTensor(format, values.shape, codes, scales)
 
     outer = None
-    if tensor_scale is not None:
+    if format.outer not in (None, TENSOR):
+        values, outer = _take_out_outer_scales(values, format)
+    elif tensor_scale is not None:
         outer = np.full((1, 1), _outer_scale(tensor_scale, encoding, outer_divides), np.float32)
         search = search._replace(outer=float(outer[0, 0]), outer_divides=outer_divides)
     largest = kernels.active().quantize(values, coding, search, codes, scales)
@@ -95,6 +97,22 @@ def encode_rows(
         _require_scale_range(largest, encoding)
     divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
     return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
+
+
+def _take_out_outer_scales(values: Array, format: Format) -> tuple[Array, Array]:
+    """The values divided by a float32 scale for each run of blocks, and those scales."""
+    assert format.outer is not None
+    block = block_shape(format.outer, *values.shape)
+    maxima = kernels.active().maxima(values, block)
+    if not np.isfinite(maxima).all():
+        raise NotFiniteError(values)
+    outer = np.maximum(maxima / np.float32(format.element.highest), np.float32(_SMALLEST_OUTER_SCALE))
+    outer[maxima == 0] = 1
+    scaled = values.astype(np.float32)
+    for index, start in enumerate(range(0, values.shape[1], block[1])):
+        scaled[:, start : start + block[1]] /= outer[:, index, None]
+    # The quotient of a maximum may be one bit above the element's range, and must not cost its block an exponent.
+    return scaled.clip(format.element.lowest, format.element.highest, out=scaled), outer
 
 
 def _outer_scale(largest: float, encoding: Encoding, divides: bool) -> float:

@@ -32,6 +32,7 @@ class QuantizedTensor:
     outer_scale: Array | None = None
     zero_points: Array | None = None
     group_index: Array | None = None  # [1, in]: each column's block, where blocks are not consecutive
+    smoothing: Array | None = None  # [1, in]: runtimes multiply the input by it, so decoding multiplies the columns
     input_scale: Array | None = None  # for static activations; it has no part in the weight's values
     divisors: frozenset[str] = frozenset()
     transposed: bool = False  # `shape` and the decoded values are [in, out]; the arrays are still [out, in]
@@ -89,23 +90,33 @@ class QuantizedTensor:
         steps = self.format.scale_type.widen(self.scales)
         if self.outer_scale is None:
             return np.ascontiguousarray(steps)
+        outer, (_, width), (_, outer_width) = (
+            self.outer_scale,
+            self.format.block,
+            part_block(self.format, "outer_scale"),
+        )
+        if width and outer_width:
+            outer = outer.repeat(outer_width // width, axis=1)[:, : steps.shape[1]]
         with np.errstate(all="ignore"):
-            return np.asarray(steps / self.outer_scale if "outer_scale" in self.divisors else steps * self.outer_scale)
+            return np.asarray(steps / outer if "outer_scale" in self.divisors else steps * outer)
 
     def decode_into(self, out: Array) -> float:
         """Decode a matrix on this thread. Returns its largest magnitude, which bad codes or scales make NaN."""
         coding = Coding(self.format.element, self.format.block_shape(*self.matrix_shape))
         codes, steps = np.ascontiguousarray(self.codes), self.steps()
         zero_points = None if self.zero_points is None else np.ascontiguousarray(self.zero_points)
-        if self.group_index is None:
+        if self.group_index is None and self.smoothing is None:
             largest = kernels.active().decode(codes, coding, steps, zero_points, out)
         else:
             values = np.empty(out.shape, np.float32)
-            kernels.active().decode(codes, coding, np.ones_like(steps), None, values)
             with np.errstate(all="ignore"):
-                if zero_points is not None:
-                    values -= zero_points[:, self.group_index[0]]
-                values *= steps[:, self.group_index[0]]
+                if self.group_index is None:
+                    kernels.active().decode(codes, coding, steps, zero_points, values)
+                else:
+                    kernels.active().decode(codes, coding, np.ones_like(steps), None, values)
+                    values -= 0 if zero_points is None else zero_points[:, self.group_index[0]]
+                    values *= steps[:, self.group_index[0]]
+                values *= 1 if self.smoothing is None else self.smoothing
                 out[:] = values
             largest = float(np.abs(values).max())
         require_range(largest, out.dtype)
@@ -120,6 +131,7 @@ def part_block(format: Format, part: str) -> Block:
         "zero_points": format.block,
         "outer_scale": format.outer,
         "group_index": (None, 1),
+        "smoothing": (None, 1),
     }
     return blocks.get(part) or (None, None)
 

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from narrowcast.containers import listing, safetensors
-from narrowcast.containers.files import Entry, SourceFile, parse_json
+from narrowcast.containers.files import Container, Entry, SourceFile, parse_json
 from narrowcast.errors import Fault, FaultError
 
 MAX_TENSORS = 5_000_000
@@ -81,7 +81,7 @@ def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = 
         try:
             if name not in files:
                 raise FaultError(Fault("missing-file", f"{label}/{name}", "This shard is missing.", "Download it."))
-            _add_file(bundle, files[name])
+            _add_file(bundle, name, files[name])
         except FaultError as error:
             bundle.faults.append(error.fault)
     if index and not bundle.faults:
@@ -90,8 +90,16 @@ def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = 
     return bundle
 
 
-def _add_file(bundle: Bundle, file: SourceFile) -> None:
-    entries, metadata = safetensors.read_header(file)
+def _container(name: str) -> Container:
+    if name.lower().endswith(".gguf"):
+        from narrowcast.containers import gguf
+
+        return gguf.CONTAINER
+    return safetensors.CONTAINER
+
+
+def _add_file(bundle: Bundle, name: str, file: SourceFile) -> None:
+    entries, metadata = _container(name).read_header(file)
     bundle.metadata = metadata | bundle.metadata
     if len(bundle.tensors) + len(entries) > MAX_TENSORS:
         raise file.fault("bad-header", f"It brings the model past {MAX_TENSORS:,} tensors.", "Do not trust it.")

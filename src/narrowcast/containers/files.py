@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -142,3 +143,13 @@ class Entry(NamedTuple):
 
     def read(self) -> Array:
         return self.read_into(0, np.empty(self.shape, DTYPES[self.dtype]))
+
+
+class Container(NamedTuple):
+    """A kind of weight file."""
+
+    suffix: str
+    # The tensors and the metadata, after checking every byte range.
+    read_header: Callable[[SourceFile], tuple[list[Entry], dict[str, Any]]]
+    # A file's first bytes, each tensor's offset in it, and its size.
+    build_header: Callable[[Sequence[TensorSpec], Mapping[str, Any]], tuple[bytes, dict[str, int], int]]

@@ -18,15 +18,20 @@ LONE_SUFFIXES = (".safetensors", ".gguf")
 @dataclass(frozen=True)
 class Destination:
     path: Path  # with links resolved
-    lone: bool
+    suffix: str | None  # where it is one file
     overwrite: bool
+
+    @property
+    def lone(self) -> bool:
+        return self.suffix is not None
 
     @staticmethod
     def of(out: str | os.PathLike[str], overwrite: bool) -> "Destination":
         if not str(out):
             raise InvalidValueError("The output path is empty. Name a new folder or file.")
         path = Path(out).expanduser()
-        return Destination(Path(os.path.realpath(path)), path.suffix.lower() in LONE_SUFFIXES, overwrite)
+        suffix = path.suffix.lower()
+        return Destination(Path(os.path.realpath(path)), suffix if suffix in LONE_SUFFIXES else None, overwrite)
 
     @property
     def staging(self) -> Path:

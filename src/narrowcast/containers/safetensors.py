@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from narrowcast.containers.files import DTYPES, Entry, SourceFile, TensorSpec
+from narrowcast.containers.files import DTYPES, Container, Entry, SourceFile, TensorSpec
 from narrowcast.errors import FaultError
 
 MAX_HEADER_BYTES = 100_000_000  # as in the official library
@@ -113,3 +113,6 @@ def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, str]) -> 
     start = 8 + len(text)
     offsets = {tensor.name: start + header[tensor.name]["data_offsets"][0] for tensor in tensors}
     return struct.pack("<Q", len(text)) + text, offsets, start + position
+
+
+CONTAINER = Container(".safetensors", read_header, build_header)

@@ -32,8 +32,8 @@ class Element:
 
     @property
     def writable(self) -> bool:
-        """FNUZ has NaN where rounding puts negative zero."""
-        return self.nan_code < 0
+        """FNUZ has NaN where rounding puts negative zero, and the kernels pack nothing below four bits."""
+        return self.nan_code < 0 and self.bits >= 4
 
     @property
     def values(self) -> Array:
@@ -70,6 +70,8 @@ ELEMENTS = {
         Element("e4m3", 8, 448.0, bias=7, mantissa_bits=3),
         Element("e4m3fnuz", 8, 240.0, bias=8, mantissa_bits=3, nan_code=0x80),
         Element("e5m2", 8, 57344.0, bias=15, mantissa_bits=2, infinity_code=0x7C),
+        Element("int2", 2, 1.0, bias=2, integer=True),
+        Element("int3", 3, 3.0, bias=4, integer=True),
         Element("int4", 4, 7.0, bias=8, integer=True),
         Element("int8", 8, 127.0, bias=0, integer=True),
     )

@@ -132,8 +132,11 @@ FORMATS = {
         _row("mxfp6-e2m3", "e2m3", (1, 32), "ue8m0"),
         _row("mxfp6-e3m2", "e3m2", (1, 32), "ue8m0"),
         _row("mxfp4", "e2m1", (1, 32), "ue8m0"),
+        _row("mxfp4-dualscale", "e2m1", (1, 32), "ue8m0", outer=(1, 512)),
         _row("nvfp4", "e2m1", (1, 16), "e4m3", outer=TENSOR),
         _row("int4", "int4", (1, 128)),
+        _row("q8_0", "int8", (1, 32), "float16"),
+        replace(_row("q4_0", "int4", (1, 32), "float16"), signed_scale=True),
     )
 }
 

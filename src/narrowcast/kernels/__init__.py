@@ -5,7 +5,7 @@ import os
 
 from narrowcast.errors import about, choose
 from narrowcast.kernels import reference
-from narrowcast.kernels._native import targets
+from narrowcast.kernels._codec import targets
 from narrowcast.kernels.native import NativeKernels
 from narrowcast.kernels.spec import Kernels
 

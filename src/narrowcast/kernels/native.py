@@ -8,7 +8,8 @@ import numpy as np
 from narrowcast.formats.arrays import DENSE_TYPES, Array
 from narrowcast.formats.elements import ROUNDINGS, Element
 from narrowcast.formats.table import grid
-from narrowcast.kernels._native import Target
+from narrowcast.kernels import reference
+from narrowcast.kernels._codec import Target
 from narrowcast.kernels.spec import Coding, ScaleSearch
 
 _DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
@@ -55,4 +56,6 @@ class NativeKernels:
         return self.target.quantize(*_coded(values, coding), _search(search), codes, scales.view(np.uint8))
 
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
+        if coding.element.bits < 4:
+            return reference.decode(codes, coding, steps, zero_points, out)
         return self.target.decode(codes, coding.block, _element(coding.element), steps, zero_points, *_dense(out))

@@ -11,6 +11,12 @@ from narrowcast.layouts.layout import Layout, unsupported
 from narrowcast.layouts.storage import Storage
 
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CompressedTensors(), HfFp8())}
+try:  # UNTIL-GGUF
+    from narrowcast.layouts.gguf import Gguf
+
+    LAYOUTS = {"gguf": Gguf()} | LAYOUTS
+except Exception:
+    pass
 
 
 def get_layout(name: str) -> Layout:
@@ -36,10 +42,10 @@ def detect_layout(bundle: Bundle, asked: str | None) -> Layout | None:
 def storages_for(layout: Layout, format: Format) -> list[Storage]:
     """The rows that can write a format, with some scale type."""
     rows = [storage for storage in layout.storages if storage.writes and storage.holds(format)]
-    exact = [storage for storage in rows if storage.scale_types == (format.scale_type.name,)]
-    if format.scale_type.dtype.itemsize == 1 and (exact or format.fixed):
+    exact = [row for row in rows if row.scale_types == (format.scale_type.name,) and format.block in row.blocks]
+    if format.fixed or (exact and format.scale_type.dtype.itemsize == 1):
         return exact
-    return [storage for storage in rows if len(storage.scale_types) > 1 or storage.scale_types[0] != "ue8m0"]
+    return [row for row in rows if row.scale_types not in (("ue8m0",), ("e4m3",))]
 
 
 def layouts_for(format: Format) -> list[str]:

@@ -76,7 +76,7 @@ class Field:
         part = self.packing.unpack(stored, self.extent(format, rows, cols))
         if self.part == "scales":
             part = part.view(format.scale_type.dtype)
-        elif self.part in ("outer_scale", "input_scale"):
+        elif self.part in ("outer_scale", "input_scale", "smoothing"):
             part = part.astype(np.float32)
         elif self.part == "group_index" and not 0 <= part.min() <= part.max() < format.grid(rows, cols)[1]:
             raise CheckpointError(f"Its {self.suffix[1:]} names a group that does not exist. Download the model again.")

@@ -7,10 +7,13 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from narrowcast.containers import safetensors, shards
 from narrowcast.containers.bundle import Bundle
+from narrowcast.containers.files import Container, Entry, TensorSpec
 from narrowcast.errors import Fault, FaultError, canonical
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.weights import Weight
 
 Config = TypeVar("Config")
 
@@ -25,10 +28,32 @@ class Declaration:
     guessed: bool = False  # there was no config, and the schemes are the layout's usual ones
 
 
+@dataclass
+class Contents:
+    weights: dict[str, Weight] = field(default_factory=dict)
+    kv_scales: dict[str, Entry] = field(default_factory=dict)  # by canonical name
+    extras: list[Entry] = field(default_factory=list)  # activation settings that no layout of ours can write
+    faults: list[Fault] = field(default_factory=list)
+
+
+@dataclass
+class Arrangement:
+    """How a layout departs from a model's own tensors. Keys are the names of logical weights."""
+
+    views: dict[str, Weight] = field(default_factory=dict)  # what is stored instead: renamed, reordered or reshaped
+    dense_types: dict[str, str] = field(default_factory=dict)  # the type it must have if it is stored dense
+    dropped: set[str] = field(default_factory=set)
+    added: list[Weight] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Manifest:
     """What a plan writes. The output's config is derived from it, so the two cannot disagree."""
 
+    source: Bundle
+    family: str
+    tensors: Sequence[TensorSpec]
     quantized: Mapping[str, tuple[Scheme, Storage]]  # by layer
     dense: Sequence[str]  # layers that a loader could take for quantized ones
     dense_patterns: Sequence[str] = ()  # regular expressions for the same, under the names loaders may give them
@@ -46,6 +71,7 @@ class Manifest:
 class Description:
     quantization_config: dict[str, Any] | None = None  # goes into config.json
     documents: Mapping[str, Any] = field(default_factory=dict)  # JSON files of the layout's own
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
 
 
 @dataclass(frozen=True)
@@ -63,6 +89,8 @@ class Layout(ABC):
     storages: ClassVar[tuple[Storage, ...]]
     methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
     caveats: ClassVar[tuple[Caveat, ...]] = ()
+    container: ClassVar[Container] = safetensors.CONTAINER
+    naming: ClassVar[str | None] = None  # the names that its runtime gives a diffusion model: "native" or "diffusers"
     mixes: ClassVar[bool] = False  # layers may differ in scheme
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
@@ -74,6 +102,18 @@ class Layout(ABC):
 
     @abstractmethod
     def declaration(self, bundle: Bundle) -> Declaration: ...
+
+    def read(self, bundle: Bundle) -> Contents | None:
+        """For a layout whose weights cannot be found from its table alone. It may fill in `bundle.config`."""
+        return None
+
+    def arrange(self, weights: Sequence[Weight], source: Bundle, family: str) -> Arrangement:
+        """Called before anything is written, so this is also the place to refuse a model."""
+        return Arrangement()
+
+    def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
+        """The weight files of an output folder."""
+        return shards.by_size(layers, stem, limit)
 
     @abstractmethod
     def describe(self, manifest: Manifest) -> Description: ...

@@ -1,7 +1,6 @@
 """Finding the quantized layers among a checkpoint's tensors, from headers and a layout's table."""
 
 import re
-from dataclasses import dataclass, field
 
 from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import DTYPES, Entry
@@ -9,9 +8,9 @@ from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.arrays import Shape
 from narrowcast.formats.table import Format, format_of
 from narrowcast.layouts.fields import Field, Scheme, scale_type_of
-from narrowcast.layouts.layout import Declaration, Layout
+from narrowcast.layouts.layout import Contents, Declaration, Layout
 from narrowcast.layouts.storage import Storage
-from narrowcast.layouts.weights import DenseWeight, PackedWeight, Weight, common_step
+from narrowcast.layouts.weights import DenseWeight, PackedWeight, common_step
 
 # Tensors that only a quantized layer has, in any layout that we know of.
 _QUANTIZATION_TENSOR = re.compile(
@@ -21,15 +20,9 @@ _QUANTIZATION_TENSOR = re.compile(
 _REPAIR = "Download the model again, or quantize it again from its source."
 
 
-@dataclass
-class Contents:
-    weights: dict[str, Weight] = field(default_factory=dict)
-    kv_scales: dict[str, Entry] = field(default_factory=dict)  # by canonical name
-    extras: list[Entry] = field(default_factory=list)  # activation settings that no layout of ours can write
-    faults: list[Fault] = field(default_factory=list)
-
-
 def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaration | None) -> Contents:
+    if layout and (own := layout.read(bundle)):
+        return own
     contents, rest = Contents(), dict(bundle.tensors)
     if layout and declaration:
         _take_layers(contents, rest, layout, declaration)

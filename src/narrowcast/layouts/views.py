@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor, part_block
 from narrowcast.codec.workers import Scratch
+from narrowcast.containers.files import DTYPE_NAMES
 from narrowcast.formats.arrays import Array, round_up
 from narrowcast.layouts.packing import WHOLE
 from narrowcast.layouts.weights import Weight
@@ -17,7 +18,9 @@ def traits(weight: Weight, quantized: bool = True) -> dict[str, Any]:
     """What a view inherits. One that has to decode its base is a float32 weight."""
     if weight.scheme is not None and not quantized:
         return {"dtype": "F32", "decoded": True, "stored_bytes": weight.stored_bytes}
-    return {name: getattr(weight, name) for name in ("dtype", "scheme", "parts", "decoded", "stored_bytes")}
+    return {
+        name: getattr(weight, name) for name in ("dtype", "scheme", "parts", "decoded", "stored_as", "stored_bytes")
+    }
 
 
 def has_tall_blocks(weight: Weight) -> bool:
@@ -108,3 +111,17 @@ class Stack(Weight):
 
     def _join(self, arrays: list[Array]) -> Array:
         return np.stack(arrays, axis=int(self.interleaved)).reshape(-1, arrays[0].shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory(Weight):
+    """A small dense tensor that a plan makes up."""
+
+    array: Array
+
+    @staticmethod
+    def of(name: str, array: Array) -> "InMemory":
+        return InMemory(name, array.shape, array, dtype=DTYPE_NAMES[array.dtype])
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        return self.array.reshape(-1, *self.matrix_shape)[index, rows]

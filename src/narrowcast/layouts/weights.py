@@ -28,6 +28,7 @@ class Weight(ABC):
     row_step: int = field(default=1, kw_only=True)  # slabs start on a multiple of it; WHOLE if there can be only one
     parts: frozenset[str] = field(default=frozenset(), kw_only=True)  # the arrays that a quantized slab has
     decoded: bool = field(default=False, kw_only=True)  # dense only because a view had to decode it
+    stored_as: str | None = field(default=None, kw_only=True)  # what it was decoded from, if not a format of ours
     stored_bytes: int = field(default=0, kw_only=True)
 
     @property

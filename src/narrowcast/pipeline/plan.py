@@ -14,6 +14,7 @@ from narrowcast.containers.output import Destination
 from narrowcast.containers.shards import Shard
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.layout import Description, Manifest
+from narrowcast.pipeline.arranging import arrange
 from narrowcast.pipeline.carrying import KV_SCALE
 from narrowcast.pipeline.steps import Outcome, Step
 from narrowcast.recipes.model import looks_like_experts, stacked_experts
@@ -56,6 +57,7 @@ def lay_out(source: Source, outcomes: list[Outcome], destination: Destination, s
     else:
         plan.left_behind |= dict.fromkeys(source.side_files, "the output is a single file")
     for outcome in outcomes:
+        arrange(outcome)
         _add_component(plan, outcome, shard_size)
     return plan
 
@@ -79,14 +81,22 @@ def _add_component(plan: Plan, outcome: Outcome, shard_size: int) -> None:
     if config := _config(outcome, description):
         documents["config.json"] = config
 
-    metadata = {k: v for k, v in bundle.metadata.items() if isinstance(v, str) and not k.startswith(_STALE_METADATA)}
-    metadata["format"] = "pt"
+    container, metadata = outcome.container, dict(description.metadata)
+    if container is safetensors.CONTAINER:
+        inherited = bundle.metadata if bundle.weight_files[0].endswith(container.suffix) else {}
+        metadata = (
+            {k: v for k, v in inherited.items() if not k.startswith(_STALE_METADATA)} | metadata | {"format": "pt"}
+        )
     if plan.destination.lone:
+        if plan.destination.suffix != container.suffix:
+            raise InvalidValueError(
+                f"{plan.destination.path}: This would be a {container.suffix} file. Name it so, or name a folder."
+            )
         files = {plan.destination.path.name: [output for outputs in layers for output in outputs]}
         metadata |= {metadata_key(name): json.dumps(document) for name, document in documents.items()}
     else:
         stem = STEMS[1] if "_class_name" in bundle.config else STEMS[0]
-        files = shards.by_size(layers, stem, shard_size)
+        files = (outcome.layout.shard if outcome.layout else shards.by_size)(layers, stem, shard_size)
         written = {name: json_bytes(document) for name, document in documents.items()}
         plan.documents |= {folder + name: data for name, data in (written | shards.index_document(files, stem)).items()}
 
@@ -95,7 +105,7 @@ def _add_component(plan: Plan, outcome: Outcome, shard_size: int) -> None:
     for step in outcome.steps:
         steps[home[step.outputs[0].name]].append(step)
     for name, tensors in files.items():
-        plan.shards.append((Shard(folder + name, *safetensors.build_header(tensors, metadata)), steps[name]))
+        plan.shards.append((Shard(folder + name, *container.build_header(tensors, metadata)), steps[name]))
 
 
 def manifest_of(outcome: Outcome) -> Manifest:
@@ -110,7 +120,9 @@ def manifest_of(outcome: Outcome) -> Manifest:
         elif looks_like_experts(weight) or (len(weight.shape) > 1 and weight.name.endswith(".weight")):
             dense.append(weight.layer)
     exact, patterns = model.dense_declaration(list(dict.fromkeys(dense)), quantized)
-    return Manifest(quantized, exact, patterns, kv_cache=any(step.reason == KV_SCALE for step in outcome.steps))
+    tensors = [output for step in outcome.steps for output in step.outputs]
+    kv_cache = any(step.reason == KV_SCALE for step in outcome.steps)
+    return Manifest(outcome.component.bundle, model.family.name, tensors, quantized, exact, patterns, kv_cache)
 
 
 def _config(outcome: Outcome, description: Description) -> dict[str, Any]:

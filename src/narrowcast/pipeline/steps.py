@@ -5,7 +5,8 @@ from typing import Literal
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.rules import Encoding
-from narrowcast.containers.files import TensorSpec
+from narrowcast.containers import safetensors
+from narrowcast.containers.files import Container, TensorSpec
 from narrowcast.layouts.fields import Field, Scheme
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.storage import Storage
@@ -52,6 +53,10 @@ class Outcome:
     dtype: str | None = None  # the model's new float type
     untouched: bool = False  # its files are copied as they are
 
+    @property
+    def container(self) -> Container:
+        return self.layout.container if self.layout else safetensors.CONTAINER
+
 
 def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> Step:
     """Write a weight dense: as `dtype` if it was quantized or `cast` is set, else as it is."""
@@ -60,7 +65,7 @@ def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> S
         assert weight.dtype is not None
         action, dtype = ("cast", dtype) if cast and dtype != weight.dtype else ("copy", weight.dtype)
     if weight.transposed:
-        weight = Transposed.of(weight)
+        weight = weight.base if isinstance(weight, Transposed) else Transposed.of(weight)
     return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape),))
 
 

@@ -89,7 +89,7 @@ nb::dict targets() {
   found["baseline"] = Target{&baseline};
 #ifdef NARROWCAST_X86
   // Every processor with AVX2 has F16C.
-  if (__builtin_cpu_supports("avx2")) found["avx2"] = Target{&avx2};
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found["avx2"] = Target{&avx2};
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))
     found["avx512"] = Target{&avx512};
@@ -144,7 +144,7 @@ float decode(const Target& target, Matrix<const uint8_t> codes, Block block, con
 }  // namespace
 
 // An output that was converted would be a copy, and the result lost with it.
-NB_MODULE(_native, module) {
+NB_MODULE(_codec, module) {
   nb::class_<Target>(module, "Target")
       .def("maxima", maxima, "values"_a, "type"_a, "block"_a, "out"_a.noconvert())
       .def("errors", errors, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "steps"_a,

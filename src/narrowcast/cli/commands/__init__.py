@@ -1,0 +1,1 @@
+"""One function per command; each module lists its own in `COMMANDS`."""

@@ -1,0 +1,24 @@
+"""`inspect` and `formats`."""
+
+import narrowcast as nc
+from narrowcast.cli import render
+from narrowcast.cli.options import (
+    FromLayout,
+    Json,
+    Quiet,
+    Src,
+)
+from narrowcast.cli.terminal import finish
+
+
+def inspect(src: Src, from_layout: FromLayout = None, json: Json = False, quiet: Quiet = False) -> int:
+    """Say what a checkpoint holds, from its headers."""
+    return finish(lambda: nc.inspect_checkpoint(src, from_layout=from_layout), render.inspected, json, quiet)
+
+
+def formats(json: Json = False, quiet: Quiet = False) -> int:
+    """List which format goes in which layout, and what loads it."""
+    return finish(lambda: {"formats": nc.list_formats()}, render.formats, json, quiet)
+
+
+COMMANDS = (inspect, formats)

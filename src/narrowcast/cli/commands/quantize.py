@@ -1,0 +1,51 @@
+"""`quantize`."""
+
+from typing import Annotated
+
+import typer
+
+import narrowcast as nc
+from narrowcast.cli.options import (
+    DryRun,
+    FromLayout,
+    Json,
+    MaxMemory,
+    Out,
+    Overwrite,
+    Quiet,
+    ShardSize,
+    Src,
+    Threads,
+    option,
+    run_writer,
+)
+
+
+def quantize(
+    context: typer.Context,
+    src: Src,
+    out: Out,
+    format: Annotated[str, option("FORMAT", "Such as nvfp4, mxfp4, fp8, fp8-block or int8; see 'formats'.")],
+    layout: Annotated[str | None, option("LAYOUT", "Default: what the model is usually served from.")] = None,
+    skip: Annotated[list[str] | None, option("PATTERN", "Keep layers dense: a name, a glob or re:REGEX.")] = None,
+    block_size: Annotated[str | None, option("N[xM]", "For fp8-block and int4. Default: 128.")] = None,
+    scale_rule: Annotated[str | None, option("RULE", "search or max; for MX also floor, ceil, even.")] = None,
+    scale_type: Annotated[str | None, option("TYPE", "float32, bfloat16, float16 or ue8m0.")] = None,
+    rounding: Annotated[str | None, option("MODE", "rint (the default), round or floor.")] = None,
+    activations: Annotated[str | None, option("MODE", "none, dynamic, static or a format.")] = None,
+    from_layout: FromLayout = None,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    threads: Threads = None,
+    max_memory: MaxMemory = "512MB",
+    shard_size: ShardSize = "5GB",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> int:
+    """Write a quantized copy of a checkpoint."""
+    return run_writer(
+        "Quantizing", lambda **flags: nc.quantize_checkpoint(**flags), context.params | {"skip": skip or ()}
+    )
+
+
+COMMANDS = (quantize,)

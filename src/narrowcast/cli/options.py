@@ -1,0 +1,35 @@
+"""The flags that commands share. Each is the keyword of the same name in the Python call."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from narrowcast.cli import render
+from narrowcast.cli.terminal import finish, progress_bar
+
+
+def option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+Src = Annotated[str, typer.Argument(metavar="SRC", help="A model folder, a weight file, or org/name[@revision].")]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="A folder, or one file if it ends in .safetensors or .gguf.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
+FromLayout = Annotated[str | None, option("LAYOUT", "The source's layout, where its files leave that open.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT.")]
+Threads = Annotated[int | None, option("N", "Threads to work on. Default: every core.")]
+MaxMemory = Annotated[str, option("SIZE", "Memory to stay under.")]
+ShardSize = Annotated[str, option("SIZE", "Largest output file, unless one layer is larger.")]
+
+
+def run_writer(title: str, call: Callable[..., dict[str, Any]], flags: dict[str, Any]) -> int:
+    as_json, quiet = flags.pop("json"), flags.pop("quiet")
+
+    def work() -> dict[str, Any]:
+        with progress_bar(title, quiet) as progress:
+            return call(progress=progress, **flags)
+
+    return finish(work, render.written, as_json, quiet)
