@@ -1,0 +1,229 @@
+"""The GGUF header. It is ours because the gguf package trusts what it reads and cannot write at offsets.
+
+A tensor of blocks is presented as bytes: its last axis counts the bytes of a row, and `block_type` names them.
+"""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowcast.containers.files import Container, Entry, SourceFile, TensorSpec
+from narrowcast.containers.safetensors import MAX_AXES, MAX_HEADER_BYTES
+from narrowcast.errors import InvalidValueError
+from narrowcast.formats.arrays import round_up
+
+ALIGNMENT = 32
+
+_AGAIN = "Download or copy it again."
+_IMPOSTORS = (
+    (b"version https://git-lfs", "This is a Git LFS pointer, not the weights.", "Run 'git lfs pull' in its folder."),
+    (b"<", "This is an HTML page, not the weights.", "Download it again; a gated model needs 'hf auth login'."),
+)
+_PLAIN_TYPES = {"F32": 0, "F16": 1, "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "BF16": 30}
+_PLAIN_NAMES = {number: name for name, number in _PLAIN_TYPES.items()}
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {
+    kind: np.dtype(code)
+    for kind, code in enumerate(("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", None, None, "u8", "i8", "f8"))
+    if code
+}
+_NUMBER_KINDS = {dtype: kind for kind, dtype in _NUMBERS.items()}
+
+
+class BlockType(NamedTuple):
+    name: str
+    number: int
+    values: int
+    nbytes: int
+
+
+def block_type(key: str | int) -> BlockType:
+    """By name or by number. The gguf package is imported only here, since that slows every command's start."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[key] if isinstance(key, str) else gguf.GGMLQuantizationType(key)
+    return BlockType(kind.name, kind.value, *gguf.GGML_QUANT_SIZES[kind])
+
+
+def value_shape(tensor: Entry | TensorSpec) -> tuple[int, ...]:
+    if tensor.block_type is None:
+        return tensor.shape
+    block = block_type(tensor.block_type)
+    return *tensor.shape[:-1], tensor.shape[-1] // block.nbytes * block.values
+
+
+class _Cursor:
+    """Walks a header whose length is not known, in few reads, since the file may be on the hub."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.file, self.data, self.position = file, b"", 0
+
+    def expect(self, count: int) -> None:
+        end = self.position + count
+        if end > self.file.size:
+            cause = "The file is truncated inside its header, or a length in the header is damaged."
+            raise self.file.fault("truncated", cause, _AGAIN)
+        if end > MAX_HEADER_BYTES:
+            raise ValueError(f"it is larger than {MAX_HEADER_BYTES // 10**6} MB")
+
+    def take(self, count: int) -> bytes:
+        start, end, have = self.position, self.position + count, len(self.data)
+        if end > have:
+            self.expect(count)
+            self.data += self.file.read(have, max(end - have, 3 * have, 1 << 16))
+        self.position = end
+        return self.data[start:end]
+
+    def count(self, size: int = 8) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def text(self, errors: str = "strict") -> str:
+        return self.take(self.count()).decode(errors=errors)
+
+    def value(self) -> Any:
+        kind = self.count(4)
+        if kind == _STRING:
+            return self.text("replace")
+        if kind != _ARRAY:
+            number = self.numbers(kind, 1)[0]
+            return float(str(number)) if number.dtype.kind == "f" else number.item()  # 1e-06, not 9.99999997e-07
+        kind, count = self.count(4), self.count()
+        if kind != _STRING:
+            return self.numbers(kind, count)
+        self.expect(8 * count)
+        return [self.text("surrogateescape") for _ in range(count)]  # a token may be part of a character
+
+    def numbers(self, kind: int, count: int) -> Any:
+        if kind not in _NUMBERS:
+            raise ValueError(f"its metadata has a value of the unknown type {kind}")
+        return np.frombuffer(self.take(count * _NUMBERS[kind].itemsize), _NUMBERS[kind])
+
+
+def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
+    """The tensors and the metadata, after checking that every byte range is whole and apart from the others."""
+    _require_magic(file)
+    cursor = _Cursor(file)
+    cursor.take(8)
+    tensor_count, key_count = cursor.count(), cursor.count()
+    metadata: dict[str, Any] = {}
+    entries: dict[str, Entry] = {}
+    try:
+        cursor.expect(24 * tensor_count + 13 * key_count)  # the least that each can take
+        for _ in range(key_count):
+            _add(metadata, cursor.text(), cursor.value())
+        for _ in range(tensor_count):
+            entry = _entry(cursor)
+            _add(entries, entry.name, entry)
+        alignment = metadata.get("general.alignment", ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError("its alignment is not a power of two")
+        start = round_up(cursor.position, alignment)
+        end = start + _size_of_data(list(entries.values()), alignment) if entries else cursor.position
+    except ValueError as error:
+        if isinstance(error, UnicodeError) or type(error) is ValueError:
+            raise file.fault("bad-header", f"The header is damaged: {error}.", _AGAIN) from None
+        raise
+    if end > file.size:
+        raise file.fault("truncated", f"The file is truncated: it has {file.size:,} of {end:,} bytes.", _AGAIN)
+    if round_up(end, alignment) < file.size:
+        raise file.fault("bad-header", f"{file.size - end:,} bytes at its end belong to no tensor.", _AGAIN)
+    return [entry._replace(offset=start + entry.offset) for entry in entries.values()], metadata
+
+
+def _require_magic(file: SourceFile) -> None:
+    start = file.read(0, 256)
+    if b"GGUF".startswith(start[:4]) and len(start) < 24:
+        raise file.fault("truncated", f"The file is {'truncated' if start else 'empty'}.", _AGAIN)
+    if not start.startswith(b"GGUF"):
+        if start[8:10] == b'{"':
+            raise file.fault("not-gguf", "This is a safetensors file, not a GGUF file.", "Give it that ending.")
+        for magic, cause, remedy in _IMPOSTORS:
+            if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(magic):
+                raise file.fault("not-gguf", cause, remedy)
+        raise file.fault("not-gguf", "It does not start with a GGUF header.", _AGAIN)
+    if int.from_bytes(start[4:8], "big") in (2, 3):
+        raise file.fault("unsupported", "It is big-endian.", "Turn it with the gguf package's gguf-convert-endian.")
+    if (version := int.from_bytes(start[4:8], "little")) not in (2, 3):
+        raise file.fault("unsupported", f"It is GGUF version {version}; narrowcast reads 2 and 3.", _AGAIN)
+
+
+def _add(found: dict[str, Any], name: str, value: object) -> None:
+    if name in found:
+        raise ValueError(f"it has a duplicate entry for '{name}'")
+    found[name] = value
+
+
+def _entry(cursor: _Cursor) -> Entry:
+    name, axes = cursor.text(), cursor.count(4)
+    if axes > MAX_AXES:
+        raise ValueError(f"'{name}' has {axes} axes")
+    shape = tuple(reversed([cursor.count() for _ in range(axes)]))
+    number, offset = cursor.count(4), cursor.count()
+    if math.prod(filter(None, shape)) >= 2**59:
+        raise ValueError(f"'{name}' has an impossible shape")
+    if number in _PLAIN_NAMES:
+        return Entry(name, _PLAIN_NAMES[number], shape, cursor.file, offset)
+    try:
+        block = block_type(number)
+    except (ValueError, KeyError):
+        cause = f"'{name}' has the type {number}, which the installed gguf package does not know."
+        raise cursor.file.fault("unsupported", cause, "Upgrade that package, or download the file again.") from None
+    if not shape or 0 in shape or shape[-1] % block.values:
+        raise ValueError(f"'{name}' has the shape {list(shape)}, whose rows are not whole {block.name} blocks")
+    return Entry(name, "U8", (*shape[:-1], shape[-1] // block.values * block.nbytes), cursor.file, offset, block.name)
+
+
+def _size_of_data(entries: Sequence[Entry], alignment: int) -> int:
+    end = 0
+    for offset, size, name in sorted((entry.offset, entry.nbytes, entry.name) for entry in entries):
+        if offset != round_up(end, alignment):
+            fault = "overlaps" if offset < end else "is misaligned or leaves a gap after"
+            raise ValueError(f"'{name}' {fault} the data before it")
+        end = offset + size
+    return end
+
+
+def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, Any]) -> tuple[bytes, dict[str, int], int]:
+    """A file's first bytes, each tensor's offset in it, and its size."""
+    pieces = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    pieces += [_text(key) + _value(value) for key, value in metadata.items()]
+    offsets, position = {}, 0
+    for tensor in tensors:
+        if tensor.block_type is None and tensor.dtype not in _PLAIN_TYPES:
+            raise InvalidValueError(f"{tensor.name}: GGUF has no {tensor.dtype} tensors. Choose another layout.")
+        number = block_type(tensor.block_type).number if tensor.block_type else _PLAIN_TYPES[tensor.dtype]
+        shape = value_shape(tensor)[::-1]
+        pieces.append(_text(tensor.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, number, position))
+        offsets[tensor.name] = position
+        position += round_up(tensor.nbytes, ALIGNMENT)
+    header = b"".join(pieces)
+    header += bytes(-len(header) % ALIGNMENT)
+    return header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + position
+
+
+def _text(text: str) -> bytes:
+    try:
+        data = text.encode(errors="surrogateescape")
+    except UnicodeError:
+        raise InvalidValueError(f"{text[:40]!a} is not Unicode, so GGUF cannot hold it. Repair the source.") from None
+    return len(data).to_bytes(8, "little") + data
+
+
+def _value(value: Any) -> bytes:
+    """Python's numbers get the types that llama.cpp asks for: uint32 and float32."""
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + _text(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_text, value))
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", _ARRAY, _NUMBER_KINDS[value.dtype], value.size) + value.tobytes()
+    dtype = "f4" if type(value) is float else "u4" if type(value) is int and 0 <= value < 2**32 else None
+    number = np.array(value, dtype)
+    return struct.pack("<I", _NUMBER_KINDS[number.dtype]) + number.tobytes()
+
+
+CONTAINER = Container(".gguf", read_header, build_header)

@@ -1,0 +1,126 @@
+"""GGUF's blocks, which keep each scale beside its codes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.codec.workers import Scratch, row_ranges
+from narrowcast.containers.files import Entry, TensorSpec
+from narrowcast.containers.gguf import block_type
+from narrowcast.errors import CheckpointError
+from narrowcast.formats.arrays import Array, Shape, ceil_div
+from narrowcast.formats.table import Format
+from narrowcast.layouts.fields import Field
+from narrowcast.layouts.weights import Weight
+
+_DECODED_AT_ONCE = 1 << 17  # values; the gguf package makes several temporary copies
+
+
+@dataclass(frozen=True)
+class Blocks(Field):
+    """Each block is `groups` scales, then their codes. Byte j of a 4-bit group holds codes j and j + half."""
+
+    suffix: str = ".weight"
+    part: str = "codes"
+    dtypes: tuple[str, ...] = ("U8",)
+    groups: int = 1
+
+    def shape(self, format: Format, rows: int, cols: int) -> Shape:
+        return rows, format.row_bytes(cols) + format.grid(rows, cols)[1] * format.scale_type.dtype.itemsize
+
+    def spec(self, layer: str, format: Format, stack: Shape, matrix_shape: tuple[int, int]) -> TensorSpec:
+        name = f"Q{format.element.bits}_0" if format.element.integer else format.name.upper()
+        return super().spec(layer, format, stack, matrix_shape)._replace(block_type=name)
+
+    def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
+        format = tensor.format
+        scales = np.ascontiguousarray(tensor.scales).view(np.uint8)
+        if format.scale_type.dtype.itemsize == 1 and not format.scale_type.widen(scales).min() >= 0:
+            raise CheckpointError(
+                "It has a negative or NaN scale, which GGUF would read as another number. Download the model again."
+            )
+        scales = scales.reshape(-1, self.groups * format.scale_type.dtype.itemsize)
+        codes = _to_halves(tensor.codes, format) if format.element.bits == 4 else tensor.codes
+        return np.concatenate([scales, codes.view(np.uint8).reshape(len(scales), -1)], axis=1)
+
+    def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
+        blocks = stored.reshape(rows * format.grid(rows, cols)[1] // self.groups, -1)
+        scales, codes = map(np.ascontiguousarray, np.hsplit(blocks, [self.groups * format.scale_type.dtype.itemsize]))
+        parts = {"codes": (_from_halves(codes, format) if format.element.bits == 4 else codes).reshape(rows, -1)}
+        if format.outer:  # NVFP4: scales have no sign, the NaN code is zero, and the tensor scale may be absent
+            scales = np.where(scales == 0x7F, np.uint8(0), scales & np.uint8(0x7F))
+            parts["outer_scale"] = np.ones((1, 1), np.float32)
+        return parts | {"scales": scales.view(format.scale_type.dtype).reshape(rows, -1)}
+
+
+def _half_groups(codes: Array, format: Format) -> Array:
+    """[group, half, word], as words of four bytes."""
+    return np.ascontiguousarray(codes).view(np.uint32).reshape(-1, 2, (format.block[1] or 0) // 16)
+
+
+def _to_halves(codes: Array, format: Format) -> Array:
+    words = _half_groups(codes, format)
+    low, high = (np.ascontiguousarray(words[:, half]).view(np.uint8) for half in (0, 1))
+    even, odd = (low & 0x0F) | (high << 4), (low >> 4) | (high & 0xF0)
+    return np.asarray(even | odd.astype(np.uint16) << 8)
+
+
+def _from_halves(codes: Array, format: Format) -> Array:
+    pairs = codes.view(np.uint16)
+    even, odd = pairs.astype(np.uint8), (pairs >> 8).astype(np.uint8)
+    out = np.empty_like(codes)
+    words = _half_groups(out, format)
+    for half, packed in enumerate(((even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0))):
+        words[:, half] = packed.view(np.uint32).reshape(len(words), -1)
+    return out
+
+
+def decode(blocks: Array, name: str) -> Array:
+    import gguf
+
+    with np.errstate(all="ignore"):
+        return np.asarray(gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[name])).reshape(-1)
+
+
+def can_decode(name: str) -> bool:
+    """This also has the package build its tables, before any thread needs them."""
+    try:
+        decode(np.zeros(block_type(name).nbytes, np.uint8), name)
+    except NotImplementedError:
+        return False
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded(Weight):
+    """Blocks that are no format of ours, or that do not follow the rows, as the gguf package decodes them."""
+
+    entry: Entry
+
+    @staticmethod
+    def of(entry: Entry, shape: Shape) -> "Decoded":
+        kind = str(entry.block_type).lower()
+        return Decoded(entry.name, shape, entry, dtype="F32", decoded=True, stored_as=kind, stored_bytes=entry.nbytes)
+
+    # A convolution is read as one matrix, not as thousands of tiny ones.
+    @property
+    def count(self) -> int:
+        return super().count if len(self.shape) < 4 else 1
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return super().matrix_shape if len(self.shape) < 4 else (self.shape[0], self.size // self.shape[0])
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        block, (height, cols) = block_type(str(self.entry.block_type)), self.matrix_shape
+        first, skip = divmod((index * height + rows.start) * cols, block.values)
+        size = (rows.stop - rows.start) * cols
+        count = ceil_div(skip + size, block.values)
+        stored = self.entry.read_into(first * block.nbytes, scratch.array("blocks", (count, block.nbytes), np.uint8))
+        out = scratch.array("block values", (count, block.values), np.float32)
+        for start, stop in row_ranges(count, _DECODED_AT_ONCE // block.values):
+            out[start:stop] = decode(stored[start:stop], block.name).reshape(-1, block.values)
+        if not np.isfinite(out).all():
+            raise CheckpointError("It decodes to NaN or infinity, so a scale is damaged. Download the model again.")
+        return out.reshape(-1)[skip : skip + size].reshape(-1, cols)

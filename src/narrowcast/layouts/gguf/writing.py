@@ -1,0 +1,121 @@
+"""The names, row order, dense types and metadata that llama.cpp and ComfyUI-GGUF expect."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from narrowcast.containers.bundle import Bundle
+from narrowcast.containers.files import DENSE_DTYPES
+from narrowcast.containers.gguf import value_shape
+from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.gguf import architectures as known
+from narrowcast.layouts.gguf import settings as sizes
+from narrowcast.layouts.gguf.rows import Renamed, Reordered
+from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
+from narrowcast.layouts.layout import Arrangement, Manifest
+from narrowcast.layouts.views import InMemory
+from narrowcast.layouts.weights import Weight
+
+_FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "MXFP4": 38, "NVFP4": 39}
+_LONGEST_NAME = 127  # ComfyUI-GGUF's limit
+_EMBEDDING = "token_embd.weight"
+
+
+def arrange(weights: Sequence[Weight], source: Bundle, family: str) -> Arrangement:
+    return _arrange_diffusion(weights) if family in known.DIFFUSION_MODELS else _arrange_language(weights, source)
+
+
+def _arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
+    arrangement = Arrangement()
+    for weight in weights:
+        if len(weight.name.encode()) > _LONGEST_NAME:
+            raise InvalidValueError(f"{weight.name}: ComfyUI-GGUF takes names of {_LONGEST_NAME} bytes. Shorten it.")
+        # ComfyUI-GGUF decodes the weights of linear and 2-D convolution layers only, and BF16 needs decoding.
+        is_layer = weight.name.endswith(".weight") and 2 <= len(weight.shape) <= 4 and weight.size > 1024
+        if not is_layer and (weight.was_quantized or weight.dtype in DENSE_DTYPES):
+            arrangement.dense_types[weight.name] = "F32"
+    return arrangement
+
+
+def _architecture(source: Bundle) -> known.Architecture:
+    kind = source.config.get("model_type") or source.config.get("_class_name")
+    if isinstance(kind, str) and kind in known.LANGUAGE_MODELS:
+        return known.LANGUAGE_MODELS[kind]
+    kind = kind or source.metadata.get(known.ARCHITECTURE_KEY)
+    what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
+    supported = ", ".join([*known.LANGUAGE_MODELS, *known.DIFFUSION_MODELS])
+    raise InvalidValueError(
+        f"{source.label}: narrowcast cannot write GGUF for {what}, only for {supported}. "
+        "Choose another layout, or use llama.cpp's converter."
+    )
+
+
+def _arrange_language(weights: Sequence[Weight], source: Bundle) -> Arrangement:
+    architecture, arrangement = _architecture(source), Arrangement()
+    settings, rope = sizes.from_config(source.config, architecture, source.label)
+    for weight in weights:
+        if weight.name.endswith("rotary_emb.inv_freq"):  # follows from the metadata
+            arrangement.dropped.add(weight.name)
+            continue
+        name = known.gguf_name(weight.name)
+        if name is None or len(weight.shape) not in (1, 2):
+            raise InvalidValueError(
+                f"{weight.name}: llama.cpp's {architecture.name} model has no such tensor. Choose another layout."
+            )
+        if settings.require_heads(weight.name, name, weight.shape) and architecture.pairs_rows:
+            arrangement.views[weight.name] = Reordered.of(name, weight, settings.head, to_gguf=True)
+        else:
+            arrangement.views[weight.name] = Renamed.of(name, weight)
+        if len(weight.shape) == 1:
+            arrangement.dense_types[weight.name] = "F32"
+    if (factors := sizes.rope_factors(settings, rope, source.label)) is not None:
+        arrangement.added.append(InMemory.of(sizes.ROPE_FACTORS, factors))
+    arrangement.warnings += _warnings(source, settings, {view.name for view in arrangement.views.values()})
+    return arrangement
+
+
+def _warnings(source: Bundle, settings: sizes.Settings, names: set[str]) -> Iterator[str]:
+    config = source.config
+    if not has_tokenizer(source):
+        yield (
+            "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
+            "Give a folder with the model's tokenizer.json or tokenizer.model."
+        )
+    is_mistral = config["model_type"] == "mistral"
+    window = config.get("sliding_window", 4096) if is_mistral or config.get("use_sliding_window") else None
+    if isinstance(window, int) and window < (settings.max_position_embeddings or 0):
+        yield f"llama.cpp ignores this model's sliding window, so results differ beyond {window} tokens."
+    needed = [_EMBEDDING, "output_norm.weight"]
+    if config.get("tie_word_embeddings") is False:
+        needed.append("output.weight")
+    blocks = range(min(settings.num_hidden_layers, len(names) + 1))
+    needed += [f"blk.{number}.{layer}.weight" for number in blocks for layer in known.BLOCK.values()]
+    if missing := [name for name in needed if name not in names]:
+        yield f"The source has no {known.original_name(missing[0], False)}, so llama.cpp cannot run it rightly."
+
+
+def metadata(manifest: Manifest) -> dict[str, Any]:
+    kinds: Counter[str] = Counter()
+    for tensor in [tensor for tensor in manifest.tensors if tensor.block_type] or manifest.tensors:
+        kinds[tensor.block_type or tensor.dtype] += tensor.nbytes
+    file_type = next((_FILE_TYPES[kind] for kind, _ in kinds.most_common() if kind in _FILE_TYPES), 0)
+    general = {"general.type": "model", "general.file_type": file_type, "general.quantization_version": 2}
+    source = manifest.source
+
+    if manifest.family in known.DIFFUSION_MODELS:
+        if "NVFP4" in kinds:
+            raise InvalidValueError(
+                f"{source.label}: ComfyUI-GGUF would ignore NVFP4's tensor scales and compute noise. "
+                "Choose q4_0, or --layout comfyui."
+            )
+        return {known.ARCHITECTURE_KEY: known.DIFFUSION_MODELS[manifest.family]} | general
+
+    architecture = _architecture(source)
+    settings, rope = sizes.from_config(source.config, architecture, source.label)
+    for tensor in manifest.tensors:
+        if tensor.name == _EMBEDDING:
+            settings.vocab_size = value_shape(tensor)[0]
+    if "embed_tokens.weight" in source.tensors or source.metadata.get(known.BARE_KEY) is True:
+        general[known.BARE_KEY] = True
+    described = sizes.to_metadata(settings, rope, architecture.name) | tokenizer_metadata(source, settings.vocab_size)
+    return {known.ARCHITECTURE_KEY: architecture.name} | general | described
