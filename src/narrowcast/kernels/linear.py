@@ -1,0 +1,52 @@
+"""The native kernels of a linear layer: which matrices they take, and how one is described to them.
+
+Every array reaches them as bytes. `Target.multiply` gives `values @ weights.T + bias`, summed in float32 without
+writing the weights out; `Target.decode` gives rows of the weights, with the bytes of the NumPy definition. Neither
+looks for NaN among the codes or scales, so the caller must.
+"""
+
+from typing import NamedTuple
+
+from narrowcast import kernels
+from narrowcast.formats.elements import SCALE_TYPES
+from narrowcast.formats.table import TENSOR, Format
+from narrowcast.kernels._linear import Target, targets
+from narrowcast.kernels.native import _element
+
+PARTS = ("codes", "scales", "outer_scale", "zero_points")  # in the order that the kernels take them
+
+_CHUNK = 16
+_TARGETS = targets()
+
+
+class Form(NamedTuple):
+    element: tuple[object, ...]
+    rows: int
+    cols: int
+    block_rows: int
+    block_cols: int
+    scale_type: int
+    outer_span: int  # blocks of a row under one outer scale; 0 if there is at most one for the matrix
+    outer_divides: bool
+
+
+def active() -> Target | None:
+    """None where the NumPy definition was asked for."""
+    return _TARGETS.get(kernels.active_name())
+
+
+def form_of(format: Format, rows: int, cols: int, outer_divides: bool) -> Form | None:
+    """None for a format that the kernels do not take."""
+    block_rows, block_cols = format.block_shape(rows, cols)
+    if format.element.bits < 4 or (block_cols < cols and block_cols % _CHUNK):
+        return None
+    if format.zero_point and not format.element.integer:
+        return None
+    span = 0
+    if format.outer is not None and format.outer != TENSOR:
+        height, width = format.outer
+        if height != 1 or width is None or width % (block_cols * _CHUNK) or outer_divides:
+            return None
+        span = width // block_cols
+    scale_type = list(SCALE_TYPES).index(format.scale_type.name)
+    return Form(_element(format.element), rows, cols, block_rows, block_cols, scale_type, span, outer_divides)
