@@ -7,8 +7,7 @@ import narrowcast as nc
 
 from support import BF16, DATA, FIXTURES, decoded, needs_shared, stored
 
-PATTERNS = ("llmcompressor-*", "transformers-*")
-FOLDERS = sorted(path for pattern in PATTERNS for path in FIXTURES.glob(f"*/{pattern}") if path.is_dir())
+FOLDERS = sorted(path for path in FIXTURES.glob("*/*/") if path.name != "source")
 
 
 def assert_decodes(folder, values, rows=slice(None)):
@@ -28,7 +27,7 @@ def test_kept_samples(folder):
 
 @needs_shared
 def test_no_fixture_is_missed():
-    assert len(FOLDERS) == 14
+    assert len(FOLDERS) == 34
 
 
 @needs_shared

@@ -42,7 +42,8 @@ class Bundle:
         for holder in (self.config, text_config if isinstance(text_config, dict) else {}):
             for key in ("quantization_config", "compression_config"):
                 if isinstance(holder.get(key), dict):
-                    return dict(holder[key])
+                    method = {"quant_method": holder[key]["method"]} if "method" in holder[key] else {}
+                    return method | dict(holder[key])
                 if holder.get(key):
                     return {"quant_method": holder[key]}
         return {}

@@ -141,7 +141,7 @@ FORMATS = {
 }
 
 # A layout takes the first meaning that it holds.
-SHORT_NAMES = {"int8": ("int8-channel",), "fp8": ("fp8-channel",), "mxfp6": ("mxfp6-e2m3", "mxfp6-e3m2")}
+SHORT_NAMES = {"int8": ("int8-channel",), "fp8": ("fp8-channel", "fp8-tensor"), "mxfp6": ("mxfp6-e2m3", "mxfp6-e3m2")}
 
 
 def meanings(name: str | Format) -> tuple[Format, ...]:

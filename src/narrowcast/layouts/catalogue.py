@@ -5,18 +5,36 @@ from typing import Any
 from narrowcast.containers.bundle import Bundle
 from narrowcast.errors import InvalidValueError, choose
 from narrowcast.formats.table import FORMATS, Format
+from narrowcast.layouts.ascend import Ascend
+from narrowcast.layouts.auto_round import AutoRound
+from narrowcast.layouts.awq import Awq
+from narrowcast.layouts.comfyui import ComfyUi
 from narrowcast.layouts.compressed_tensors import CompressedTensors
+from narrowcast.layouts.gpt_oss import GptOss
+from narrowcast.layouts.gptq import Gptq
 from narrowcast.layouts.hf_fp8 import HfFp8
 from narrowcast.layouts.layout import Layout, unsupported
+from narrowcast.layouts.lightx2v import LightX2V
+from narrowcast.layouts.modelopt import ModelOpt
 from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.vllm_omni import VllmOmni
 
-LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CompressedTensors(), HfFp8())}
+# In the order of detection: those with the surest marks first.
+_KINDS = (ComfyUi, Ascend, ModelOpt, CompressedTensors, GptOss, VllmOmni, HfFp8, AutoRound, Gptq, Awq, LightX2V)
+LAYOUTS: dict[str, Layout] = {kind.name: kind() for kind in _KINDS}
 try:  # UNTIL-GGUF
     from narrowcast.layouts.gguf import Gguf
 
     LAYOUTS = {"gguf": Gguf()} | LAYOUTS
 except Exception:
     pass
+
+# Tensors that give away a layout that we know of but cannot read, where no config names it.
+_FOREIGN = {
+    "bitsandbytes": (".absmax", ".SCB", ".quant_map"),
+    "torchao": ("._weight_qdata",),
+    "quanto": (".weight._data",),
+}
 
 
 def get_layout(name: str) -> Layout:
@@ -29,19 +47,22 @@ def detect_layout(bundle: Bundle, asked: str | None) -> Layout | None:
     config = bundle.quantization_config
     if config and found is None:
         raise unsupported(bundle.label, f"the quantization method '{config.get('quant_method', 'unnamed')}'")
+    for method, suffixes in _FOREIGN.items() if found is None else ():
+        if any(name.endswith(suffixes) for name in bundle.tensors):
+            raise unsupported(bundle.label, f"the quantization method '{method}'")
     if asked is None:
         return found
     layout = get_layout(asked)
-    if config and found and not layout.detects(bundle):
+    if found and found is not layout and (config or found.name not in ("hf-fp8", "lightx2v")):
         raise InvalidValueError(
-            f"{bundle.label}: Its config says {found.name}, not {layout.name}. Leave out --from-layout."
+            f"{bundle.label}: Its files say {found.name}, not {layout.name}. Leave out --from-layout."
         )
     return layout
 
 
 def storages_for(layout: Layout, format: Format) -> list[Storage]:
     """The rows that can write a format, with some scale type."""
-    rows = [storage for storage in layout.storages if storage.writes and storage.holds(format)]
+    rows = [storage for storage in layout.storages if storage.writes_parts(frozenset()) and storage.holds(format)]
     exact = [row for row in rows if row.scale_types == (format.scale_type.name,) and format.block in row.blocks]
     if format.fixed or (exact and format.scale_type.dtype.itemsize == 1):
         return exact
@@ -49,7 +70,8 @@ def storages_for(layout: Layout, format: Format) -> list[Storage]:
 
 
 def layouts_for(format: Format) -> list[str]:
-    return [name for name, layout in LAYOUTS.items() if storages_for(layout, format)]
+    names = [name for name, layout in LAYOUTS.items() if storages_for(layout, format)]
+    return sorted(names, key=lambda name: (name != CompressedTensors.name, name))
 
 
 def list_formats() -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """compressed-tensors, as llmcompressor writes it and vLLM, SGLang and transformers load it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -8,7 +9,6 @@ import msgspec
 import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import Entry
 from narrowcast.formats.arrays import Array, Shape
 from narrowcast.formats.table import CHANNEL, FORMATS, TENSOR, Block, Format, format_of
@@ -89,8 +89,19 @@ _WORDS = (
     _SCALES,
     _WeightShape(".weight_shape", dtypes=("I64", "I32")),
     Field(".weight_zero_point", "zero_points", ("I32",), ZeroPointWordsDown()),
-    Field(".weight_g_idx", "group_index", ("I32",), VECTOR, optional=True),
+    Field(".weight_g_idx", "group_index", ("I32",), VECTOR, optional=True, written=False),
 )
+
+
+# For a file that has lost its config.
+_USUAL = [
+    *(Scheme(format, mode) for format in FORMATS.values() for mode in ("none", "static") if format.name[0] != "q"),
+    *(
+        Scheme(format_of("int4", (1, size), "float32", None, zeros))
+        for size in (32, 64, 128)
+        for zeros in (False, True)
+    ),
+]
 
 
 def _row(element: str, blocks: tuple[str, ...], tag: str, activations: str, *fields: Field, **options: Any) -> Storage:
@@ -157,41 +168,27 @@ class CompressedTensors(Layout):
         *(Caveat(name, ("int4",), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _ALL[1:]),
     )
 
-    def declaration(self, bundle: Bundle) -> Declaration:
-        if not self.detects(bundle):
-            raise bad_config(bundle.label, "compressed-tensors needs the quantization_config of config.json")
-        config = parse_config(bundle.quantization_config, _Config, bundle.label)
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        if not given:
+            return Declaration.of(subject, _USUAL)
+        config = parse_config(given, _Config, subject)
         if (config.transform_config or {}).get("config_groups"):
-            raise unsupported(bundle.label, "compressed-tensors transforms (rotations)")
+            raise unsupported(subject, "compressed-tensors transforms (rotations)")
         if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
-            raise unsupported(bundle.label, f"the sparse format {sparsity}")
+            raise unsupported(subject, f"the sparse format {sparsity}")
 
-        exact: dict[str, Scheme] = {}
-        patterns: list[tuple[re.Pattern[str], Scheme]] = []
-        every: list[Scheme] = []
-        by_class: list[Scheme] = []
+        by_class, rules = [], []
         for group in config.config_groups.values():
             if group.weights is None:
                 continue
             if (tag := group.format or config.format) in ("marlin-24", "lut-b"):
-                raise unsupported(bundle.label, f"the compressed-tensors format {tag}")
-            scheme = _scheme(group.weights, group.input_activations, bundle.label)
-            every.append(scheme)
-            for target in group.targets:
-                if target.startswith("re:"):
-                    patterns.append((_compile(target, bundle.label), scheme))
-                elif "." not in target and target[:1].isupper():
-                    by_class.append(scheme)
-                else:
-                    exact.setdefault(target, scheme)
-
-        def schemes(layer: str) -> list[Scheme]:
-            if layer in exact:
-                return [exact[layer]]
-            # Targets name modules, which a wrapper may have renamed; then the tensors must decide.
-            return [scheme for pattern, scheme in patterns if pattern.match(layer)][:1] or by_class or every
-
-        return Declaration(schemes, config.ignore or ())
+                raise unsupported(subject, f"the compressed-tensors format {tag}")
+            scheme = _scheme(group.weights, group.input_activations, subject)
+            classes = [target for target in group.targets if re.fullmatch(r"[A-Z]\w*", target)]
+            by_class += [scheme] * bool(classes)
+            rules += [(target, scheme) for target in group.targets if target not in classes]
+        rules.sort(key=lambda rule: rule[0].startswith("re:"))
+        return Declaration.of(subject, by_class, rules, config.ignore or ())
 
     def describe(self, manifest: Manifest) -> Description:
         groups = manifest.groups
@@ -215,13 +212,6 @@ class CompressedTensors(Layout):
             "kv_cache_scheme": _arguments(FORMATS["fp8-tensor"]) if manifest.kv_cache else None,
         }
         return Description(config)
-
-
-def _compile(target: str, subject: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise bad_config(subject, f"the target '{target}' is no regular expression ({error})") from None
 
 
 def _format(arguments: _Arguments, subject: str) -> Format:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Field:
     packing: Packing = PLAIN
     divides: bool = False
     optional: bool = False  # read where present, and written where the weight has the part
+    always: bool = False  # an optional field that is written even where it changes nothing
+    written: bool = True
+    needed: ClassVar[bool] = False  # an input scale without which the weight cannot be decoded
 
     def wanted(self, scheme: Scheme) -> bool:
         return {"input_scale": scheme.activations == "static", "zero_points": scheme.format.zero_point}.get(
@@ -61,9 +64,21 @@ class Field:
         """The weight's width, where this field knows better than the padded codes."""
         return cols
 
+    def neutral(self, format: Format, rows: int, cols: int) -> Array | None:
+        """What is stored for a weight that does not have this part. Read back, it is left out again."""
+        return None
+
+    def holds_values(self, part: Array, format: Format) -> bool:
+        return True
+
+    def combine(self, parts: dict[str, Array]) -> None:
+        """Finish a part that is stored in terms of others."""
+
     def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
         """The field's bytes for a slab of a matrix."""
         part, dtype = getattr(tensor, self.part), DTYPES[self.dtype(tensor.format)]
+        if part is None:
+            part = self.neutral(tensor.format, *tensor.matrix_shape)
         if self.part in ("outer_scale", "input_scale") and self.divides != (self.part in tensor.divisors):
             with np.errstate(divide="ignore", over="ignore"):
                 part = np.float32(1) / part.astype(np.float32)
@@ -80,7 +95,8 @@ class Field:
             part = part.astype(np.float32)
         elif self.part == "group_index" and not 0 <= part.min() <= part.max() < format.grid(rows, cols)[1]:
             raise CheckpointError(f"Its {self.suffix[1:]} names a group that does not exist. Download the model again.")
-        return {self.part: part}
+        neutral = self.neutral(format, rows, cols)
+        return {} if neutral is not None and np.array_equal(part, neutral) else {self.part: part}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Fine-grained FP8 (`quant_method: fp8`), as DeepSeek publishes it and transformers, vLLM and SGLang load it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -99,9 +100,8 @@ class HfFp8(Layout):
             return super().detects(bundle)
         return any(name.endswith(".weight_scale_inv") for name in bundle.tensors)
 
-    def declaration(self, bundle: Bundle) -> Declaration:
-        given = bundle.quantization_config if super().detects(bundle) else {}
-        config = parse_config(given, _Config, bundle.label)
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        config = parse_config(given, _Config, subject)
         if config.quant_method.lower() == "mxfp8":
             formats = [FORMATS["mxfp8"]]
         elif config.weight_block_size is msgspec.UNSET:
@@ -112,7 +112,14 @@ class HfFp8(Layout):
         schemes = [Scheme(format, config.activation_scheme) for format in formats]
         schemes.append(Scheme(FORMATS["mxfp4"], "mxfp8"))
         ignored = [*(config.modules_to_not_convert or ()), *(config.ignored_layers or ())]
-        return Declaration(lambda _: schemes, list(dict.fromkeys(ignored)), config.scale_fmt == "ue8m0", not given)
+        return Declaration.of(
+            subject,
+            schemes,
+            (),
+            list(dict.fromkeys(ignored)),
+            power_of_two_scales=config.scale_fmt == "ue8m0",
+            guessed=not given,
+        )
 
     def describe(self, manifest: Manifest) -> Description:
         ((scheme, storage),) = manifest.groups

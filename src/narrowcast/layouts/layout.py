@@ -1,5 +1,6 @@
 """What a layout is: a table of storages, and the config that tells a runtime about them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from narrowcast.layouts.weights import Weight
 
 Config = TypeVar("Config")
 
+_CHOICES = ("quant_method", "activation_scheme", "scale_fmt", "strategy", "type", "format", "scale_dtype")
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -26,6 +29,32 @@ class Declaration:
     ignored: Sequence[str] = ()  # the skip list, as written
     power_of_two_scales: bool = False  # claimed of scales that are stored as floats
     guessed: bool = False  # there was no config, and the schemes are the layout's usual ones
+    rules: Sequence[tuple[str, Scheme]] = ()  # exact names, and patterns after "re:"
+    usual: Scheme | None = None  # for layers that no rule names; None where those are dense
+    within: Sequence[str] = ()  # if given, only layers that start with one of these are quantized
+    tags: Sequence[str] = ()  # if given, only these rows of the table apply
+    consumed: Sequence[str] = ()  # tensors that were read as config
+    unscaled_fp8: bool = False  # an FP8 tensor with no scale is meant as it is
+
+    @staticmethod
+    def of(
+        subject: str,
+        usual: Sequence[Scheme],
+        rules: Sequence[tuple[str, Scheme]] = (),
+        ignored: Sequence[str] = (),
+        **options: Any,
+    ) -> "Declaration":
+        exact = {name: scheme for name, scheme in reversed(rules)}
+        patterns = [(_compile(name, subject), scheme) for name, scheme in rules if name.startswith("re:")]
+        # Rules name modules, which a wrapper may have renamed; then the tensors must decide.
+        fallback = usual or list(dict.fromkeys(scheme for _, scheme in rules))
+
+        def schemes(layer: str) -> Sequence[Scheme]:
+            if layer in exact:
+                return [exact[layer]]
+            return [scheme for pattern, scheme in patterns if pattern.match(layer)][:1] or fallback
+
+        return Declaration(schemes, ignored, rules=rules, usual=next(iter(usual), None), **options)
 
 
 @dataclass
@@ -58,6 +87,8 @@ class Manifest:
     dense: Sequence[str]  # layers that a loader could take for quantized ones
     dense_patterns: Sequence[str] = ()  # regular expressions for the same, under the names loaders may give them
     kv_cache: bool = False
+    towers: Sequence[str] = ()  # dense sub-models, whose inner names differ between runtimes
+    reordered: bool = False  # some weight has a group index
 
     @property
     def groups(self) -> dict[tuple[Scheme, Storage], list[str]]:
@@ -91,17 +122,41 @@ class Layout(ABC):
     caveats: ClassVar[tuple[Caveat, ...]] = ()
     container: ClassVar[Container] = safetensors.CONTAINER
     naming: ClassVar[str | None] = None  # the names that its runtime gives a diffusion model: "native" or "diffusers"
+    naming_by_family: ClassVar[Mapping[str, str]] = {}
+    config_file: ClassVar[str] = ""  # where its config is, if config.json has none
+    stem: ClassVar[str | None] = None  # of its weight files, if not the model's usual one
+    stacks_of: ClassVar[str | None] = None  # it holds only this family's experts, stacked
+    bias_type: ClassVar[str | None] = None  # of a quantized layer's bias
+    narrows_scales_to: ClassVar[str | None] = None  # its loader casts every float scale
+    skips_by_substring: ClassVar[bool] = False  # how vLLM matches its skip list
     mixes: ClassVar[bool] = False  # layers may differ in scheme
+    mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
 
-    def detects(self, bundle: Bundle) -> bool:
-        return canonical(str(bundle.quantization_config.get("quant_method"))) in self.methods
+    def claims(self, config: Mapping[str, Any]) -> bool:
+        """Whether a quantization config is of this layout's kind."""
+        return canonical(str(config.get("quant_method"))) in self.methods
 
-    @abstractmethod
-    def declaration(self, bundle: Bundle) -> Declaration: ...
+    def config_of(self, bundle: Bundle) -> Mapping[str, Any]:
+        """The checkpoint's config for this layout; empty if it has none."""
+        config = bundle.quantization_config
+        if config and not self.claims(config):
+            return {}
+        # A file of the layout's own is the older form, and may say more.
+        return {**(self.config_file and bundle.document(self.config_file) or {}), **config}
+
+    def detects(self, bundle: Bundle) -> bool:
+        return bool(self.config_of(bundle))
+
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        """What a config says. An empty one gives the layout's usual schemes."""
+        raise NotImplementedError
+
+    def declaration(self, bundle: Bundle) -> Declaration:
+        return self.declare(self.config_of(bundle), bundle.label)
 
     def read(self, bundle: Bundle) -> Contents | None:
         """For a layout whose weights cannot be found from its table alone. It may fill in `bundle.config`."""
@@ -119,9 +174,23 @@ class Layout(ABC):
     def describe(self, manifest: Manifest) -> Description: ...
 
 
+def _compile(target: str, subject: str) -> re.Pattern[str]:
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise bad_config(subject, f"'{target}' is no regular expression ({error})") from None
+
+
+def _lowered(document: object) -> object:
+    """The config with the values that name a choice in lower case."""
+    if not isinstance(document, Mapping):
+        return document
+    return {k: v.lower() if k in _CHOICES and isinstance(v, str) else _lowered(v) for k, v in document.items()}
+
+
 def parse_config(document: object, kind: type[Config], subject: str) -> Config:
     try:
-        return msgspec.convert(document, kind)
+        return msgspec.convert(_lowered(document), kind)
     except msgspec.ValidationError as error:
         raise bad_config(subject, f"{error}") from None
 

@@ -135,6 +135,11 @@ def _vector(rows: int, cols: int) -> Shape:
     return (rows * cols,)
 
 
+def _columns(rows: int, cols: int) -> Shape:
+    return rows, cols, 1
+
+
 PLAIN = Packing()
 SCALAR = Reshaped(_scalar)
 VECTOR = Reshaped(_vector)
+COLUMNS = Reshaped(_columns)

@@ -10,12 +10,12 @@ from narrowcast.formats.table import Format, format_of
 from narrowcast.layouts.fields import Field, Scheme, scale_type_of
 from narrowcast.layouts.layout import Contents, Declaration, Layout
 from narrowcast.layouts.storage import Storage
-from narrowcast.layouts.weights import DenseWeight, PackedWeight, common_step
+from narrowcast.layouts.weights import DenseWeight, PackedWeight, UnscaledWeight, common_step
 
 # Tensors that only a quantized layer has, in any layout that we know of.
 _QUANTIZATION_TENSOR = re.compile(
     r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|scale_weight|qweight|qzeros"
-    r"|comfy_quant|absmax|quant_state\.\w+|SCB)|_proj_(scale_inv|weight_scale|blocks|scales))$"
+    r"|comfy_quant|pre_quant_scale|mul_scale|absmax|quant_state\.\w+|SCB|_weight_(qdata|scale))|_proj_(scale_inv|weight_scale|blocks|scales))$"
 )
 _REPAIR = "Download the model again, or quantize it again from its source."
 
@@ -26,12 +26,16 @@ def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaratio
     contents, rest = Contents(), dict(bundle.tensors)
     if layout and declaration:
         _take_layers(contents, rest, layout, declaration)
+        for name in declaration.consumed:
+            rest.pop(name, None)
         stored_kv = tuple(layout.kv_scales.values())
         for name in [name for name in rest if name.endswith(stored_kv)]:
             ours, theirs = next(pair for pair in layout.kv_scales.items() if name.endswith(pair[1]))
             contents.kv_scales[name.removesuffix(theirs) + ours] = rest.pop(name)
     for name, entry in rest.items():
-        if fault := _stray(entry, layout):
+        if declaration and _is_unscaled(entry, declaration):
+            contents.weights[name] = UnscaledWeight.of(entry)
+        elif fault := _stray(entry, layout):
             contents.faults.append(fault)
         elif name in contents.weights:
             contents.faults.append(Fault("duplicate-tensor", name, "It is stored both dense and quantized.", _REPAIR))
@@ -43,6 +47,8 @@ def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaratio
 def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, declaration: Declaration) -> None:
     by_dtype: dict[str, list[Storage]] = {}
     for storage in layout.storages:
+        if declaration.tags and storage.tag not in declaration.tags:
+            continue
         for dtype in storage.fields[0].dtypes:
             by_dtype.setdefault(dtype, []).append(storage)
 
@@ -61,6 +67,9 @@ def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, dec
         contents.weights[weight.name] = weight
         for _, taken in weight.stored:
             del rest[taken.name]
+        inner_bias = entry.name.removesuffix("weight") + "bias"
+        if entry.name.endswith(".weight") and entry.name != weight.name and inner_bias in rest:
+            contents.weights[f"{weight.layer}.bias"] = DenseWeight.of(rest.pop(inner_bias), f"{weight.layer}.bias")
         contents.extras += [rest.pop(name) for suffix in layout.extras if (name := weight.layer + suffix) in rest]
 
 
@@ -124,13 +133,14 @@ def _reading(codes: Entry, storage: Storage, scheme: Scheme, tensors: dict[str, 
         if entry is not None and known.wanted(scheme):
             stored.append((known, entry))
         elif entry is None and known.wanted(scheme) and not known.optional and known.part != "note":
-            if known.part == "input_scale":  # the weight still decodes
+            if known.part == "input_scale" and not known.needed:  # the weight still decodes
                 continue
             raise FaultError(Fault("missing-scale", layer + known.suffix, "This tensor is missing.", _REPAIR))
     for known, entry in stored:
         cols = known.true_width(entry, format, cols)
     for known, entry in stored:
-        _require_fit(known, entry, format, stack, (rows, cols))
+        if known.part != "note":
+            _require_fit(known, entry, format, stack, (rows, cols))
         if known.part == "scales" and (kind := scale_type_of(entry.dtype, format)) != format.scale_type.name:
             format = format_of(format.element.name, format.block, kind, format.outer, format.zero_point)
 
@@ -141,7 +151,7 @@ def _reading(codes: Entry, storage: Storage, scheme: Scheme, tensors: dict[str, 
         scheme=scheme._replace(format=format),
         transposed=storage.transposed,
         row_step=common_step(known.row_step(format) for known, _ in stored),
-        parts=frozenset(known.part for known, _ in stored),
+        parts=frozenset(known.part for known, _ in stored) - {"note"},
         stored_bytes=sum(entry.nbytes for _, entry in stored),
     )
 
@@ -160,6 +170,12 @@ def _require_fit(known: Field, entry: Entry, format: Format, stack: Shape, matri
 
 def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
+
+
+def _is_unscaled(entry: Entry, declaration: Declaration) -> bool:
+    marked = declaration.rules and entry.name.endswith(".weight") and declaration.schemes(entry.name[:-7])
+    is_fp8 = entry.dtype in ("F8_E4M3", "F8_E5M2") and not _QUANTIZATION_TENSOR.search(entry.name)
+    return declaration.unscaled_fp8 and is_fp8 and not marked
 
 
 def _stray(entry: Entry, layout: Layout | None) -> Fault | None:

@@ -1,8 +1,10 @@
 """A row of a layout's table: which formats it holds, and in which tensors."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
+from narrowcast.formats.elements import ROUNDINGS
 from narrowcast.formats.table import FORMATS, Block, Format
 from narrowcast.layouts.fields import Field, Scheme
 
@@ -29,6 +31,9 @@ class Storage:
     runtimes: tuple[str, ...] = ()
     evidence: str = READ
     writes: bool = True
+    writes_zero_points: bool = True
+    roundings: tuple[str, ...] = ROUNDINGS  # those that its hardware has
+    bias_suffix: str = ".bias"
     weight_suffix: str = ".weight"  # turns a layer's name into its dense weight's
     transposed: bool = False  # the dense weight is [in, out]
 
@@ -43,6 +48,14 @@ class Storage:
             and format.outer == self.outer
             and (not format.zero_point or self.has_part("zero_points"))
         )
+
+    def writes_parts(self, parts: Set[str]) -> bool:
+        """Whether a weight with just these zero points, group index and smoothing can be written."""
+        written = {field.part for field in self.fields if field.written}
+        if not self.writes_zero_points:
+            written.discard("zero_points")
+        required = {field.part for field in self.fields if field.part == "smoothing" and not field.optional}
+        return self.writes and required <= parts <= written
 
     def takes_scale_type(self, name: str) -> bool:
         return name in self.scale_types or (MODEL in self.scale_types and name in FLOAT_SCALES)
@@ -59,7 +72,9 @@ class Storage:
     def fields_for(self, scheme: Scheme, parts: frozenset[str] = frozenset()) -> tuple[Field, ...]:
         """The fields to write for a weight that has these optional parts."""
         return tuple(
-            field for field in self.fields if field.wanted(scheme) and (not field.optional or field.part in parts)
+            field
+            for field in self.fields
+            if field.written and field.wanted(scheme) and (not field.optional or field.always or field.part in parts)
         )
 
 

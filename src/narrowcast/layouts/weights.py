@@ -2,17 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.codec.workers import Scratch
+from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor
+from narrowcast.codec.workers import Scratch, row_ranges
 from narrowcast.containers.files import DTYPES, Entry
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.arrays import Array, DType, Shape
+from narrowcast.formats.arrays import Array, DType, Shape, ceil_div, round_up
 from narrowcast.layouts.fields import Field, Scheme
 
 
@@ -65,6 +65,19 @@ class Weight(ABC):
         """The same rows, dense and contiguous. Quantized ones are decoded to `dtype`, or to float32."""
         return dense_values(self.read(index, rows, scratch), rows.start, scratch, dtype)
 
+    def slabs(self, size: int = SLAB_VALUES) -> Iterator[tuple[int, slice]]:
+        """Arguments for `read` that cover the weight, about `size` values at a time."""
+        rows, cols = self.matrix_shape
+        step = round_up(ceil_div(size, cols), self.row_step or rows)
+        return ((index, slice(*span)) for index in range(self.count) for span in row_ranges(rows, step))
+
+    def scan(self, names: Set[str]) -> Iterator[dict[str, Array]]:
+        """At least these parts of each slab of a quantized weight, sparing the codes where that is possible."""
+        for index, rows in self.slabs():
+            slab = self.read(index, rows, Scratch())
+            assert isinstance(slab, QuantizedTensor)
+            yield slab.parts
+
     def load(self) -> Array | QuantizedTensor:
         """The whole tensor, in memory of its own."""
         matrices = [self.read(index, slice(0, self.matrix_shape[0]), Scratch()) for index in range(self.count)]
@@ -103,14 +116,50 @@ class PackedWeight(Weight):
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> QuantizedTensor:
         assert self.scheme is not None
-        format, height, cols = self.scheme.format, rows.stop - rows.start, self.matrix_shape[1]
-        parts: dict[str, Any] = {}
-        for known, entry in self.stored:
-            out = scratch.array(known.part, known.shape(format, height, cols), DTYPES[entry.dtype])
-            start = index * (entry.nbytes // self.count) + known.items_before(format, rows.start, cols) * out.itemsize
-            parts |= known.load(entry.read_into(start, out), format, height, cols)
+        parts: dict[str, Any] = self._read_fields(self.stored, index, rows, scratch)
         divisors = frozenset(known.part for known, _ in self.stored if known.divides)
-        return QuantizedTensor(format, (height, cols), divisors=divisors, **parts)
+        shape = rows.stop - rows.start, self.matrix_shape[1]
+        return QuantizedTensor(self.scheme.format, shape, divisors=divisors, **parts)
+
+    def scan(self, names: Set[str]) -> Iterator[dict[str, Array]]:
+        if not names <= {known.part for known, _ in self.stored}:
+            yield from super().scan(names)
+            return
+        wanted = [pair for pair in self.stored if pair[0].part in (*names, "input_scale")]
+        for index, rows in self.slabs(16 * SLAB_VALUES):
+            yield self._read_fields(wanted, index, rows, Scratch())
+
+    def _read_fields(
+        self, stored: Sequence[tuple[Field, Entry]], index: int, rows: slice, scratch: Scratch
+    ) -> dict[str, Array]:
+        assert self.scheme is not None
+        format, height, cols = self.scheme.format, rows.stop - rows.start, self.matrix_shape[1]
+        parts: dict[str, Array] = {}
+        for known, entry in stored:
+            if known.part != "note":
+                out = scratch.array(known.part, known.shape(format, height, cols), DTYPES[entry.dtype])
+                start = known.items_before(format, rows.start, cols) * out.itemsize
+                parts |= known.load(
+                    entry.read_into(index * (entry.nbytes // self.count) + start, out), format, height, cols
+                )
+        for known, _ in stored:
+            known.combine(parts)
+        return parts
+
+
+@dataclass(frozen=True, eq=False)
+class UnscaledWeight(Weight):
+    """FP8 values with no scale, which a runtime widens as it loads them."""
+
+    base: DenseWeight
+
+    @staticmethod
+    def of(entry: Entry) -> "UnscaledWeight":
+        options: dict[str, Any] = {"stored_as": DTYPES[entry.dtype].name, "stored_bytes": entry.nbytes}
+        return UnscaledWeight(entry.name, entry.shape, DenseWeight.of(entry), dtype="F32", decoded=True, **options)
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        return self.base.read(index, rows, scratch).astype(np.float32)
 
 
 def dense_values(slab: Array | QuantizedTensor, first_row: int, scratch: Scratch, dtype: DType | None = None) -> Array:

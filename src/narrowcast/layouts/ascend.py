@@ -1,0 +1,87 @@
+"""msModelSlim's checkpoints for vllm-ascend: a description file gives every tensor a label."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from narrowcast.containers.bundle import Bundle
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.fields import Field, Scheme, codes
+from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, unsupported
+from narrowcast.layouts.packing import COLUMNS, VECTOR
+from narrowcast.layouts.storage import Storage, standard
+from narrowcast.layouts.unpacked import unpacked_codes
+
+LABELS = {
+    "W8A8_MXFP8": Scheme(FORMATS["mxfp8"], "dynamic"),
+    "W4A4_MXFP4": Scheme(FORMATS["mxfp4"], "dynamic"),
+    "W4A8_MXFP": Scheme(FORMATS["mxfp4"], "mxfp8"),
+    "W4A4_MXFP4_DUALSCALE": Scheme(FORMATS["mxfp4-dualscale"], "dynamic"),
+}
+_DENSE = "FLOAT"
+_SMOOTHED = ".linear"  # a smoothed layer becomes L.linear, beside L.div
+
+
+def _rows(label: str, inner: str) -> list[Storage]:
+    format, activations = LABELS[label]
+    rest = [Field(f"{inner}.weight_scale", "scales", ("U8", "F8_E8M0"))]
+    rest += [Field(f"{inner}.weight_dual_scale", "outer_scale", packing=COLUMNS)] * bool(format.outer)
+    rest += [Field(".div.mul_scale", "smoothing", packing=VECTOR)] * bool(inner)
+    options: dict[str, Any] = {
+        "tag": label,
+        "activations": (activations,),
+        "multiple": (1, 64 if label == "W4A8_MXFP" or format.outer else 2),
+        "partial_blocks": True,
+        "runtimes": ("MindIE",) if format.outer or inner else ("vllm-ascend",),
+        "roundings": ("rint", "round", "floor") if label.startswith("W4A4") else ("rint",),
+        "bias_suffix": f"{inner}.bias",
+    }
+    if format.element.bits == 8:
+        return [standard(format.name, codes(f"{inner}.weight", "F8_E4M3"), *rest, **options)]
+    return [
+        standard(format.name, codes(f"{inner}.weight", "U8"), *rest, **options),
+        # Older releases used the same labels for one float per code.
+        standard(format.name, unpacked_codes(f"{inner}.weight", "F8_E4M3"), *rest, **options, writes=False),
+    ]
+
+
+class Ascend(Layout):
+    name = "ascend"
+    methods = ("ascend",)
+    config_file = "quant_model_description.json"
+    stem = "quant_model_weights"
+    mixes = True
+    mixes_within_experts = True
+    bias_type = "F32"
+    storages = tuple(row for inner in ("", _SMOOTHED) for label in LABELS for row in _rows(label, inner))
+
+    def claims(self, config: Mapping[str, Any]) -> bool:
+        return "model_quant_type" in config or super().claims(config)
+
+    def config_of(self, bundle: Bundle) -> Mapping[str, Any]:
+        typed = [name for name in bundle.files if re.fullmatch(r"quant_model_description_\w+\.json", name)]
+        return bundle.document(self.config_file) or (bundle.document(typed[0]) if typed else None) or {}
+
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        labels = {name.removesuffix(".weight"): str(given[name]).upper() for name in given if name.endswith(".weight")}
+        overall = str(given.get("model_quant_type", "")).upper()
+        for label in {*labels.values(), *([] if labels or not overall else [overall])} - {_DENSE, *LABELS}:
+            raise unsupported(subject, f"Ascend's {label}")
+        rules = [(layer, LABELS[label]) for layer, label in labels.items() if label != _DENSE]
+        rules += [(layer.removesuffix(_SMOOTHED), own) for layer, own in rules if _is_smoothed(layer, given)]
+        usual = [] if labels else [LABELS[overall]] if overall else list(LABELS.values())
+        return Declaration.of(subject, usual, rules, [layer for layer, label in labels.items() if label == _DENSE])
+
+    def describe(self, manifest: Manifest) -> Description:
+        labels = dict.fromkeys(
+            [*(f"{layer}.weight" for layer in manifest.dense), *(t.name for t in manifest.tensors)], _DENSE
+        )
+        for layer, (_, storage) in manifest.quantized.items():
+            labels |= {layer + known.suffix: storage.tag for known in storage.fields if known.part != "smoothing"}
+        commonest = max(manifest.groups.items(), key=lambda group: len(group[1]))[0][1].tag
+        head = {"version": "1.0.0", "model_quant_type": commonest, "group_size": 32, "metadata": {}, "optional": {}}
+        return Description(documents={self.config_file: head | labels})
+
+
+def _is_smoothed(layer: str, description: Mapping[str, Any]) -> bool:
+    return layer.endswith(_SMOOTHED) and f"{layer.removesuffix(_SMOOTHED)}.div.mul_scale" in description

@@ -1,0 +1,52 @@
+"""AWQ's GEMM packing, as AutoAWQ and AutoRound write it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from narrowcast.layouts.integer_words import awq_row, integer_config, integer_scheme
+from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config, unsupported
+from narrowcast.layouts.storage import DECODED
+
+
+class _Config(msgspec.Struct):
+    bits: int | None = None
+    w_bit: int = 4
+    group_size: int | None = None
+    q_group_size: int = 128
+    zero_point: bool = True
+    version: str = "gemm"
+    backend: str | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+_SERVERS = ("vLLM", "SGLang")
+
+
+class Awq(Layout):
+    name = "awq"
+    methods = ("awq", "awq-marlin", "auto-awq")
+    config_file = "quant_config.json"
+    skips_by_substring = True
+    storages = (awq_row("gemm", runtimes=(*_SERVERS, "AutoAWQ"), evidence=DECODED.format("auto-round")),)
+    caveats = tuple(Caveat(name, (), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _SERVERS)
+
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        config = parse_config(given, _Config, subject)
+        bits = config.bits or config.w_bit
+        if config.version.lower() != "gemm" or config.backend == "llm-awq" or bits != 4:
+            raise unsupported(subject, f"{bits}-bit AWQ in the {config.backend or config.version} packing")
+        scheme = integer_scheme(bits, config.group_size or config.q_group_size, not config.zero_point, subject)
+        return Declaration.of(subject, [scheme], ignored=config.modules_to_not_convert or ())
+
+    def describe(self, manifest: Manifest) -> Description:
+        ((scheme, _),) = manifest.groups
+        config = {
+            "quant_method": self.name,
+            **integer_config(scheme.format),
+            "zero_point": True,  # its kernels always subtract one, so a symmetric weight stores 8
+            "version": "gemm",
+            "modules_to_not_convert": list(manifest.dense),
+        }
+        return Description(config)

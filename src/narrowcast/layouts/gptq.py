@@ -1,0 +1,75 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and AutoRound write it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from narrowcast.layouts.integer_words import gptq_rows, integer_config, integer_scheme
+from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config, unsupported
+from narrowcast.layouts.storage import DECODED
+
+
+class _Override(msgspec.Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+
+
+class _Config(msgspec.Struct):
+    bits: int = 4
+    group_size: int = 128
+    sym: bool = True
+    checkpoint_format: str | None = None
+    format: str | None = None
+    is_marlin_format: bool = False
+    dynamic: dict[str, _Override] | None = None
+
+
+_SERVERS = ("vLLM", "SGLang")
+
+
+class Gptq(Layout):
+    name = "gptq"
+    methods = ("gptq", "gptq-marlin", "auto-gptq")
+    config_file = "quantize_config.json"
+    storages = (
+        *gptq_rows("gptq", 1, True, runtimes=(*_SERVERS, "GPTQModel"), evidence=DECODED.format("auto-round")),
+        *gptq_rows("gptq_v2", 0, True, writes=False),
+    )
+    caveats = (
+        *(Caveat(name, (), "partial blocks", "may refuse a short last group") for name in _SERVERS),
+        *(Caveat(name, (), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _SERVERS),
+        Caveat("vLLM", (), "zero points", "takes only symmetric GPTQ; convert to awq instead"),
+    )
+
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        config = parse_config(given, _Config, subject)
+        tag = "marlin" if config.is_marlin_format else (config.checkpoint_format or config.format or "gptq").lower()
+        if tag not in ("gptq", "gptq_v2"):
+            raise unsupported(subject, f"GPTQ in the {tag} format")
+        rules, ignored = [], []
+        for key, own in (config.dynamic or {}).items():
+            if key.startswith("-:"):
+                ignored.append(f"re:{key[2:]}")
+                continue
+            symmetric = config.sym if own.sym is None else own.sym
+            scheme = integer_scheme(own.bits or config.bits, own.group_size or config.group_size, symmetric, subject)
+            rules.append((f"re:{key.removeprefix('+:')}", scheme))
+        usual = integer_scheme(config.bits, config.group_size, config.sym, subject)
+        return Declaration.of(subject, [usual], rules, ignored, tags=(tag,))
+
+    def describe(self, manifest: Manifest) -> Description:
+        ((scheme, _),) = manifest.groups
+        config = {
+            "quant_method": self.name,
+            **integer_config(scheme.format),
+            "sym": not scheme.format.zero_point,
+            "desc_act": manifest.reordered,
+            "checkpoint_format": "gptq",
+            "lm_head": "lm_head" in manifest.quantized,
+        }
+        if inside := [layer for layer in manifest.dense if re.search(r"\.\d+\.", layer)]:
+            config["dynamic"] = {f"-:{re.escape(layer)}$": {} for layer in inside}
+        return Description(config, {self.config_file: config})

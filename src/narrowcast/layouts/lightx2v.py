@@ -1,0 +1,149 @@
+"""LightX2V: no config, one scheme for the whole model, and block scales in the 128x4 swizzle."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.containers.bundle import Bundle, metadata_key
+from narrowcast.containers.files import Entry, TensorSpec
+from narrowcast.formats.arrays import Array
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.fields import Field, Note, Scheme, codes
+from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest
+from narrowcast.layouts.packing import SCALAR
+from narrowcast.layouts.storage import Storage, standard
+from narrowcast.layouts.swizzle import Swizzled
+
+_SCHEME_KEY = metadata_key("dit_quant_scheme")
+
+
+@dataclass(frozen=True)
+class _Alpha(Note):
+    """The product of both tensor scales, as multipliers."""
+
+    def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
+        alpha = np.ones((), np.float64)
+        for name in ("outer_scale", "input_scale"):
+            scale = getattr(tensor, name).reshape(())
+            alpha = alpha / scale if name in tensor.divisors else alpha * scale
+        return np.asarray(alpha, np.float32)
+
+
+@dataclass(frozen=True)
+class _ScaleFromAlpha(Field):
+    def combine(self, parts: dict[str, Array]) -> None:
+        parts["outer_scale"] = parts["outer_scale"] * parts["input_scale"]
+
+
+@dataclass(frozen=True)
+class _InputMaximum(Field):
+    def combine(self, parts: dict[str, Array]) -> None:
+        parts["input_scale"] = parts["input_scale"] / np.float32(6 * 448)
+
+
+@dataclass(frozen=True)
+class _Required(Field):
+    needed = True
+
+
+_BYTES = codes(".weight", "U8")
+_EXPONENTS = Field(".weight_scale", "scales", ("F8_E8M0",), Swizzled())
+_NVFP4 = (_BYTES, Field(".weight_scale", "scales", ("F8_E4M3",), Swizzled()))
+_GLOBAL = Field(".weight_global_scale", "outer_scale", packing=SCALAR, divides=True)
+_INPUT = Field(".input_global_scale", "input_scale", packing=SCALAR, divides=True)
+
+
+def _options(tag: str, activations: str = "dynamic", multiple: tuple[int, int] = (1, 1)) -> dict[str, Any]:
+    return {"tag": tag, "activations": (activations,), "multiple": multiple, "runtimes": ("LightX2V",)}
+
+
+def _channel(element: str, dtype: str, tag: str) -> Storage:
+    fields = (codes(".weight", dtype), Field(".weight_scale", "scales"))
+    return Storage(element, ("channel",), ("bfloat16", "float32", "float16"), fields, **_options(tag))
+
+
+_SCHEMES = {
+    "int8": Scheme(FORMATS["int8-channel"], "dynamic"),
+    "fp8": Scheme(FORMATS["fp8-channel"], "dynamic"),
+    "mxfp4": Scheme(FORMATS["mxfp4"], "dynamic"),
+    "mxfp6-mxfp8": Scheme(FORMATS["mxfp6-e3m2"], "mxfp8"),
+    "mxfp8": Scheme(FORMATS["mxfp8"], "dynamic"),
+    "nvfp4": Scheme(FORMATS["nvfp4"], "static"),
+}
+
+
+class LightX2V(Layout):
+    name = "lightx2v"
+    naming = "native"
+    naming_by_family: ClassVar = {"Flux": "diffusers", "Z-Image": "diffusers"}
+    fuses = False
+    narrows_scales_to = "bfloat16"
+    storages = (
+        _channel("int8", "I8", "int8"),
+        _channel("e4m3", "F8_E4M3", "fp8"),
+        standard("mxfp4", _BYTES, _EXPONENTS, **_options("mxfp4", multiple=(128, 128))),
+        standard("mxfp6-e3m2", _BYTES, _EXPONENTS, **_options("mxfp6-mxfp8", "mxfp8", (128, 128))),
+        standard("mxfp8", _BYTES, _EXPONENTS, **_options("mxfp8", multiple=(128, 32))),
+        # Its loader needs only alpha and the input scale; the weight's own keeps reading back exact.
+        standard(
+            "nvfp4", *_NVFP4, _GLOBAL, _INPUT, _Alpha(".alpha", packing=SCALAR), **_options("nvfp4", "static", (32, 32))
+        ),
+        standard(
+            "nvfp4", *_NVFP4, _GLOBAL, _InputMaximum(".input_absmax", "input_scale", packing=SCALAR), writes=False
+        ),
+        standard(
+            "nvfp4",
+            *_NVFP4,
+            _ScaleFromAlpha(".alpha", "outer_scale", packing=SCALAR),
+            _Required(".input_global_scale", "input_scale", packing=SCALAR, divides=True),
+            writes=False,
+        ),
+    )
+
+    def detects(self, bundle: Bundle) -> bool:
+        if bundle.quantization_config:
+            return False
+        layers = _layers(bundle)
+        if layers and all(scale.dtype == "F8_E4M3" for _, scale in layers):
+            return any(name.endswith((".weight_global_scale", ".alpha")) for name in bundle.tensors)
+        return bool(layers) and any(_fits_all(storage, layers) for storage in self.storages[:5])
+
+    def declaration(self, bundle: Bundle) -> Declaration:
+        if (tag := bundle.metadata.get(_SCHEME_KEY)) in _SCHEMES:
+            return Declaration.of(bundle.label, [_SCHEMES[tag]])
+        # Padding lets a narrow layer fit two of the MX formats, so the others are asked too.
+        layers = _layers(bundle)
+        tags = [storage.tag for storage in self.storages if storage.writes and _fits_all(storage, layers)]
+        return Declaration.of(bundle.label, [_SCHEMES[tag] for tag in tags or _SCHEMES])
+
+    def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
+        files: dict[str, list[TensorSpec]] = {}
+        for tensors in layers:
+            block = re.search(r"(?:blocks|layers)\.(\d+)\.", tensors[0].name)
+            files.setdefault(f"block_{block[1]}.safetensors" if block else "non_block.safetensors", []).extend(tensors)
+        return files
+
+    def describe(self, manifest: Manifest) -> Description:
+        ((_, storage),) = manifest.groups
+        return Description(metadata={_SCHEME_KEY: storage.tag})
+
+
+def _layers(bundle: Bundle) -> list[tuple[Entry, Entry]]:
+    pairs = ((entry, bundle.tensors.get(name + "_scale")) for name, entry in bundle.tensors.items())
+    return [(weight, scale) for weight, scale in pairs if scale and weight.name.endswith(".weight")]
+
+
+def _fits_all(storage: Storage, layers: list[tuple[Entry, Entry]]) -> bool:
+    format, (code_field, scale_field, *_) = _SCHEMES[storage.tag].format, storage.fields
+
+    def fits(weight: Entry, scale: Entry) -> bool:
+        if len(weight.shape) != 2 or weight.dtype not in code_field.dtypes or scale.dtype not in scale_field.dtypes:
+            return False
+        shape = code_field.packing.matrix_shape(weight.shape, format.element)
+        return scale.shape == scale_field.shape(format, *shape) and shape[1] % storage.multiple[1] == 0
+
+    return all(fits(*layer) for layer in layers)

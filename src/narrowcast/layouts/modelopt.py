@@ -1,0 +1,129 @@
+"""NVIDIA ModelOpt, as TensorRT-LLM, vLLM and SGLang load it."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from narrowcast.errors import canonical
+from narrowcast.formats.arrays import Shape
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.fields import Field, Scheme, codes
+from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, bad_config, parse_config, unsupported
+from narrowcast.layouts.packing import SCALAR, VECTOR, Reshaped
+from narrowcast.layouts.storage import DECODED, Storage, standard
+
+
+class _Layer(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: int | None = None
+
+
+class _Config(_Layer):
+    exclude_modules: list[str] | None = None
+    ignore: list[str] | None = None
+    quantized_layers: dict[str, _Layer] = {}
+
+
+def _four_axes(rows: int, cols: int) -> Shape:
+    return rows, 1, cols, 1
+
+
+_ALGORITHMS = {
+    "FP8": Scheme(FORMATS["fp8-tensor"], "static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FORMATS["fp8-channel"], "dynamic"),
+    "FP8_PB_WO": Scheme(FORMATS["fp8-block"]),
+    "W4A16_NVFP4": Scheme(FORMATS["nvfp4"]),
+    "NVFP4": Scheme(FORMATS["nvfp4"], "static"),
+    "NVFP4_AWQ": Scheme(FORMATS["nvfp4"], "static"),
+    "MXFP8": Scheme(FORMATS["mxfp8"], "dynamic"),
+    "MXFP4": Scheme(FORMATS["mxfp4"], "dynamic"),
+    "W4A16_MXFP4": Scheme(FORMATS["mxfp4"]),
+}
+_IMPLIED = {"modelopt": "FP8", "modelopt-fp4": "NVFP4", "modelopt-mxfp8": "MXFP8", "modelopt-mixed": "MIXED_PRECISION"}
+
+_FP8, _FP4 = codes(".weight", "F8_E4M3"), codes(".weight", "U8")
+_INPUT = Field(".input_scale", "input_scale", packing=SCALAR)
+_EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))
+_NVFP4 = (
+    _FP4,
+    Field(".weight_scale", "scales", ("F8_E4M3",)),
+    Field(".weight_scale_2", "outer_scale", packing=SCALAR),
+    _INPUT,
+    Field(".pre_quant_scale", "smoothing", packing=VECTOR, optional=True, written=False),
+)
+
+
+def _options(tag: str, *runtimes: str) -> dict[str, Any]:
+    activations = (_ALGORITHMS[tag].activations,)
+    return {"tag": tag, "activations": activations, "runtimes": runtimes, "evidence": DECODED.format("nvidia-modelopt")}
+
+
+def _fp8(block: Any, packing: Reshaped, options: dict[str, Any]) -> Storage:
+    return Storage(
+        "e4m3", (block,), ("float32",), (_FP8, Field(".weight_scale", "scales", packing=packing), _INPUT), **options
+    )
+
+
+class ModelOpt(Layout):
+    name = "modelopt"
+    methods = tuple(_IMPLIED)
+    config_file = "hf_quant_config.json"
+    mixes = True
+    skips_by_substring = True
+    kv_scales: ClassVar = {".k_scale": ".k_proj.k_scale", ".v_scale": ".v_proj.v_scale"}
+    extras = (".input_scale", ".output_scale")
+    storages = (
+        _fp8("tensor", SCALAR, _options("FP8", "vLLM", "SGLang", "TensorRT-LLM")),
+        _fp8("channel", VECTOR, _options("FP8_PER_CHANNEL_PER_TOKEN", "vLLM")),
+        _fp8((128, 128), Reshaped(_four_axes), _options("FP8_PB_WO", "vLLM")),
+        standard("nvfp4", *_NVFP4, **_options("W4A16_NVFP4", "vLLM")),
+        standard("nvfp4", *_NVFP4, **_options("NVFP4", "vLLM", "SGLang", "TensorRT-LLM")),
+        standard("mxfp8", _FP8, _EXPONENTS, **_options("MXFP8", "vLLM")),
+        standard("mxfp4", _FP4, _EXPONENTS, **_options("MXFP4")),
+    )
+
+    def claims(self, config: Mapping[str, Any]) -> bool:
+        producer = config.get("producer")
+        by_producer = isinstance(producer, Mapping) and str(producer.get("name")).lower() == "modelopt"
+        return by_producer or super().claims(config)
+
+    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+        if not given:
+            return Declaration.of(subject, list(_ALGORITHMS.values()))
+        config = parse_config(given.get("quantization", given), _Config, subject)
+        algorithm = (config.quant_algo or _IMPLIED.get(canonical(str(given.get("quant_method"))), "")).upper()
+        ignored = config.exclude_modules or config.ignore or ()
+        if algorithm == "MIXED_PRECISION":
+            rules = [(name, _scheme(layer, subject)) for name, layer in config.quantized_layers.items()]
+            return Declaration.of(subject, [], rules, ignored)
+        return Declaration.of(subject, [_scheme(_Layer(algorithm, config.group_size), subject)], ignored=ignored)
+
+    def describe(self, manifest: Manifest) -> Description:
+        layers = {layer: _algorithm(scheme, storage) for layer, (scheme, storage) in manifest.quantized.items()}
+        settings = next(iter(layers.values()))
+        if len(manifest.groups) > 1:
+            settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        excluded = [*manifest.dense, *(f"*{tower}.*" for tower in manifest.towers)]
+        # Loaders recognise the layout by this name; `by` says who really wrote it.
+        producer = {"name": "modelopt", "by": "narrowcast"}
+        config = {"quant_method": self.name, **settings, "ignore": excluded, "producer": producer}
+        if manifest.kv_cache:
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        kv_cache = "FP8" if manifest.kv_cache else None
+        nested = {**settings, "kv_cache_quant_algo": kv_cache, "exclude_modules": excluded}
+        return Description(config, {self.config_file: {"producer": producer, "quantization": nested}})
+
+
+def _scheme(layer: _Layer, subject: str) -> Scheme:
+    algorithm = (layer.quant_algo or "").upper()
+    if not algorithm:
+        raise bad_config(subject, "it has no quant_algo")
+    scheme = _ALGORITHMS.get(algorithm)
+    if scheme is None or (scheme.format.block[1] and layer.group_size not in (None, scheme.format.block[1])):
+        raise unsupported(subject, f"ModelOpt's {algorithm}" + (f" in groups of {layer.group_size}" if scheme else ""))
+    return scheme
+
+
+def _algorithm(scheme: Scheme, storage: Storage) -> dict[str, Any]:
+    return {"quant_algo": storage.tag} | ({"group_size": scheme.format.block[1]} if scheme.format.block[1] else {})
