@@ -10,13 +10,14 @@ class Architecture(NamedTuple):
     context: int  # transformers' default
     pairs_rows: bool = False  # llama.cpp wants each rotated pair of q and k rows side by side
     head_size: int | None = None  # transformers' default, where it does not follow from the width
+    scales_mlp: bool = True  # llama.cpp applies NVFP4's tensor scales in its MLP
 
 
 # By model_type. A file that does not say otherwise is read as the first that has its name.
 LANGUAGE_MODELS = {
     "llama": Architecture("llama", "LlamaForCausalLM", 2048, pairs_rows=True),
     "mistral": Architecture("llama", "MistralForCausalLM", 131072, pairs_rows=True),
-    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", 32768),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", 32768, scales_mlp=False),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", 32768, head_size=128),
 }
 

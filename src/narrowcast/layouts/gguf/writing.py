@@ -111,6 +111,7 @@ def metadata(manifest: Manifest) -> dict[str, Any]:
         return {known.ARCHITECTURE_KEY: known.DIFFUSION_MODELS[manifest.family]} | general
 
     architecture = _architecture(source)
+    _require_scales_applied(manifest, architecture)
     settings, rope = sizes.from_config(source.config, architecture, source.label)
     for tensor in manifest.tensors:
         if tensor.name == _EMBEDDING:
@@ -119,3 +120,15 @@ def metadata(manifest: Manifest) -> dict[str, Any]:
         general[known.BARE_KEY] = True
     described = sizes.to_metadata(settings, rope, architecture.name) | tokenizer_metadata(source, settings.vocab_size)
     return {known.ARCHITECTURE_KEY: architecture.name} | general | described
+
+
+def _require_scales_applied(manifest: Manifest, architecture: known.Architecture) -> None:
+    """llama.cpp loads these files without a word, and computes something else."""
+    names = {tensor.name for tensor in manifest.tensors}
+    for layer, (scheme, _) in manifest.quantized.items():
+        if scheme.format.outer and ".ffn_" in layer and (f"{layer}.bias" in names or not architecture.scales_mlp):
+            fault = "applies to the bias too" if architecture.scales_mlp else f"ignores in {architecture.name} models"
+            raise InvalidValueError(
+                f"{known.original_name(layer + '.weight', False)}: In NVFP4 this MLP layer has a tensor scale that "
+                f"llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with --skip '*.mlp.*'."
+            )
