@@ -192,3 +192,31 @@ def test_another_architecture_keeps_its_names_and_says_so(tmp_path):
     assert list(nc.open_checkpoint(path)) == ["output_norm.weight"]
     for document in (nc.inspect_checkpoint(path), nc.dequantize_checkpoint(path, tmp_path / "out")):
         assert "no map of names for the architecture 'gemma3'" in " ".join(document["warnings"])
+
+
+def test_a_setting_left_out_of_the_config_is_named(tmp_path):
+    sizes = {"embedding_length": 4, "feed_forward_length": 8, "block_count": 1, "attention.head_count": 2}
+    metadata = {f"qwen2.{key}": value for key, value in (sizes | {"rope.scaling.yarn_beta_fast": 8.0}).items()}
+    path = write(tmp_path / "a.gguf", "qwen2", {"output_norm.weight": np.ones(4, np.float32)}, metadata)
+    assert "yarn_beta_fast" in " ".join(nc.inspect_checkpoint(path)["warnings"])
+
+
+def test_the_tokenizer_is_written_and_survives_a_gguf_source(tmp_path):
+    source = save(tmp_path / "in", llama_tensors(), config=llama_config())
+    tokenizer = {
+        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+        "added_tokens": [{"id": 3, "content": "<end>", "special": True}, {"id": 4, "content": "<think>"}],
+    }
+    (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (source / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "chat_template": "old"}))
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    nc.quantize_checkpoint(source, tmp_path / "a.gguf", "q8_0")
+    nc.quantize_checkpoint(tmp_path / "a.gguf", tmp_path / "b.gguf", "q4_0")
+    for name in ("a.gguf", "b.gguf"):
+        fields = {key: field.contents() for key, field in gguf.GGUFReader(tmp_path / name).fields.items()}
+        assert fields["tokenizer.ggml.tokens"][:6] == ["a", "b", "ab", "<end>", "<think>", "[PAD5]"]
+        kinds = [gguf.TokenType(kind).name for kind in fields["tokenizer.ggml.token_type"]]
+        assert kinds == ["NORMAL"] * 3 + ["CONTROL", "USER_DEFINED"] + ["UNUSED"] * 59
+        assert (fields["tokenizer.ggml.merges"], fields["tokenizer.ggml.eos_token_id"]) == (["a b"], 3)
+        assert fields["tokenizer.chat_template"] == "{{ messages }}"

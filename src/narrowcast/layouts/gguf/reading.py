@@ -116,6 +116,9 @@ def _restore_model(contents: Contents, bundle: Bundle) -> None:
         rope = sizes.rope_of_factors(settings, np.asarray(factors.load()), sizes.ROPE_FACTORS)
     if "hidden_size" not in bundle.config:  # repositories of GGUF files often have a stub
         bundle.config = _config(model_type, settings, rope, contents.weights, bundle)
+        for key in sizes.unread_rope_keys(bundle.metadata, name):
+            cause, remedy = f"The config rebuilt from it leaves out '{key}'.", "Use the model's own config.json."
+            contents.faults.append(Fault("unread-setting", bundle.label, cause, remedy, fatal=False))
 
     restored: dict[str, Weight] = {}
     for stored, weight in contents.weights.items():

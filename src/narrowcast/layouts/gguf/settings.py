@@ -154,6 +154,11 @@ def from_metadata(metadata: Mapping[str, Any], name: str, subject: str) -> tuple
     return settings, rope if rope.factor and rope.rope_type != "none" else Rope()
 
 
+def unread_rope_keys(metadata: Mapping[str, Any], name: str) -> list[str]:
+    read = {f"{name}.{key}" for key in (*_ROPE_KEYS.values(), "rope.scaling.finetuned")}
+    return [key for key in metadata if key.startswith(f"{name}.rope.scaling.") and key not in read]
+
+
 def rope_of_factors(settings: Settings, factors: Array, subject: str) -> Rope:
     """Llama 3's scaling if that is what they are; else longrope, which can hold any."""
     listed = parse(factors.tolist(), list[Positive], subject)

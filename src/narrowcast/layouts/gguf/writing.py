@@ -41,7 +41,8 @@ def _architecture(source: Bundle) -> known.Architecture:
     kind = source.config.get("model_type") or source.config.get("_class_name")
     if isinstance(kind, str) and kind in known.LANGUAGE_MODELS:
         return known.LANGUAGE_MODELS[kind]
-    kind = kind or source.metadata.get(known.ARCHITECTURE_KEY)
+    if kind is None and known.ARCHITECTURE_KEY in source.metadata:
+        kind = f"{source.metadata[known.ARCHITECTURE_KEY]} (with tensors that have no known names)"
     what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
     supported = ", ".join([*known.LANGUAGE_MODELS, *known.DIFFUSION_MODELS])
     raise InvalidValueError(
