@@ -1,0 +1,12 @@
+"""Quantizing a diffusers model, or the components of a pipeline, while they load."""
+
+from narrowcast.torch.extras import require
+
+require("diffusers")
+require("transformers")
+
+# A pipeline's text encoders belong to transformers, so its quantizer is registered too.
+from narrowcast.torch import for_transformers  # noqa: E402, F401
+from narrowcast.torch.for_diffusers import NarrowcastConfig  # noqa: E402
+
+__all__ = ["NarrowcastConfig"]

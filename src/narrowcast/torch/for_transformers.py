@@ -1,0 +1,153 @@
+"""The quantizer that transformers calls while it loads a model."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from narrowcast.checkpoint.experts import stack_experts
+from narrowcast.checkpoint.source import Component
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.layouts.weights import Weight
+from narrowcast.torch.arrays import to_torch
+from narrowcast.torch.placing import Rename
+from narrowcast.torch.session import METHOD, Session, Settings, quantize_loaded
+
+_RESTACKING = ("MergeModulelist", "Concatenate", "Transpose")
+
+
+class NarrowcastConfig(Settings, QuantizationConfigMixin):
+    """For `from_pretrained(..., quantization_config=)`: quantize each weight as it is read.
+
+    `spec` and further options are those of `narrowcast.build_quant_config`. `layout` is what `save_pretrained` writes.
+    """
+
+    quant_method: Any = METHOD
+    _handover: "Handover | None" = None
+
+
+@dataclass
+class Handover:
+    """How `load_model` gives the quantizer its checkpoint, and gets the dense weights into the loader's hands."""
+
+    component: Component
+    offload_folder: str | None
+    state_dict: dict[str, Any] = field(default_factory=dict)
+
+    def __deepcopy__(self, _: object) -> "Handover":
+        return self
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A weight that is read when indexed, as the loader does with a safetensors slice."""
+
+    weight: Weight
+
+    def get_shape(self) -> list[int]:
+        return list(self.weight.shape)
+
+    def get_dtype(self) -> str:
+        return self.weight.dtype or "F32"
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with about(self.weight.name):
+            value = self.weight.load()
+            return to_torch(value.dequantize() if isinstance(value, QuantizedTensor) else value)[index]
+
+
+class Quantizer(HfQuantizer):
+    quantization_config: NarrowcastConfig
+    _session: Session | None = None
+    _device_map: Any = None
+
+    def __init__(self, quantization_config: NarrowcastConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)  # type: ignore[no-untyped-call,unused-ignore]
+        self._handover = quantization_config._handover
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        request, rename = self.quantization_config.request, _renaming(model)
+        parallel = getattr(model.config, "distributed_config", None)
+        if any((getattr(parallel, name, None) or 1) > 1 for name in ("pp_size", "fsdp_size", "dp_size")):
+            raise InvalidValueError("Packed weights can be split by tensor parallelism only. Give just a tp_size.")
+        if self._handover:
+            session: Session | None = Session(model, self._handover.component, request, rename)
+        else:
+            session = Session.from_files(model, options.get("checkpoint_files") or (), request, rename)
+        self._session, self._device_map = session, options.get("device_map")
+        if session is None:
+            return
+        component = session.component
+        if self._handover:
+            dense = [weight for name, weight in component.weights.items() if name not in session.taken]
+            if component.model.family.stacked_experts:
+                dense = stack_experts(dense, component.model)
+            # The loader notes which renamings it used, for saving, so it must see the packed weights' names too.
+            packed = [component.weights[name] for name in session.taken]
+            self._handover.state_dict |= {weight.name: Deferred(weight) for weight in (*dense, *packed)}
+        others = () if self._handover else component.bundle.tensors.keys() - component.weights.keys()
+        unused = {renamed[0] for name in (*session.taken, *others) if (renamed := rename(name))}
+        prefix = re.escape(f"{model.base_model_prefix}.")
+        patterns = {rf"^({prefix})?" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in unused}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+        if isinstance(self._device_map, str):
+            session.installation.show_sizes()
+        elif parallel is None:
+            session.installation.drop_placeholders()
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        """Called again with the device map that 'auto' has become."""
+        if self._session:
+            self._device_map = device_map
+            self._session.installation.drop_placeholders()
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        session, handover = self._session, self._handover
+        self._session = self._handover = self.quantization_config._handover = None
+        if session is None:
+            quantize_loaded(model, self.quantization_config.request)
+            return
+        session.finish(self._device_map, handover.offload_folder if handover else None)
+        if session.is_dense:
+            conversions = model._weight_conversions
+            self.remove_quantization_config(model)  # type: ignore[no-untyped-call,unused-ignore]
+            model._weight_conversions = conversions
+
+    def is_serializable(self) -> bool:
+        """Not by the library's own method. The model is given another."""
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+
+def _renaming(model: PreTrainedModel) -> Rename:
+    conversions, names = get_model_conversion_mapping(model), model.state_dict(keep_vars=True)
+    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    present = dict.fromkeys(names, True)
+
+    def rename(name: str) -> tuple[str, bool] | None:
+        renamed, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, present)
+        if renamed not in present and name in present:
+            return name, False
+        if pattern is None:
+            return renamed, False
+        converter = by_pattern[pattern]
+        only_restacks = all(type(operation).__name__ in _RESTACKING for operation in converter.operations)
+        return (renamed, True) if only_restacks and len(converter.target_patterns) == 1 else None
+
+    return rename
+
+
+register_quantization_config(METHOD)(NarrowcastConfig)
+register_quantizer(METHOD)(Quantizer)

@@ -1,0 +1,66 @@
+"""Quantizing a model that is already in memory."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.torch.installing import Installation
+from narrowcast.torch.linear import QuantLinear
+from narrowcast.torch.memory import TensorWeight, component_of, config_of
+from narrowcast.torch.placing import Places
+from narrowcast.torch.planning import Request, decide, nothing_to_quantize
+from narrowcast.torch.saving import enable_saving
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def quantize_model(
+    model: Module,
+    spec: Any,
+    *,
+    layout: str | None = None,
+    skip: str | Sequence[str] = (),
+    quantize_activations: bool = True,
+    **options: Any,
+) -> Module:
+    """Quantize a model's linear layers and experts in place, as `narrowcast quantize` would its checkpoint.
+
+    `spec` and `options` are those of `narrowcast.build_quant_config`. Returns the model.
+    """
+    label, request = type(model).__name__, Request.of(spec, layout, skip, quantize_activations, **options)
+    if isinstance(model, nn.Linear):
+        raise InvalidValueError("A lone nn.Linear cannot be replaced in place. Use QuantLinear.from_linear.")
+    parameters = [(name, p) for name, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()]
+    if absent := [name for name, value in parameters if value.is_meta or hasattr(value, "placements")]:
+        raise InvalidValueError(
+            f"{absent[0]}: This weight is offloaded, sharded or not loaded. "
+            "Quantize while loading instead, with NarrowcastConfig."
+        )
+    weights = [TensorWeight.of(name, functools.partial(model.get_parameter, name)) for name, _ in parameters]
+    del parameters
+    component = component_of(label, config_of(model), weights, None)
+    decision = decide(component, Places(model, component.model.family), request, kept_in_float32(model))
+    if request.config is None:
+        return model
+    if not decision.slots or decision.layout is None:
+        raise nothing_to_quantize(label)
+    Installation(model, decision.slots, decision.layout.name, quantize_activations).replace_in_place()
+    enable_saving(model, decision.layout)
+    return model
+
+
+def kept_in_float32(model: nn.Module) -> list[str]:
+    lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    return [name for names in lists for name in ([names] if isinstance(names, str) else names)]
+
+
+def set_activation_quantization(model: nn.Module, enabled: bool) -> None:
+    """Whether layers round their inputs as their checkpoint declares. Off, only the weights are quantized."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantLinear):
+            layer.quantize_activations = enabled
+            with about(name or "QuantLinear"):
+                layer._prepare_rounding()

@@ -1,0 +1,165 @@
+"""`save_pretrained` for a model with packed layers: the pipeline that converts files, reading from memory."""
+
+import functools
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from narrowcast.containers import listing
+from narrowcast.containers.files import SourceFile
+from narrowcast.containers.output import Destination
+from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.layouts.catalogue import get_layout
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.weights import Weight
+from narrowcast.pipeline import resources
+from narrowcast.pipeline.converting import plan_converting
+from narrowcast.pipeline.plan import lay_out
+from narrowcast.pipeline.run import run
+from narrowcast.torch.experts import QuantExperts
+from narrowcast.torch.linear import QuantLinear
+from narrowcast.torch.memory import LayerWeight, TensorWeight, component_of, config_of, source_of
+from narrowcast.torch.placing import WHOLE
+
+_WEIGHT_FILE = re.compile(rf"({'|'.join(listing.STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MEMORY = 512 << 20
+
+
+def enable_saving(model: nn.Module, layout: Layout, lost: str | None = None) -> None:
+    """The libraries' own method would write our packed parts, and has no way to add a layout's files.
+
+    `lost` names a tensor of the source that the model has no place for.
+    """
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = functools.partial(_save, model, layout.name, lost)
+
+
+def _save(
+    model: Any,
+    own_layout: str,
+    lost: str | None,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    layout: str | None = None,
+    max_shard_size: int | str | None = None,
+    **options: Any,
+) -> None:
+    harmless = {"safe_serialization": True, "save_original_format": True, "save_peft_format": True}
+    for name, value in options.items():
+        if value and value != harmless.get(name):
+            raise InvalidValueError(f"A quantized model cannot be saved with {name}={value!r}. Leave it out.")
+    if not is_main_process:
+        return
+    if lost:
+        warnings.warn(
+            f"KV-cache and activation tensors such as {lost} were not loaded, and are not saved.", stacklevel=2
+        )
+    folder, target = Path(save_directory), get_layout(layout or own_layout)
+    weights = [*_dense_weights(model), *_packed_weights(model)]
+    config = {key: value for key, value in _config(model).items() if key != "_name_or_path"}
+    component = component_of(type(model).__name__, config, weights, get_layout(own_layout))
+    # GGUF keeps the tokenizer inside the weight file.
+    component.bundle.files = {path.name: SourceFile.local(path) for path in folder.glob("tokenizer*")}
+    outcome = plan_converting(component, target, {})
+    shard_size = resources.parse_size(max_shard_size or "5GB", "max_shard_size")
+
+    # The folder may hold a tokenizer, or the very files that are mapped, so it changes only once all is written.
+    with file_errors(folder, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=folder) as scratch:
+            written = Path(scratch) / "model"
+            plan = lay_out(source_of(component), [outcome], Destination.of(written, False), shard_size)
+            run(plan, resources.fit(outcome.steps, None, _MEMORY), None)
+            if getattr(model, "generation_config", None) is not None and model.can_generate():
+                model.generation_config.save_pretrained(written)
+            new = [path.name for path in written.iterdir()]
+            for name in new:
+                os.replace(written / name, folder / name)
+        for path in folder.iterdir():
+            describes = "quantization" in (listing.why_left_behind(path.name) or "")
+            if path.name not in new and (describes or _WEIGHT_FILE.fullmatch(path.name)):
+                path.unlink()
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=2)
+
+
+def _config(model: Any) -> dict[str, Any]:
+    config = config_of(model)
+    if "model_type" in config:
+        config["dtype"] = str(model.dtype).removeprefix("torch.")
+    return {
+        key: value for key, value in config.items() if key not in ("_use_default_values", "_pre_quantization_dtype")
+    }
+
+
+def _dense_weights(model: Any) -> list[Weight]:
+    packed = {name for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+    state = model.state_dict()
+    state = {name: state[name] for name in state if name.rpartition(".")[0] not in packed or name.endswith(".bias")}
+    if getattr(model, "_device_mesh", None) is not None:
+        raise InvalidValueError("Each process holds only its share of this model. Load it in one process to save it.")
+    if _is_transformers(model):
+        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+        state = remove_tied_weights_from_state_dict(state, model)
+    state = _with_checkpoint_names(model, {name: _fetched(model, name, value) for name, value in state.items()})
+    return [TensorWeight.of(name, value.detach) for name, value in state.items()]
+
+
+def _fetched(model: nn.Module, name: str, value: torch.Tensor) -> torch.Tensor:
+    if not value.is_meta:
+        return value
+    from accelerate.utils import align_module_device
+
+    path, _, attribute = name.rpartition(".")
+    with align_module_device(owner := model.get_submodule(path), "cpu"):
+        return getattr(owner, attribute).detach()  # type: ignore[no-any-return,unused-ignore]
+
+
+def _packed_weights(model: nn.Module) -> Iterator[Weight]:
+    named = _reverse_renaming(model)
+    in_stacks: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        if isinstance(module, QuantExperts):
+            in_stacks.update(module.modules())
+            if WHOLE in module[0]:
+                layers = [expert.pieces()[0] for expert in module]
+                yield LayerWeight.of(named(path), layers, stacked=True, transposed=module[0].transposed)
+                continue
+            for number, expert in enumerate(module):
+                for piece, layer in zip(expert, expert.pieces(), strict=True):
+                    yield LayerWeight.of(named(f"{path.rpartition('.')[0]}.{number}.{piece}.weight"), [layer])
+        elif isinstance(module, QuantLinear) and module not in in_stacks:
+            yield LayerWeight.of(named(f"{path}.weight"), [module])
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "base_model_prefix")
+
+
+def _reverse_renaming(model: Any) -> Callable[[str], str]:
+    if not _is_transformers(model):
+        return str
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightRenaming, apply_renamings
+
+    if (used := getattr(model, "_weight_conversions", None)) is None:
+        used = [c for c in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(c, PrefixChange)]
+    undo = [conversion.reverse_transform() for conversion in reversed(used) if isinstance(conversion, WeightRenaming)]
+    return lambda name: apply_renamings(name, undo)
+
+
+def _with_checkpoint_names(model: nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if not _is_transformers(model):
+        return state
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, state))

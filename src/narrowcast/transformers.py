@@ -1,0 +1,9 @@
+"""Quantizing a transformers model while it loads."""
+
+from narrowcast.torch.extras import require
+
+require("transformers")
+
+from narrowcast.torch.for_transformers import NarrowcastConfig  # noqa: E402
+
+__all__ = ["NarrowcastConfig"]
