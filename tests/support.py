@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
 
+ROOT = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
 SHARED = Path(__file__).parents[2] / "shared"
 FIXTURES = SHARED / "fixtures"
@@ -148,3 +149,18 @@ def narrowcast(*arguments, **environment):
     command = [sys.executable, "-m", "narrowcast", *map(str, arguments)]
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("NARROWCAST")}
     return subprocess.run(command, capture_output=True, text=True, env=inherited | environment)
+
+
+def wan_transformer(seed=0, **changes):
+    from diffusers import WanTransformer3DModel
+
+    torch.manual_seed(seed)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 64, "ffn_dim": 256, "num_layers": 1, "text_dim": 32}
+    sizes |= {"in_channels": 4, "out_channels": 4, "freq_dim": 32, "rope_max_seq_len": 32}
+    return WanTransformer3DModel(**sizes | changes).to(torch.bfloat16)
+
+
+def input_maxima(path, source, value=3.0):
+    """A file that gives every layer of a source the same measured input maximum."""
+    path.write_text(json.dumps({name.removesuffix(".weight"): value for name in nc.open_checkpoint(source)}))
+    return path

@@ -1,24 +1,68 @@
 """The calls that write a checkpoint's values again without rounding them anew."""
 
+import shlex
+from collections.abc import Sequence
 from typing import Any, Unpack
 
+from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Location, Source
 from narrowcast.codec.tensor import dense_type
 from narrowcast.containers.files import DTYPE_NAMES
+from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.catalogue import get_layout
+from narrowcast.pipeline.activations import read_input_maxima
+from narrowcast.pipeline.converting import LossyError, nearest_format, plan_converting
 from narrowcast.pipeline.dequantizing import plan_dequantizing
-from narrowcast.pipeline.steps import Outcome
+from narrowcast.pipeline.steps import Outcome, untouched
 from narrowcast.pipeline.writing import WriteOptions, write_checkpoint
 
 
-def dequantize_checkpoint(
-    src: Location, out: Location, *, dtype: object = None, **options: Unpack[WriteOptions]
+def convert_checkpoint(
+    src: Location,
+    out: Location,
+    layout: str,
+    *,
+    activation_stats: Location | None = None,
+    **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
-    """Write a quantized checkpoint dense, as `dtype` or in the model's own type."""
+    """Write the same codes and scales in another layout, or refuse where any value would change."""
+    target = get_layout(layout)
+    maxima = read_input_maxima(activation_stats) if activation_stats else {}
+
+    def decide(source: Source) -> list[Outcome]:
+        try:
+            # GGUF is also a container for dense weights.
+            chosen = [part for part in source.components if part.is_quantized or (layout_is_gguf and not part.folder)]
+            if not chosen:
+                raise LossyError(f"{source.label}: Nothing in it is quantized.", None)
+            return [plan_converting(c, target, maxima) if c in chosen else untouched(c) for c in source.components]
+        except LossyError as error:
+            paths = shlex.join([source.label, str(out)])
+            command = f"narrowcast quantize {paths} {nearest_format(error.format, target)} --layout {target.name}"
+            raise InvalidValueError(f"{error} To round the weights anew, run: {command}") from None
+
+    layout_is_gguf = target.container.suffix == ".gguf"
+    return write_checkpoint("convert", src, out, decide, **options)
+
+
+def dequantize_checkpoint(
+    src: Location,
+    out: Location,
+    *,
+    dtype: object = None,
+    lora: LoraSpec | Sequence[LoraSpec] = (),
+    **options: Unpack[WriteOptions],
+) -> dict[str, Any]:
+    """Write a checkpoint dense, as `dtype` or in the model's own type, with any adapters merged."""
     name = None if dtype is None else DTYPE_NAMES[dense_type(dtype)]
 
     def decide(source: Source) -> list[Outcome]:
-        outcomes = [plan_dequantizing(component, name) for component in source.components]
-        if not any(step.action == "dequantize" for outcome in outcomes for step in outcome.steps):
+        merged = merge_adapters(source, lora)
+        changed = [part for part in source.components if part.is_quantized or part in merged]
+        outcomes = [
+            plan_dequantizing(c, name) if c in changed or not c.folder else untouched(c) for c in source.components
+        ]
+        if not changed:
             outcomes[0].warnings.append("Nothing in the source is quantized.")
         return outcomes
 

@@ -23,7 +23,7 @@ Location: TypeAlias = str | os.PathLike[str]
 Download: TypeAlias = Literal["nothing", "weights", "all"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Component:
     """One model. In a pipeline it has a folder of its own."""
 
@@ -40,6 +40,10 @@ class Component:
     @property
     def layout_name(self) -> str:
         return self.layout.name if self.layout else "dense"
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(weight.was_quantized for weight in self.weights.values())
 
     @property
     def faults(self) -> list[Fault]:
@@ -120,7 +124,9 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
             used = {*names, index, "config.json"}
             members = {n: _local(f) if n in used and download != "nothing" else f for n, f in members.items()}
             bundle = open_bundle(f"{label.rstrip('/')}/{folder}" if folder else label, members, lone)
-            components.append(_component(folder, bundle, from_layout))
+            components.append(
+                _component(folder, bundle, from_layout if not folder or _looks_quantized(bundle) else None)
+            )
         for name in [name for name in members if name not in used]:
             if reason := listing.why_left_behind(name):
                 left_behind[prefix + name] = reason
@@ -176,3 +182,8 @@ def _component(folder: str, bundle: Bundle, from_layout: str | None) -> Componen
     if declaration and from_layout:
         declaration = replace(declaration, guessed=False)
     return Component(folder, bundle, layout, declaration, read_contents(bundle, layout, declaration))
+
+
+def _looks_quantized(bundle: Bundle) -> bool:
+    """Whether a pipeline's component has quantized tensors and no config, so that `--from-layout` is meant for it."""
+    return not bundle.quantization_config and bool(read_contents(bundle, None, None).faults)

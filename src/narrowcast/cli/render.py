@@ -50,6 +50,10 @@ def written(document: Document) -> list[str]:
     if document["quantized_layers"]:
         share = f"{document['quantized_share']:.0%} of the source's bytes"
         rows.append(("Quantized", f"{document['quantized_layers']} layers, {share}"))
+    if lora := document.get("lora"):
+        rows.append(
+            ("Adapters", f"{lora['weights']} weights changed; {lora['survives']:.0%} of the change survives rounding")
+        )
     for component in document["components"]:
         rows += _component(component)
     reasons: dict[str, list[str]] = {}

@@ -34,6 +34,13 @@ class Encoding:
 
     @staticmethod
     def of(format: Format, scale_rule: str | None = None, rounding: str | None = None) -> "Encoding":
+        if format.zero_point or not format.element.writable:
+            raise InvalidValueError(f"{format.label} can be read but not made. Run 'narrowcast formats' for a choice.")
+        return Encoding(format, *Encoding.check(format, scale_rule, rounding))
+
+    @staticmethod
+    def check(format: Format, scale_rule: str | None, rounding: str | None) -> tuple[str, str]:
+        """The rule and the mode in their one spelling, or the format's defaults."""
         default_rule = "search" if format.element.bits < 8 else "max"
         rule = choose("scale rule", default_rule if scale_rule is None else scale_rule, SCALE_RULES)
         if rule in _POWER_OF_TWO_RULES and not format.scale_type.powers_of_two:
@@ -41,9 +48,7 @@ class Encoding:
                 f"The scale rule '{rule}' picks a power of two, but {format.name} has {format.scale_type.name} scales "
                 "here. Use 'max' or 'search'."
             )
-        if format.zero_point or not format.element.writable:
-            raise InvalidValueError(f"{format.label} can be read but not made. Run 'narrowcast formats' for a choice.")
-        return Encoding(format, rule, choose("rounding mode", "rint" if rounding is None else rounding, ROUNDINGS))
+        return rule, choose("rounding mode", "rint" if rounding is None else rounding, ROUNDINGS)
 
     @functools.cached_property
     def search(self) -> ScaleSearch:

@@ -10,6 +10,7 @@ from narrowcast import kernels
 from narrowcast.codec.workers import Scratch, row_ranges, run_all, thread_count
 from narrowcast.errors import InvalidValueError, choose
 from narrowcast.formats.arrays import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
+from narrowcast.formats.elements import ScaleType
 from narrowcast.formats.table import Block, Format
 from narrowcast.kernels.spec import Coding
 
@@ -134,6 +135,15 @@ def part_block(format: Format, part: str) -> Block:
         "smoothing": (None, 1),
     }
     return blocks.get(part) or (None, None)
+
+
+def recast_scales(scales: Array, old: ScaleType, new: ScaleType) -> Array | None:
+    """The same values in another type; None unless it holds them all exactly."""
+    wide = old.widen(scales)
+    with np.errstate(all="ignore"):
+        exponents = (np.ascontiguousarray(wide).view(np.uint32) >> 23).astype(np.uint8)
+        recast = exponents.view(new.dtype) if new.powers_of_two else wide.astype(new.dtype)
+    return recast if np.array_equal(new.widen(recast), wide, equal_nan=True) else None
 
 
 def require_range(largest: float, dtype: DType) -> None:

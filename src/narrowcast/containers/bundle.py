@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from narrowcast.containers import listing, safetensors
-from narrowcast.containers.files import Container, Entry, SourceFile, parse_json
+from narrowcast.containers import gguf, listing, safetensors
+from narrowcast.containers.files import Entry, SourceFile, parse_json
 from narrowcast.errors import Fault, FaultError
 
 MAX_TENSORS = 5_000_000
@@ -91,16 +91,9 @@ def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = 
     return bundle
 
 
-def _container(name: str) -> Container:
-    if name.lower().endswith(".gguf"):
-        from narrowcast.containers import gguf
-
-        return gguf.CONTAINER
-    return safetensors.CONTAINER
-
-
 def _add_file(bundle: Bundle, name: str, file: SourceFile) -> None:
-    entries, metadata = _container(name).read_header(file)
+    container = gguf.CONTAINER if name.lower().endswith(".gguf") else safetensors.CONTAINER
+    entries, metadata = container.read_header(file)
     bundle.metadata = metadata | bundle.metadata
     if len(bundle.tensors) + len(entries) > MAX_TENSORS:
         raise file.fault("bad-header", f"It brings the model past {MAX_TENSORS:,} tensors.", "Do not trust it.")

@@ -144,12 +144,32 @@ FORMATS = {
 SHORT_NAMES = {"int8": ("int8-channel",), "fp8": ("fp8-channel", "fp8-tensor"), "mxfp6": ("mxfp6-e2m3", "mxfp6-e3m2")}
 
 
+# Other tools' variations on the above. They can be named, but are not offered.
+_VARIANTS = {
+    format.name: format
+    for format in (
+        _row("int8-group", "int8", (1, 128)),
+        _row("int4-channel", "int4", CHANNEL),
+        _row("e5m2-tensor", "e5m2", TENSOR),
+        *(
+            _row(f"int{bits}-{kind}", f"int{bits}", block)
+            for bits in (2, 3)
+            for kind, block in (("group", (1, 128)), ("channel", CHANNEL))
+        ),
+    )
+}
+
+
+def format_names() -> list[str]:
+    return [*FORMATS, *SHORT_NAMES, *_VARIANTS]
+
+
 def meanings(name: str | Format) -> tuple[Format, ...]:
     """The formats that a name can stand for, preferred first."""
     if isinstance(name, Format):
         return (name,)
-    known = choose("format", name, [*FORMATS, *SHORT_NAMES])
-    return tuple(FORMATS[full] for full in SHORT_NAMES.get(known, (known,)))
+    known = choose("format", name, format_names())
+    return tuple(FORMATS.get(full) or _VARIANTS[full] for full in SHORT_NAMES.get(known, (known,)))
 
 
 def get_format(name: str | Format) -> Format:
@@ -179,7 +199,7 @@ def register_format(
     """
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise InvalidValueError(f"{name}: block is (rows, columns), such as (1, 64); got {block!r}.")
-    if not canonical(name) or canonical(name) in map(canonical, [*FORMATS, *SHORT_NAMES]):
+    if not canonical(name) or canonical(name) in map(canonical, format_names()):
         raise InvalidValueError(f"The format name {name!r} is empty or taken. Choose another.")
     writable = [known.name for known in ELEMENTS.values() if known.writable]
     format = Format(

@@ -10,6 +10,7 @@ from narrowcast.layouts.auto_round import AutoRound
 from narrowcast.layouts.awq import Awq
 from narrowcast.layouts.comfyui import ComfyUi
 from narrowcast.layouts.compressed_tensors import CompressedTensors
+from narrowcast.layouts.gguf import Gguf
 from narrowcast.layouts.gpt_oss import GptOss
 from narrowcast.layouts.gptq import Gptq
 from narrowcast.layouts.hf_fp8 import HfFp8
@@ -20,14 +21,8 @@ from narrowcast.layouts.storage import Storage
 from narrowcast.layouts.vllm_omni import VllmOmni
 
 # In the order of detection: those with the surest marks first.
-_KINDS = (ComfyUi, Ascend, ModelOpt, CompressedTensors, GptOss, VllmOmni, HfFp8, AutoRound, Gptq, Awq, LightX2V)
+_KINDS = (Gguf, ComfyUi, Ascend, ModelOpt, CompressedTensors, GptOss, VllmOmni, HfFp8, AutoRound, Gptq, Awq, LightX2V)
 LAYOUTS: dict[str, Layout] = {kind.name: kind() for kind in _KINDS}
-try:  # UNTIL-GGUF
-    from narrowcast.layouts.gguf import Gguf
-
-    LAYOUTS = {"gguf": Gguf()} | LAYOUTS
-except Exception:
-    pass
 
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {

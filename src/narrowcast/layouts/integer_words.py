@@ -131,7 +131,7 @@ def gptq_rows(tag: str, lowered_by: int, group_index: bool, **options: Any) -> t
         ".g_idx", "group_index", ("I32",), VECTOR, optional=True, always=group_index, written=group_index
     )
     fields = (_GPTQ_CODES, _SCALES, _zeros(lowered_by), index)
-    options = {"tag": tag, "multiple": (32, 32), "partial_blocks": True} | options
+    options |= {"tag": tag, "multiple": (32, 32), "partial_blocks": True}
     return tuple(Storage(f"int{bits}", ("group", "channel"), ("float16",), fields, **options) for bits in (4, 8, 2, 3))
 
 

@@ -44,7 +44,7 @@ class Declaration:
         ignored: Sequence[str] = (),
         **options: Any,
     ) -> "Declaration":
-        exact = {name: scheme for name, scheme in reversed(rules)}
+        exact = dict(reversed(rules))
         patterns = [(_compile(name, subject), scheme) for name, scheme in rules if name.startswith("re:")]
         # Rules name modules, which a wrapper may have renamed; then the tensors must decide.
         fallback = usual or list(dict.fromkeys(scheme for _, scheme in rules))
@@ -146,7 +146,7 @@ class Layout(ABC):
         if config and not self.claims(config):
             return {}
         # A file of the layout's own is the older form, and may say more.
-        return {**(self.config_file and bundle.document(self.config_file) or {}), **config}
+        return {**((self.config_file and bundle.document(self.config_file)) or {}), **config}
 
     def detects(self, bundle: Bundle) -> bool:
         return bool(self.config_of(bundle))

@@ -23,6 +23,7 @@ CONDITIONS: dict[str, Callable[[Layer], bool]] = {
     "always": lambda layer: True,
     "experts": lambda layer: layer.expert,
     "experts with zero points": lambda layer: layer.expert and layer.scheme.format.zero_point,
+    "zero points": lambda layer: layer.scheme.format.zero_point,
     "partial blocks": lambda layer: layer.is_partial(0) or layer.is_partial(1),
     "activations on partial blocks": lambda layer: layer.scheme.activations != "none" and layer.is_partial(1),
     "blocks not 128x128": lambda layer: layer.scheme.format.block != (128, 128),

@@ -1,6 +1,7 @@
 """Deciding what becomes of a component's weights when it is written dense."""
 
 from narrowcast.checkpoint.experts import stack_experts
+from narrowcast.checkpoint.lora import Merged
 from narrowcast.checkpoint.source import Component
 from narrowcast.pipeline.carrying import kv_scale_steps
 from narrowcast.pipeline.steps import Outcome, dense_step
@@ -15,7 +16,7 @@ def plan_dequantizing(component: Component, dtype: str | None) -> Outcome:
         weights = stack_experts(weights, component.model)
     for weight in weights:
         # A tensor that the source keeps wider than the model, such as a router's bias, stays so.
-        cast = dtype is not None and weight.dtype == component.dtype
+        cast = dtype is not None and (weight.base if isinstance(weight, Merged) else weight).dtype == component.dtype
         reason = "quantized" if weight.was_quantized else "already dense"
         outcome.steps.append(dense_step(weight, reason, dtype or component.dtype, cast))
     outcome.steps += kv_scale_steps(outcome, required=False)

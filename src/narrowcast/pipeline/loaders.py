@@ -8,6 +8,16 @@ from narrowcast.layouts.storage import MODEL
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.recipes.model import looks_like_experts, single_expert
 
+_LANGUAGE_RUNTIMES = (
+    "transformers",
+    "vLLM",
+    "SGLang",
+    "TensorRT-LLM",
+    "llama.cpp",
+    "GPTQModel",
+    "AutoAWQ",
+    "vllm-ascend",
+)
 DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 
 
@@ -19,6 +29,9 @@ def runtimes_of(outcome: Outcome) -> tuple[list[str], list[str]]:
     able = [name for name in storages[0].runtimes if all(name in storage.runtimes for storage in storages)]
     if outcome.component.model.family.transformers_only and "transformers" in able:
         able = ["transformers"]
+    if outcome.component.model.is_diffusion:
+        able = [name for name in able if name not in _LANGUAGE_RUNTIMES]
+        able += ["vllm-omni"] * (outcome.layout is not None and outcome.layout.name in ("modelopt", "auto-round"))
     failures = dict.fromkeys(_failures(outcome, able))
     warnings = [*(f"{runtime} {text}." for runtime, text in failures), *_cautions(outcome)]
     return [name for name in able if name not in dict(failures.keys())], list(dict.fromkeys(warnings))
@@ -54,5 +67,19 @@ def _cautions(outcome: Outcome) -> Iterator[str]:
         scales = scheme.format.scale_type
         if MODEL in storage.scale_types and scales.mantissa_bits and model_type not in ("float32", scales.name):
             yield f"Loaders of {name} may round these {scales.name} scales to {model_type}."
+        narrowed = outcome.layout.narrows_scales_to
+        if narrowed and (scheme.format.outer or (scales.dtype.itemsize > 1 and scales.name != narrowed)):
+            yield f"{name} rounds these float scales to {narrowed} as it loads them, by up to 0.4%."
+    if outcome.layout.skips_by_substring and (pair := _caught_by_substring(outcome)):
+        yield f"Some vLLM versions match skip lists by substring, and would take {pair[1]} for the dense {pair[0]}."
     if name == "compressed-tensors" and outcome.component.model.setting("is_encoder_decoder"):
         yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."
+
+
+def _caught_by_substring(outcome: Outcome) -> tuple[str, str] | None:
+    """A dense layer, and a quantized one whose name starts with it."""
+    dense = {step.weight.layer for step in outcome.steps if step.scheme is None and len(step.weight.shape) > 1}
+    for layer in (step.weight.layer for step in outcome.steps if step.scheme):
+        if (start := layer.rpartition("_")[0]) in dense:
+            return start, layer
+    return None

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from narrowcast.checkpoint.source import Source
@@ -17,7 +17,7 @@ from narrowcast.layouts.layout import Description, Manifest
 from narrowcast.pipeline.arranging import arrange
 from narrowcast.pipeline.carrying import KV_SCALE
 from narrowcast.pipeline.steps import Outcome, Step
-from narrowcast.recipes.model import looks_like_experts, stacked_experts
+from narrowcast.recipes.model import looks_like_experts, stacked_experts, towers_of
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 _STALE_METADATA = ("narrowcast.", "_quantization_metadata", "quantization_config", "modelspec.hash")
@@ -46,6 +46,7 @@ class Plan:
 
 
 def lay_out(source: Source, outcomes: list[Outcome], destination: Destination, shard_size: int) -> Plan:
+    outcomes = [replace(outcome, warnings=list(outcome.warnings)) for outcome in outcomes]  # arranging changes them
     plan = Plan(source, destination, outcomes, left_behind=dict(source.left_behind))
     if not destination.lone:
         plan.copies |= source.side_files
@@ -95,7 +96,7 @@ def _add_component(plan: Plan, outcome: Outcome, shard_size: int) -> None:
         files = {plan.destination.path.name: [output for outputs in layers for output in outputs]}
         metadata |= {metadata_key(name): json.dumps(document) for name, document in documents.items()}
     else:
-        stem = STEMS[1] if "_class_name" in bundle.config else STEMS[0]
+        stem = (outcome.layout and outcome.layout.stem) or STEMS[component.model.is_diffusion]
         files = (outcome.layout.shard if outcome.layout else shards.by_size)(layers, stem, shard_size)
         written = {name: json_bytes(document) for name, document in documents.items()}
         plan.documents |= {folder + name: data for name, data in (written | shards.index_document(files, stem)).items()}
@@ -121,8 +122,19 @@ def manifest_of(outcome: Outcome) -> Manifest:
             dense.append(weight.layer)
     exact, patterns = model.dense_declaration(list(dict.fromkeys(dense)), quantized)
     tensors = [output for step in outcome.steps for output in step.outputs]
+    reordered = any(step.action == "repack" and "group_index" in step.weight.parts for step in outcome.steps)
     kv_cache = any(step.reason == KV_SCALE for step in outcome.steps)
-    return Manifest(outcome.component.bundle, model.family.name, tensors, quantized, exact, patterns, kv_cache)
+    return Manifest(
+        outcome.component.bundle,
+        model.family.name,
+        tensors,
+        quantized,
+        exact,
+        patterns,
+        kv_cache,
+        towers_of(exact),
+        reordered,
+    )
 
 
 def _config(outcome: Outcome, description: Description) -> dict[str, Any]:

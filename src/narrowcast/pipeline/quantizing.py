@@ -1,37 +1,44 @@
 """Deciding, from headers, which weights of a component are quantized and how."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-from narrowcast.checkpoint.experts import split_experts
+from narrowcast.checkpoint.experts import out_by_in, split_experts, stack_experts
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.catalogue import storages_for
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.weights import Weight
+from narrowcast.pipeline.activations import maxima_for
 from narrowcast.pipeline.carrying import kv_scale_steps
+from narrowcast.pipeline.grouping import require_loadable_mix
 from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
 from narrowcast.pipeline.targets import Target, resolve
-from narrowcast.recipes.config import LayerConfig
-from narrowcast.recipes.model import fused_group, looks_like_experts, module_group
-from narrowcast.recipes.patterns import matches
+from narrowcast.recipes.config import Decision, LayerConfig
+from narrowcast.recipes.model import fused_group, looks_like_experts, module_group, stacked_experts
+from narrowcast.recipes.patterns import Patterns, with_runtime_names
 
 SKIPPED = "skipped on request"
 
 
-@dataclass
+ConfigFor: TypeAlias = Callable[[str], Decision | LayerConfig | None]
+
+
 class Skips:
     """The user's --skip patterns, and which of them have matched."""
 
-    patterns: Sequence[str]
-    used: set[str] = field(default_factory=set)
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._texts, self._patterns = list(patterns), Patterns(patterns)
+        self._used: set[int] = set()
 
     def cover(self, *names: str) -> bool:
-        hits = [pattern for pattern in self.patterns if any(matches(pattern, name) for name in names)]
-        self.used.update(hits)
+        hits = self._patterns.matching(with_runtime_names(*names)) if self._texts else []
+        self._used.update(hits)
         return bool(hits)
 
     def warnings(self) -> list[str]:
-        return [f"--skip '{pattern}' matches no layer." for pattern in self.patterns if pattern not in self.used]
+        return [f"--skip '{text}' matches no layer." for i, text in enumerate(self._texts) if i not in self._used]
 
 
 @dataclass
@@ -42,15 +49,27 @@ class _Choice:
     whole: Weight  # the stack that it is one expert of, or itself
     reason: str | None
     config: LayerConfig | None = None
+    by_recipe: bool = False  # the recipe itself leaves it dense
 
 
 def plan_quantizing(
-    component: Component, layout: Layout, config_for: Callable[[str], LayerConfig | None], skips: Skips
+    component: Component,
+    layout: Layout,
+    config_for: ConfigFor,
+    skips: Skips,
+    input_maxima: Mapping[str, float] | None = None,
 ) -> Outcome:
     outcome = Outcome(component, layout, [])
-    choices = [
-        choice for weight in component.weights.values() for choice in _choose(weight, component, config_for, skips)
-    ]
+    weights = list(component.weights.values())
+    if layout.stacks_of:
+        if component.model.family.name != layout.stacks_of:
+            raise InvalidValueError(
+                f"{component.bundle.label}: The {layout.name} layout holds only the experts of {layout.stacks_of} "
+                "models. Choose --layout compressed-tensors."
+            )
+        weights = stack_experts(weights, component.model)
+    choices = [choice for weight in weights for choice in _choose(weight, outcome, config_for, skips)]
+    maxima = maxima_for([choice.weight.layer for choice in choices], input_maxima or {}, component, layout.fuses)
     configs = dict.fromkeys(choice.config for choice in choices if choice.config)
     targets = {config: resolve(config, layout, component.dtype) for config in configs}
     _drop_misfits(choices, targets, outcome)
@@ -58,15 +77,17 @@ def plan_quantizing(
         _keep_modules_whole(choices, outcome)
     for config in configs:
         weights = [choice.weight for choice in choices if choice.config == config and choice.reason is None]
-        targets[config] = _settle_activations(config, targets[config], weights, outcome)
+        targets[config] = _settle_activations(config, targets[config], weights, maxima, outcome)
+        outcome.warnings += _surprises(config, targets[config], layout)
 
     kept: set[Weight] = set()
     for choice in choices:
         if choice.reason is None and choice.config:
-            outcome.steps.append(_quantize(choice.weight, targets[choice.config], layout))
+            outcome.steps.append(_quantize(choice.weight, targets[choice.config], layout, maxima))
         elif choice.whole not in kept:
             kept.add(choice.whole)
             outcome.steps.append(dense_step(choice.whole, choice.reason or "", component.dtype))
+    require_loadable_mix(outcome.steps, layout, "Give them one scheme in the recipe.")
     outcome.steps += kv_scale_steps(outcome, required=False)
 
     if again := [step.weight.name for step in outcome.steps if step.encoding and step.weight.was_quantized]:
@@ -77,19 +98,34 @@ def plan_quantizing(
     return outcome
 
 
-def _choose(
-    weight: Weight, component: Component, config_for: Callable[[str], LayerConfig | None], skips: Skips
-) -> list[_Choice]:
-    def choice(piece: Weight, reason: str | None) -> _Choice:
-        if skips.cover(piece.layer, component.prefix + piece.layer):
-            reason = reason or SKIPPED
-        config = None if reason else config_for(piece.layer)
-        return _Choice(piece, weight, reason or (None if config else "left dense by the recipe"), config)
+def _choose(weight: Weight, outcome: Outcome, config_for: ConfigFor, skips: Skips) -> list[_Choice]:
+    component, layout = outcome.component, outcome.layout
+    assert layout is not None
 
-    whole = choice(weight, component.model.why_dense(weight))
-    if whole.reason or not looks_like_experts(weight):
+    def choice(piece: Weight, reason: str | None) -> _Choice:
+        skipped = skips.cover(piece.layer, component.prefix + piece.layer)
+        # The recipe is asked about every matrix, so that a pattern for one that is dense anyway counts as used.
+        asked = config_for(piece.layer) if len(piece.shape) > 1 else None
+        decision = asked if isinstance(asked, Decision) else Decision(asked)
+        if reason or skipped:
+            return _Choice(piece, weight, reason or SKIPPED)
+        return _Choice(
+            piece, weight, None if decision.layer else decision.why_dense, decision.layer, not decision.layer
+        )
+
+    reason = component.model.why_dense(weight)
+    if layout.stacks_of and not (reason or looks_like_experts(weight)):
+        reason = f"not an expert, and {layout.name} holds nothing else"
+    whole = choice(weight, reason)
+    if not looks_like_experts(weight) or (whole.reason and not whole.by_recipe):
         return [whole]
-    return [choice(piece, None) for piece in split_experts(weight, component.weights, component.model)]
+    if layout.stacks_of:
+        return [replace(whole, weight=out_by_in(weight, component.weights, component.model))]
+    if whole.by_recipe and not stacked_experts(weight):
+        return [whole]
+    pieces = [choice(piece, None) for piece in split_experts(weight, component.weights, component.model)]
+    # A recipe may know the stack by its own name, or by its experts'.
+    return [whole] if whole.by_recipe and whole.reason != Decision(None).why_dense else pieces
 
 
 def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, Target], outcome: Outcome) -> None:
@@ -105,9 +141,13 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, Target], ou
 
 
 def _keep_modules_whole(choices: list[_Choice], outcome: Outcome) -> None:
-    """Runtimes cannot load a module that is partly quantized."""
+    """Runtimes cannot load a module that is partly quantized. A recipe that asks for one is refused later."""
     linear = [choice for choice in choices if len(choice.weight.shape) > 1 and "bias" not in choice.weight.name]
-    dense = {module_group(choice.weight.layer): choice.weight.layer for choice in linear if choice.reason}
+    dense = {
+        module_group(choice.weight.layer): choice.weight.layer
+        for choice in linear
+        if choice.reason and not choice.by_recipe
+    }
     dragged = [choice for choice in linear if choice.reason is None and module_group(choice.weight.layer) in dense]
     for choice in dragged:
         choice.reason = "fused with a layer that stays dense"
@@ -119,9 +159,12 @@ def _keep_modules_whole(choices: list[_Choice], outcome: Outcome) -> None:
         )
 
 
-def _settle_activations(config: LayerConfig, target: Target, weights: list[Weight], outcome: Outcome) -> Target:
+def _settle_activations(
+    config: LayerConfig, target: Target, weights: list[Weight], maxima: Mapping[str, float], outcome: Outcome
+) -> Target:
     assert outcome.layout is not None
     format = target.scheme.format
+    offered = dict.fromkeys(mode for row in storages_for(outcome.layout, format) for mode in row.activations)
 
     def fits(weight: Weight) -> bool:
         """An input scale is measured for one number type."""
@@ -131,18 +174,19 @@ def _settle_activations(config: LayerConfig, target: Target, weights: list[Weigh
             and ((weight.scheme.format.element, weight.scheme.format.outer) == (format.element, format.outer))
         )
 
-    unmeasured = [weight for weight in weights if not fits(weight)]
+    unmeasured = [weight for weight in weights if not fits(weight) and weight.layer not in maxima]
     if config.activations is None:
         partial = any(weight.matrix_shape[1] % (format.block[1] or 1) for weight in weights)
         wanted = "none" if partial else "static" if weights and not unmeasured else None
-        if wanted in target.storage.activations:
+        if wanted in offered:
             target = resolve(replace(config, activations=wanted), outcome.layout, outcome.component.dtype)
 
     if target.scheme.activations == "static" and unmeasured:
-        others = [mode for mode in target.storage.activations if mode != "static"]
+        others = [f", or choose --activations {mode}" for mode in offered if mode != "static"]
         raise InvalidValueError(
-            f"{unmeasured[0].layer}: These activations need a scale measured on real inputs, and the source has none "
-            f"for {format.name}. Choose --activations {' or '.join(others)}."
+            f"{unmeasured[0].layer}: Its activations in {outcome.layout.name} need a scale measured on real inputs, "
+            f"and the source has none for {format.name}. Pass --calibrate TEXT, or activation maxima with "
+            f"--activation-stats FILE{''.join(others[:1])}."
         )
     if target.scheme.activations != "static" and (lost := [w.layer for w in weights if "input_scale" in w.parts]):
         outcome.warnings.append(
@@ -152,8 +196,20 @@ def _settle_activations(config: LayerConfig, target: Target, weights: list[Weigh
     return target
 
 
-def _quantize(weight: Weight, target: Target, layout: Layout) -> Step:
+def _surprises(config: LayerConfig, target: Target, layout: Layout) -> list[str]:
+    warnings = []
+    if config.zero_point:
+        warnings.append("The recipe asks for zero points, but narrowcast writes symmetric integers.")
+    if config.format.granularity != target.scheme.format.granularity:
+        warnings.append(
+            f"{layout.name} has no {config.format.name}, so '{config.format_name}' is {target.scheme.format.name} here."
+        )
+    return warnings
+
+
+def _quantize(weight: Weight, target: Target, layout: Layout, maxima: Mapping[str, float]) -> Step:
     scheme, storage, encoding = target
     group = (fused_group(weight.layer) if layout.fuses else weight.layer) if scheme.format.has_tensor_scale else None
     reason = "linear layer" if module_group(weight.layer) == fused_group(weight.layer) else "expert"
-    return quantized_step(weight, scheme, storage, reason, encoding, group)
+    step = quantized_step(weight, scheme, storage, reason, encoding, group)
+    return replace(step, input_maximum=maxima.get(weight.layer)) if scheme.activations == "static" else step

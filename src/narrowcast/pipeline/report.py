@@ -19,6 +19,7 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         runtimes, caveats = runtimes_of(outcome)
         folder = f"{outcome.component.folder}: " if outcome.component.folder else ""
         warnings += [folder + warning for warning in (*outcome.warnings, *caveats)]
+        warnings += outcome.source_warnings
         components.append(_component(outcome) | {"runtimes": runtimes})
 
     document = {

@@ -25,24 +25,23 @@ Group: TypeAlias = tuple[tuple[Step, ...], int]  # the steps that share a tensor
 _BATCH_BYTES = 1 << 29
 
 
-def run(plan: Plan, resources: Resources, progress: Progress | None) -> None:
-    with plan.destination.build() as folder:
-        runner = _Runner(plan, resources, progress)
-        for name in (*plan.documents, *plan.copies, *(shard.name for shard, _ in plan.shards)):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        for name, data in plan.documents.items():
-            (folder / name).write_bytes(data)
-        for name, file in plan.copies.items():
-            try:
-                shutil.copyfile(file.location, folder / name)
-            except OSError as error:
-                raise NarrowcastError(
-                    f"Cannot copy {file} to {plan.destination.path}: {error.strerror or error}. "
-                    "Check that it can be read, and that the disk has room."
-                ) from error
-            runner.advance(file.size)
-        for shard, steps in plan.shards:
-            runner.write_shard(folder / shard.name, shard, steps)
+def run(plan: Plan, folder: Path, resources: Resources, progress: Progress | None) -> None:
+    runner = _Runner(plan, resources, progress)
+    for name in (*plan.documents, *plan.copies, *(shard.name for shard, _ in plan.shards)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, data in plan.documents.items():
+        (folder / name).write_bytes(data)
+    for name, file in plan.copies.items():
+        try:
+            shutil.copyfile(file.location, folder / name)
+        except OSError as error:
+            raise NarrowcastError(
+                f"Cannot copy {file} to {plan.destination.path}: {error.strerror or error}. "
+                "Check that it can be read, and that the disk has room."
+            ) from error
+        runner.advance(file.size)
+    for shard, steps in plan.shards:
+        runner.write_shard(folder / shard.name, shard, steps)
 
 
 class _Runner:

@@ -11,7 +11,7 @@ import numpy as np
 
 from narrowcast import kernels
 from narrowcast.codec.encode import NotFiniteError, encode_rows
-from narrowcast.codec.tensor import QuantizedTensor, require_range
+from narrowcast.codec.tensor import QuantizedTensor, recast_scales, require_range
 from narrowcast.codec.workers import Scratch, row_ranges
 from narrowcast.containers.files import DTYPES
 from narrowcast.containers.output import write_at
@@ -108,6 +108,7 @@ def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> list
     if step.encoding:
         tensor = _encoded(slab, tensor, tensor_scale, scratch)
     assert isinstance(tensor, QuantizedTensor)
+    tensor = conformed(tensor, step)
 
     pieces: list[tuple[int, Array] | None] = []
     for known in step.fields:
@@ -117,6 +118,25 @@ def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> list
         is_written = slab.start > 0 and known.row_step(format) is None
         pieces.append(None if is_written else (position, known.store(tensor, (rows, cols))))
     return pieces
+
+
+def conformed(tensor: QuantizedTensor, step: Step) -> QuantizedTensor:
+    """The same values with the scale type, the zero points and the input scale that the step writes."""
+    assert step.scheme is not None
+    format = step.scheme.format
+    if format != tensor.format:
+        scales = recast_scales(tensor.scales, tensor.format.scale_type, format.scale_type)
+        assert scales is not None  # the plan has looked at them
+        absent = tensor.zero_points is None and format.zero_point
+        zero_points = np.zeros(scales.shape, np.int8) if absent else tensor.zero_points
+        tensor = replace(tensor, format=format, scales=scales, zero_points=zero_points)
+    if step.input_maximum is not None:
+        reach = format.element.highest * (format.scale_type.largest if format.outer else 1)
+        divides = any(known.part == "input_scale" and known.divides for known in step.fields)
+        scale = np.full((1, 1), reach / step.input_maximum if divides else step.input_maximum / reach, np.float32)
+        divisors = tensor.divisors - {"input_scale"} | ({"input_scale"} if divides else set())
+        tensor = replace(tensor, input_scale=scale, divisors=divisors)
+    return tensor
 
 
 def _encoded(slab: Slab, source: Array | QuantizedTensor, scale: float | None, scratch: Scratch) -> QuantizedTensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from narrowcast.checkpoint.lora import Merged
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.rules import Encoding
 from narrowcast.containers import safetensors
@@ -25,6 +26,7 @@ class Step:
     storage: Storage | None = None
     encoding: Encoding | None = None
     scale_group: str | None = None  # steps with the same one share a tensor scale
+    input_maximum: float | None = None  # measured, and to be written as the static input scale
 
     @property
     def is_flat(self) -> bool:
@@ -50,6 +52,7 @@ class Outcome:
     layout: Layout | None
     steps: list[Step]
     warnings: list[str] = field(default_factory=list)
+    source_warnings: list[str] = field(default_factory=list)  # about the whole source
     dtype: str | None = None  # the model's new float type
     untouched: bool = False  # its files are copied as they are
 
@@ -58,10 +61,16 @@ class Outcome:
         return self.layout.container if self.layout else safetensors.CONTAINER
 
 
+def untouched(component: Component) -> Outcome:
+    return Outcome(component, None, [], untouched=True)
+
+
 def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> Step:
     """Write a weight dense: as `dtype` if it was quantized or `cast` is set, else as it is."""
     action: Literal["copy", "cast", "dequantize"] = "dequantize"
-    if not weight.was_quantized:
+    if isinstance(weight, Merged) and not weight.was_quantized:
+        action, dtype = "cast", dtype if cast else weight.base.dtype or dtype
+    elif not weight.was_quantized:
         assert weight.dtype is not None
         action, dtype = ("cast", dtype) if cast and dtype != weight.dtype else ("copy", weight.dtype)
     if weight.transposed:

@@ -3,16 +3,18 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from narrowcast.checkpoint.source import Component
 from narrowcast.codec.rules import Encoding
 from narrowcast.containers.files import DTYPES
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.elements import SCALE_TYPES
-from narrowcast.formats.table import Format, meanings
-from narrowcast.layouts.catalogue import layouts_for, storages_for
+from narrowcast.formats.table import TENSOR, Format, meanings
+from narrowcast.layouts.catalogue import LAYOUTS, layouts_for, storages_for
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.storage import MODEL, Storage
-from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig
+from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
+from narrowcast.recipes.naming import naming_of
 
 
 class Target(NamedTuple):
@@ -22,14 +24,17 @@ class Target(NamedTuple):
 
 
 def resolve(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
+    config = replace(config, zero_point=False)  # our integers are symmetric, which a layout stores as zero points of 0
     format = next((format for format in config.formats if storages_for(layout, format)), None)
     if format is None:
         raise InvalidValueError(f"The {layout.name} layout cannot hold {config.format.label}. {way_out(config.format)}")
     storages = storages_for(layout, format)
-    activations = storages[0].activations[0] if config.activations is None else _mode(config.activations, format)
+    offered = dict.fromkeys(mode for storage in storages for mode in storage.activations)
+    activations = activation_mode(config.activations or next(iter(offered)), format)
+    if activations == "dynamic" and format.outer == TENSOR and activations not in offered:
+        activations = "static"  # NVFP4 inputs need a measured tensor scale
     storage = next((storage for storage in storages if activations in storage.activations), None)
     if storage is None:
-        offered = dict.fromkeys(mode for storage in storages for mode in storage.activations)
         raise InvalidValueError(
             f"The {layout.name} layout has no '{activations}' activations for {format.name}. "
             f"Give --activations one of: {', '.join(offered)}."
@@ -41,6 +46,10 @@ def resolve(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
         raise InvalidValueError(
             f"The {layout.name} layout cannot hold {format.name} with {format.scale_type.name} scales. "
             f"Leave out --scale-type to get {default_scale_type(storage, model_dtype)}."
+        )
+    if config.rounding not in storage.roundings:
+        raise InvalidValueError(
+            f"The hardware for {storage.tag} has only the rounding mode 'rint', not '{config.rounding}'. Leave it out."
         )
     return Target(Scheme(format, activations), storage, Encoding.of(format, config.scale_rule, config.rounding))
 
@@ -57,15 +66,41 @@ def way_out(format: Format) -> str:
     )
 
 
-def _mode(activations: str, format: Format) -> str:
-    """A format's name as activations means that they are quantized on the fly; NVFP4 also needs a measured scale."""
-    if activations == "dynamic" and format.outer == (None, None):
-        return "static"
+def activation_mode(activations: str, format: Format) -> str:
+    """The name of the weight's own format, as activations, means that they are quantized to it on the fly."""
     if activations in ACTIVATION_MODES:
         return activations
     given = meanings(activations)
-    if format.name in (known.name for known in given) or (
-        not format.fixed and given[0].element == format.element and not given[0].fixed
-    ):
-        return _mode("dynamic", format)
-    return given[0].name
+    alike = given[0].element == format.element and (
+        given[0].block == format.block if format.fixed else not given[0].fixed
+    )
+    return "dynamic" if alike or format.name in (known.name for known in given) else given[0].name
+
+
+def default_layout(component: Component, config: QuantConfig, out: str = "", lone_source: bool = False) -> Layout:
+    """The config's own, or the first that holds it of those that this kind of model is usually served from."""
+    layers, model = config.layer_configs, component.model
+    if out.lower().endswith(".gguf"):
+        return LAYOUTS["gguf"]
+    if named := config.layout or next((own.layout for _, own in config.components if own and own.layout), None):
+        return LAYOUTS[named]
+    names = ["compressed-tensors", "gguf"]
+    if model.is_diffusion:
+        is_native = naming_of(component.weights, model.family) == "native"
+        one_file = lone_source or out.lower().endswith(".safetensors")
+        names = ["comfyui", "lightx2v", "gguf"] if is_native or one_file else ["vllm-omni", "modelopt", "gguf"]
+        names += ["vllm-omni", "compressed-tensors", "lightx2v"]
+    names = [name for name, layout in LAYOUTS.items() if layout.stacks_of == model.family.name] + names
+
+    def holds(layout: Layout) -> bool:
+        try:
+            schemes = {resolve(layer, layout, component.dtype).scheme for layer in layers}
+        except InvalidValueError:
+            return False
+        asked = any(layer.activations not in (None, "none") for layer in layers)
+        unmeasured = not asked and any(scheme.activations == "static" for scheme in schemes)
+        is_own = layout.name != "gguf" or all(scheme.format.name.startswith("q") for scheme in schemes)
+        return is_own and not unmeasured and (layout.mixes or len(schemes) == 1)
+
+    usual = next(name for name in names if LAYOUTS[name].stacks_of is None)
+    return LAYOUTS[next((name for name in names if holds(LAYOUTS[name])), usual)]

@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypedDict
 
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Location, Source, open_source
 from narrowcast.containers.output import Destination
 from narrowcast.pipeline import resources
-from narrowcast.pipeline.plan import Plan, lay_out
+from narrowcast.pipeline.plan import lay_out
 from narrowcast.pipeline.report import report
 from narrowcast.pipeline.run import Progress, run
 from narrowcast.pipeline.steps import Outcome
+from narrowcast.pipeline.survival import adapter_summary
 
 
 class WriteOptions(TypedDict, total=False):
@@ -29,6 +31,7 @@ def write_checkpoint(
     src: Location,
     out: Location,
     decide: Callable[[Source], list[Outcome]],
+    refine: Callable[[list[Outcome], Path], None] | None = None,
     *,
     from_layout: str | None = None,
     dry_run: bool = False,
@@ -45,23 +48,42 @@ def write_checkpoint(
     destination = Destination.of(out, overwrite)
     kernel_name = kernels.active_name()
 
-    def plan_for(source: Source) -> Plan:
+    def outcomes_for(source: Source) -> list[Outcome]:
+        outcomes = decide(source.require_sound())
         destination.require_apart(source.paths)
         destination.require_free()
-        return lay_out(source, decide(source.require_sound()), destination, shard_bytes)
+        return outcomes
 
     # Refusals come from headers, so they come before any download too.
-    plan = plan_for(open_source(src, from_layout, download="nothing"))
+    source = open_source(src, from_layout, download="nothing")
+    outcomes = outcomes_for(source)
+    plan = lay_out(source, outcomes, destination, shard_bytes)
     fitted = resources.fit((step for _, steps in plan.shards for step in steps), threads, memory)
-    start = time.perf_counter()
     if not dry_run:
         destination.require_space(plan.output_bytes)
-        if plan.source.is_remote:
-            plan = plan_for(open_source(src, from_layout, download="all"))
-            start = time.perf_counter()
-        run(plan, fitted, progress)
+        if source.is_remote:
+            source = open_source(src, from_layout, download="all")
+            outcomes = outcomes_for(source)
+            plan = lay_out(source, outcomes, destination, shard_bytes)
+    adapters = None if source.is_remote else adapter_summary([step for outcome in outcomes for step in outcome.steps])
+
+    start = time.perf_counter()
+    if not dry_run:
+        with destination.build() as folder:
+            if refine:
+                (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
+                refine(outcomes, scratch)
+                plan = lay_out(source, outcomes, destination, shard_bytes)
+            run(plan, folder, fitted, progress)
 
     document = report(plan, with_tensors=dry_run)
     document["warnings"] += fitted.warnings
+    if adapters:
+        document["lora"] = adapters
+        if adapters["survives"] < 0.9:
+            document["warnings"].append(
+                f"Only about {adapters['survives']:.0%} of the adapters' change survives rounding. "
+                "Merge into the unquantized model, or choose a wider format."
+            )
     seconds = round(time.perf_counter() - start, 3)
     return {"command": command, "dry_run": dry_run, "seconds": seconds, "kernels": kernel_name, **document}

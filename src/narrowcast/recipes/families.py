@@ -13,7 +13,7 @@ DENSE = {
     "draft (MTP) layer": r"\.(mtp|mtp_layers|mtp_block|nextn|eh_proj)\.",
     "output head": r"\.(lm_head|shared_head|embed_out|classifier|score|cls|lm_heads)\.",
     "embedding": (
-        r"\.[^.]*(embed|_emb\.|rel_pos|pos_bias|position_bias|codebook)"
+        r"\.[^.]*(embed|_emb\.|time_emb|rel_pos|pos_bias|position_bias|codebook)"
         r"|\.(wte|wpe|emb|relative_attention_bias)\.|^\.([^.]+\.)?shared\.$"
     ),
     "norm": r"\.([^.]*norm[^.]*|ln|ln_[^.]+)\.$",
@@ -48,6 +48,10 @@ CROSS_ATTENTION = ("attn2", "cross_attn", "encoder_attn", "cross_attention", "cr
 WRAPPERS = ("model", "language_model", "text_model", "transformer", "thinker", "bert", "roberta", "distilbert", "vit")
 
 
+# The components of a pipeline that are quantized unless a recipe says otherwise.
+DENOISERS = ("transformer", "transformer_2", "unet")
+
+
 @dataclass(frozen=True)
 class Family:
     """Where a model departs from the above. `kinds` are values of `model_type` or `_class_name` in its config."""
@@ -62,9 +66,94 @@ class Family:
     unserved_experts: bool = False  # no runtime is known to load its experts one by one
     reads_weight: bool = False  # transformers touches `.weight` while loading, which packed codes do not have
     transformers_only: bool = False  # no other runtime serves it
+    blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
+    diffusers_classes: tuple[str, ...] = ()
+    native_signature: str | None = None  # a tensor that only its authors' naming has, where there are two
+    names: tuple[tuple[str, str], ...] = ()  # native and diffusers prefixes; * is a block
 
+
+# They turn the timestep into every block's gains, so an error there reaches all tokens alike.
+_MODULATION = (("modulation", r"\.((img|txt)_mod|modulation|adaLN_modulation|norm1?(_context)?\.linear)\."),)
+
+_WAN_NAMES = (
+    *(
+        (f"*.{native}.{old}", f"*.{diffusers}.{new}")
+        for native, diffusers in (("self_attn", "attn1"), ("cross_attn", "attn2"))
+        for old, new in {
+            "q": "to_q",
+            "k": "to_k",
+            "v": "to_v",
+            "o": "to_out.0",
+            "norm_q": "norm_q",
+            "norm_k": "norm_k",
+            "k_img": "add_k_proj",
+            "v_img": "add_v_proj",
+            "norm_k_img": "norm_added_k",
+        }.items()
+    ),
+    ("*.ffn.0", "*.ffn.net.0.proj"),
+    ("*.ffn.2", "*.ffn.net.2"),
+    ("*.norm3", "*.norm2"),
+    ("*.modulation", "*.scale_shift_table"),
+    ("*.before_proj", "*.proj_in"),
+    ("*.after_proj", "*.proj_out"),
+    ("text_embedding.0", "condition_embedder.text_embedder.linear_1"),
+    ("text_embedding.2", "condition_embedder.text_embedder.linear_2"),
+    ("time_embedding.0", "condition_embedder.time_embedder.linear_1"),
+    ("time_embedding.2", "condition_embedder.time_embedder.linear_2"),
+    ("time_projection.1", "condition_embedder.time_proj"),
+    ("img_emb.proj.0", "condition_embedder.image_embedder.norm1"),
+    ("img_emb.proj.1", "condition_embedder.image_embedder.ff.net.0.proj"),
+    ("img_emb.proj.3", "condition_embedder.image_embedder.ff.net.2"),
+    ("img_emb.proj.4", "condition_embedder.image_embedder.norm2"),
+    ("img_emb.emb_pos", "condition_embedder.image_embedder.pos_embed"),
+    ("head.head", "proj_out"),
+    ("head.modulation", "scale_shift_table"),
+)
+_TWO_STREAMS = "(double|single)_blocks|(single_)?transformer_blocks"
 
 FAMILIES = (
+    Family(
+        "Wan",
+        ("WanModel", "VaceWanModel"),
+        signature=r"(^|\.)(blocks\.0\.(self|cross)_attn\.q\.|condition_embedder\.time_proj\.|head\.modulation$)",
+        dense=(("joins the control branch to the model", r"\.((before|after)_proj|proj_in|proj_out)\.$"),),
+        blocks="(vace_)?blocks",
+        diffusers_classes=("WanTransformer3DModel", "WanVACETransformer3DModel"),
+        native_signature=r"blocks\.\d+\.(self_attn|cross_attn|ffn\.\d)\.",
+        names=_WAN_NAMES,
+    ),
+    Family(
+        "HunyuanVideo",
+        signature=r"(^|\.)(txt_in\.individual_token_refiner|context_embedder\.token_refiner|double_blocks\.0\.img_attn_)",
+        dense=(*_MODULATION, ("text refiner", r"token_refiner\.")),
+        blocks=_TWO_STREAMS,
+        diffusers_classes=("HunyuanVideoTransformer3DModel", "HunyuanVideo15Transformer3DModel"),
+        native_signature=r"(^|\.)(double|single)_blocks\.",
+    ),
+    Family(
+        "Flux",
+        signature=r"(^|\.)(double_blocks\.0\.img_attn\.|single_blocks\.0\.linear1\.|single_transformer_blocks\.0\.)",
+        dense=_MODULATION,
+        blocks=_TWO_STREAMS,
+        diffusers_classes=("FluxTransformer2DModel", "Flux2Transformer2DModel"),
+        native_signature=r"(^|\.)(double|single)_blocks\.",
+    ),
+    Family(
+        "Qwen-Image",
+        signature=r"(^|\.)transformer_blocks\.0\.img_mlp\.",
+        dense=_MODULATION,
+        blocks="transformer_blocks",
+        diffusers_classes=("QwenImageTransformer2DModel",),
+    ),
+    Family(
+        "Z-Image",
+        signature=r"(^|\.)noise_refiner\.0\.attention\.",
+        dense=_MODULATION,
+        blocks="layers|noise_refiner|context_refiner",
+        diffusers_classes=("ZImageTransformer2DModel",),
+        native_signature=r"\.attention\.qkv\.",
+    ),
     Family(
         "GPT-2",
         ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),

@@ -22,8 +22,13 @@ class Model:
         self.config, self._names = config, names
         self.family = _family(config, names)
         self._dense = [(why, re.compile(text)) for why, text in (*self.family.dense, *families.DENSE.items())]
-        self._has_blocks = any(_NUMBERED.search(name) for name in names)
+        self._has_blocks = any(_NUMBERED.search("." + name.rpartition(".")[0]) for name in names)
+        self._blocks = re.compile(rf"\.({self.family.blocks})\.\d+\.") if self.family.blocks else _NUMBERED
         self._reasons: dict[str, str | None] = {}
+
+    @property
+    def is_diffusion(self) -> bool:
+        return bool(self.family.blocks) or "_class_name" in self.config
 
     def setting(self, key: str) -> Any:
         """A value of the language model's config, which a multimodal one nests."""
@@ -44,7 +49,7 @@ class Model:
             return "convolution" if weight.name.endswith(".weight") else "not a linear layer"
         if len(weight.shape) == 2 and not weight.name.endswith(".weight"):
             return "not a linear layer"
-        if self._has_blocks and not _NUMBERED.search(f".{weight.name}"):
+        if self._has_blocks and not self._blocks.search(f".{weight.layer}"):
             return "outside the repeated blocks"
         return None
 
@@ -68,11 +73,12 @@ class Model:
         """The layers to declare dense: by exact name, and as patterns where loaders are known to rename them."""
         architectures = self.config.get("architectures")
         is_causal = isinstance(architectures, list) and all(str(name).endswith("ForCausalLM") for name in architectures)
-        towers = dict.fromkeys(match[1] for layer in dense if (match := _TOWER.search(layer)))
+        towers = towers_of(dense)
         # A tied head has no tensor, but the loader builds a layer for it.
-        tied = "model_type" in self.config and not any(name.endswith("lm_head") for name in (*dense, *quantized))
+        is_transformers = "model_type" in self.config and not self.is_diffusion
+        tied = is_transformers and not any(name.endswith("lm_head") for name in (*dense, *quantized))
         exact = [*dense, "lm_head"] if tied else dense
-        if "model_type" not in self.config or (is_causal and not towers):
+        if not is_transformers or (is_causal and not towers):
             return exact, []
 
         patterns = [rf"(.*\.)?{tower}\..*" for tower in towers]
@@ -83,14 +89,21 @@ class Model:
 
 
 def _family(config: Mapping[str, Any], names: Collection[str]) -> families.Family:
-    kind = config.get("model_type") or config.get("_class_name")
+    kinds = [kind for kind in map(config.get, ("model_type", "_class_name")) if isinstance(kind, str)]
     for family in families.FAMILIES:
-        if kind in family.kinds:
+        if any(kind in family.kinds or kind in family.diffusers_classes for kind in kinds):
             return family
+    if "_class_name" in config or "architectures" in config:
+        return families.GENERIC
+    sample = [name for name in names if not re.search(r"(blocks|layers|h)\.[1-9]", name)]  # the first block is enough
     for family in families.FAMILIES:
-        if not kind and family.signature and any(map(re.compile(family.signature).search, names)):
+        if family.signature and any(map(re.compile(family.signature).search, sample)):
             return family
     return families.GENERIC
+
+
+def towers_of(layers: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(match[1] for layer in layers if (match := _TOWER.search(layer))))
 
 
 def _unwrapped(layer: str) -> str:

@@ -6,9 +6,11 @@ import typer
 
 import narrowcast as nc
 from narrowcast.cli.options import (
+    ActivationStats,
     DryRun,
     FromLayout,
     Json,
+    Lora,
     MaxMemory,
     Out,
     Overwrite,
@@ -21,11 +23,31 @@ from narrowcast.cli.options import (
 )
 
 
+def convert(
+    context: typer.Context,
+    src: Src,
+    out: Out,
+    layout: Annotated[str, option("LAYOUT", "The layout to write; see 'formats'.")],
+    activation_stats: ActivationStats = None,
+    from_layout: FromLayout = None,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    threads: Threads = None,
+    max_memory: MaxMemory = "512MB",
+    shard_size: ShardSize = "5GB",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> int:
+    """Write the same quantized values in another runtime's layout."""
+    return run_writer("Converting", lambda **flags: nc.convert_checkpoint(**flags), dict(context.params))
+
+
 def dequantize(
     context: typer.Context,
     src: Src,
     out: Out,
     dtype: Annotated[str | None, option("TYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
+    lora: Lora = None,
     from_layout: FromLayout = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -36,7 +58,9 @@ def dequantize(
     quiet: Quiet = False,
 ) -> int:
     """Write a dense copy of a quantized checkpoint."""
-    return run_writer("Dequantizing", lambda **flags: nc.dequantize_checkpoint(**flags), dict(context.params))
+    return run_writer(
+        "Dequantizing", lambda **flags: nc.dequantize_checkpoint(**flags), context.params | {"lora": lora or ()}
+    )
 
 
-COMMANDS = (dequantize,)
+COMMANDS = (convert, dequantize)

@@ -6,9 +6,11 @@ import typer
 
 import narrowcast as nc
 from narrowcast.cli.options import (
+    ActivationStats,
     DryRun,
     FromLayout,
     Json,
+    Lora,
     MaxMemory,
     Out,
     Overwrite,
@@ -25,7 +27,12 @@ def quantize(
     context: typer.Context,
     src: Src,
     out: Out,
-    format: Annotated[str, option("FORMAT", "Such as nvfp4, mxfp4, fp8, fp8-block or int8; see 'formats'.")],
+    format: Annotated[
+        str | None, option("FORMAT", "Such as nvfp4, mxfp4, fp8, fp8-block or int8; see 'formats'.")
+    ] = None,
+    recipe: Annotated[
+        str | None, option("FILE_OR_JSON", "Formats per component and per layer, as JSON or YAML.")
+    ] = None,
     layout: Annotated[str | None, option("LAYOUT", "Default: what the model is usually served from.")] = None,
     skip: Annotated[list[str] | None, option("PATTERN", "Keep layers dense: a name, a glob or re:REGEX.")] = None,
     block_size: Annotated[str | None, option("N[xM]", "For fp8-block and int4. Default: 128.")] = None,
@@ -33,6 +40,8 @@ def quantize(
     scale_type: Annotated[str | None, option("TYPE", "float32, bfloat16, float16 or ue8m0.")] = None,
     rounding: Annotated[str | None, option("MODE", "rint (the default), round or floor.")] = None,
     activations: Annotated[str | None, option("MODE", "none, dynamic, static or a format.")] = None,
+    activation_stats: ActivationStats = None,
+    lora: Lora = None,
     from_layout: FromLayout = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -44,7 +53,9 @@ def quantize(
 ) -> int:
     """Write a quantized copy of a checkpoint."""
     return run_writer(
-        "Quantizing", lambda **flags: nc.quantize_checkpoint(**flags), context.params | {"skip": skip or ()}
+        "Quantizing",
+        lambda **flags: nc.quantize_checkpoint(**flags),
+        context.params | {"skip": skip or (), "lora": lora or ()},
     )
 
 

@@ -1,0 +1,56 @@
+"""Measured input maxima, from a file, as static activation scales."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from narrowcast.checkpoint.source import Component
+from narrowcast.containers import safetensors
+from narrowcast.containers.files import SourceFile
+from narrowcast.errors import InvalidValueError
+from narrowcast.recipes.model import fused_group
+from narrowcast.recipes.naming import rename
+
+MAXIMUM_SUFFIX = ".input_absmax"
+
+
+def read_input_maxima(path: str | os.PathLike[str]) -> dict[str, float]:
+    """By layer, from JSON (`{layer: maximum}`, also under "absmax") or from safetensors (`layer.input_absmax`)."""
+    file = SourceFile.local(Path(path).expanduser())
+    found: Mapping[str, object]
+    if file.location.lower().endswith(".json"):
+        document = file.read_json()
+        found = nested if isinstance(nested := document.get("absmax"), dict) else document
+    else:
+        entries = [entry for entry in safetensors.read_header(file)[0] if entry.name.endswith(MAXIMUM_SUFFIX)]
+        found = {entry.name: float(entry.read().astype("f8").max(initial=0)) for entry in entries}
+    maxima = {}
+    for name, value in found.items():
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not (0 < value < 1e38 and math.isfinite(value))
+        ):
+            raise InvalidValueError(
+                f"{file}: The maximum of {name} is {value!r}, not a positive number. Measure it again."
+            )
+        maxima[name.removesuffix(MAXIMUM_SUFFIX).removesuffix(".weight")] = float(value)
+    if not maxima:
+        raise InvalidValueError(f"{file} holds no input maximum. Give tensors named LAYER{MAXIMUM_SUFFIX}, or JSON.")
+    return maxima
+
+
+def maxima_for(
+    layers: Sequence[str], maxima: Mapping[str, float], component: Component, fused: bool
+) -> dict[str, float]:
+    """The maximum of each layer that has one under any of its names. Fused layers have one input, so share theirs."""
+    found = {}
+    for layer in layers if maxima else ():
+        renamed = (rename(layer, component.model.family, naming) for naming in ("native", "diffusers"))
+        if name := next((name for name in (component.prefix + layer, layer, *renamed) if name in maxima), None):
+            found[layer] = maxima[name]
+    shared: dict[str, float] = {}
+    for layer, maximum in found.items() if fused else ():
+        shared[fused_group(layer)] = max(maximum, shared.get(fused_group(layer), 0))
+    return {layer: shared.get(fused_group(layer), maximum) for layer, maximum in found.items()}

@@ -1,0 +1,193 @@
+"""Deciding how a component's codes and scales move to another layout, and refusing where a value would change."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from narrowcast.checkpoint.experts import split_experts, stack_experts
+from narrowcast.checkpoint.source import Component
+from narrowcast.codec.tensor import recast_scales
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.formats.arrays import Array
+from narrowcast.formats.elements import SCALE_TYPES
+from narrowcast.formats.table import FORMATS, TENSOR, Format
+from narrowcast.layouts.catalogue import storages_for
+from narrowcast.layouts.fields import Scheme
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.storage import MODEL, Storage
+from narrowcast.layouts.weights import Weight
+from narrowcast.pipeline.activations import maxima_for
+from narrowcast.pipeline.carrying import kv_scale_steps
+from narrowcast.pipeline.grouping import require_loadable_mix
+from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
+from narrowcast.pipeline.targets import activation_mode
+from narrowcast.recipes.model import fused_group, looks_like_experts, stacked_experts
+
+_OPTIONAL_PARTS = {"zero_points": "zero points", "group_index": "reordered groups", "smoothing": "smoothing scales"}
+
+
+class LossyError(InvalidValueError):
+    """Converting would change a value. `format` is what quantizing to the layout would have to be asked for."""
+
+    def __init__(self, cause: str, format: Format | None) -> None:
+        super().__init__(cause)
+        self.format = format
+
+
+def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[str, float]) -> Outcome:
+    outcome = Outcome(component, layout, [])
+    weights = [_without_neutral_parts(weight) for weight in _as_the_layout_stacks(component, layout)]
+    # One config describes all layers, so where any has zero points, all store them.
+    asymmetric = {weight.scheme.format.block for weight in weights if weight.scheme and "zero_points" in weight.parts}
+    maxima = maxima_for([weight.layer for weight in weights], input_maxima, component, layout.fuses)
+    for weight in weights:
+        if weight.decoded:
+            raise LossyError(
+                f"{weight.name}: {layout.name} cannot hold its {weight.stored_as or 'codes'} as they are.", None
+            )
+        if weight.scheme is None:
+            outcome.steps.append(dense_step(weight, "dense in the source", component.dtype))
+        else:
+            with about(weight.name):
+                format = replace(weight.scheme.format, zero_point=weight.scheme.format.block in asymmetric)
+                outcome.steps.append(_repack(weight, format, outcome, maxima.get(weight.layer)))
+    try:
+        require_loadable_mix(outcome.steps, layout, "Converting cannot change that.")
+    except InvalidValueError as error:
+        raise LossyError(str(error), next(step.scheme.format for step in outcome.steps if step.scheme)) from None
+    if layout.fuses:
+        _require_shared_scales(outcome.steps, layout)
+    outcome.steps += kv_scale_steps(outcome, required=True)
+    outcome.warnings[:] = dict.fromkeys(outcome.warnings)
+    return outcome
+
+
+def _as_the_layout_stacks(component: Component, layout: Layout) -> list[Weight]:
+    weights, model = list(component.weights.values()), component.model
+    if layout.stacks_of is None:
+        pieces = (
+            split_experts(w, component.weights, model) if w.scheme and looks_like_experts(w) else [w] for w in weights
+        )
+        return [piece for group in pieces for piece in group]
+    weights = stack_experts(weights, model)
+    for weight in weights:
+        if weight.scheme and not (
+            stacked_experts(weight) and weight.transposed and model.family.name == layout.stacks_of
+        ):
+            cause = f"{weight.name}: The {layout.name} layout holds only the experts of {layout.stacks_of} models."
+            raise LossyError(cause, weight.scheme.format)
+    return weights
+
+
+def _without_neutral_parts(weight: Weight) -> Weight:
+    """The weight, claiming only those optional parts that change a value."""
+    claimed = weight.parts & _OPTIONAL_PARTS.keys()
+    if not claimed:
+        return weight
+    with about(weight.name):
+        slabs = (parts.items() for parts in weight.scan(claimed))
+        real = {name for parts in slabs for name, part in parts if name != "zero_points" or part.any()}
+    return replace(weight, parts=weight.parts - (claimed - real))
+
+
+def _repack(weight: Weight, format: Format, outcome: Outcome, maximum: float | None) -> Step:
+    layout = outcome.layout
+    assert layout is not None and weight.scheme is not None
+    parts = (weight.parts & _OPTIONAL_PARTS.keys()) | ({"zero_points"} if format.zero_point else set())
+    rows = [row for row in layout.storages if row.writes and row.holds(replace(format, zero_point=False))]
+    if format.scale_type.dtype.itemsize == 1 and format.fixed:
+        rows = [row for row in rows if row.scale_types == (format.scale_type.name,)]
+    if not rows:
+        raise LossyError(f"The {layout.name} layout cannot hold {format.label}.", format)
+    if not (rows := [row for row in rows if row.writes_parts(parts)]):
+        needs = " and ".join(_OPTIONAL_PARTS[part] for part in sorted(parts))
+        raise LossyError(f"The {layout.name} layout cannot hold its {needs}.", format)
+    rows.sort(key=lambda row: not row.takes_scale_type(format.scale_type.name))
+
+    activations, storage = _activations(weight, rows, outcome, maximum is not None)
+    if misfit := storage.misfit(format, *weight.matrix_shape):
+        raise LossyError(f"The {layout.name} layout cannot hold it: {misfit}.", format)
+    format = _with_exact_scales(weight, format, storage, outcome)
+    for known in (field for field in storage.fields if field.part == "zero_points" and format.zero_point):
+        slabs = weight.scan({known.part}) if known.part in weight.parts else ()
+        if not all(known.holds_values(slab[known.part], format) for slab in slabs if known.part in slab):
+            raise LossyError(f"One of its zero points is 0, which {layout.name} cannot store.", format)
+    step = quantized_step(weight, Scheme(format, activations), storage, "same codes and scales")
+    return step if "input_scale" in weight.parts or activations != "static" else replace(step, input_maximum=maximum)
+
+
+def _activations(weight: Weight, rows: list[Storage], outcome: Outcome, has_maximum: bool) -> tuple[str, Storage]:
+    assert weight.scheme is not None and outcome.layout is not None
+    name, given = outcome.layout.name, weight.scheme.activations
+    offered = {mode: row for row in reversed(rows) for mode in reversed(row.activations)}
+    if "input_scale" in weight.parts:
+        if "static" not in offered or given not in ("static", "none"):
+            raise LossyError(f"The {name} layout has no place for its static input scale.", weight.scheme.format)
+        return "static", offered["static"]
+    if has_maximum and "static" in offered:
+        return "static", offered["static"]
+
+    unmeasured = [mode for mode in reversed(offered) if mode != "static"]
+    if not unmeasured:
+        raise InvalidValueError(
+            f"The {name} layout needs the activation maximum of each {weight.scheme.format.name} layer, and the source "
+            "has none. Give them with --activation-stats FILE."
+        )
+    wanted = activation_mode(given, weight.scheme.format) if given in FORMATS else given
+    if wanted not in unmeasured:
+        wanted = unmeasured[0]
+        outcome.warnings.append(f"Activations change from '{given}' to '{wanted}', which is what {name} has.")
+    return wanted, offered[wanted]
+
+
+def _with_exact_scales(weight: Weight, format: Format, storage: Storage, outcome: Outcome) -> Format:
+    """The format with the first scale type of the storage that holds every scale."""
+    own, declaration = format.scale_type.name, outcome.component.declaration
+    names = [own if name == MODEL else name for name in storage.scale_types]
+    if storage.takes_scale_type(own) and not (names[0] == "float32" and format.scale_type.mantissa_bits):
+        names.insert(0, own)
+    if declaration and declaration.power_of_two_scales and "ue8m0" in names:
+        names.insert(0, "ue8m0")
+    for name in dict.fromkeys(names):
+        slabs = () if name in (own, "float32") else weight.scan({"scales"})
+        if all(recast_scales(parts["scales"], format.scale_type, SCALE_TYPES[name]) is not None for parts in slabs):
+            return replace(format, scale_type=SCALE_TYPES[name])
+    raise LossyError(f"Its {own} scales would be rounded to {names[0]}.", format)
+
+
+def _require_shared_scales(steps: list[Step], layout: Layout) -> None:
+    """Runtimes apply one NVFP4 tensor scale to a whole fused layer, with at most a warning."""
+    seen: dict[str, tuple[str, Array]] = {}
+    for step in steps:
+        group = fused_group(step.weight.layer)
+        if step.scheme and step.scheme.format.outer == TENSOR and group != step.weight.layer:
+            scale = next(step.weight.scan({"outer_scale"}))["outer_scale"].copy()
+            name, first = seen.setdefault(group, (step.weight.layer, scale))
+            if not np.array_equal(first, scale):
+                raise LossyError(
+                    f"{step.weight.layer}: Its tensor scale is unequal to that of {name}, and runtimes of "
+                    f"{layout.name} would fuse the two and misread one.",
+                    step.scheme.format,
+                )
+
+
+def nearest_format(format: Format | None, layout: Layout) -> str:
+    """The flags that ask `quantize` for the closest thing to a format that a layout holds."""
+    held = [known for known in FORMATS.values() if storages_for(layout, known)]
+    if format is None:
+        return f"--format {max(held, key=lambda known: known.element.bits).name}"
+    best = min(
+        held,
+        key=lambda known: (
+            known.name != format.name,
+            abs(known.element.bits - format.element.bits),
+            known.element != format.element,
+        ),
+    )
+    resized = (
+        best.name == format.name
+        and best.block != format.block
+        and storages_for(layout, replace(best, block=format.block))
+    )
+    return f"--format {best.name}" + (f" --block-size {format.block[0]}x{format.block[1]}" if resized else "")

@@ -1,0 +1,88 @@
+"""Recipes as text: a JSON or YAML file, or JSON on the command line."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from narrowcast.containers.files import MAX_NESTING
+from narrowcast.errors import InvalidValueError, file_errors
+
+MAX_RECIPE_BYTES = 64 << 20
+MAX_YAML_NODES = 1_000_000  # once its aliases are expanded
+
+
+def load_recipe(recipe: Any) -> Any:
+    """The spec in a file or in inline JSON. Anything else, such as a method's name, is a spec already."""
+    if isinstance(recipe, str) and recipe.lstrip("\ufeff \t\r\n").startswith(("{", "[", '"')):
+        return _parse(recipe.lstrip("\ufeff"), "The recipe", json_only=True)
+    if not isinstance(recipe, str | os.PathLike):
+        return recipe
+    path = Path(recipe).expanduser()
+    if isinstance(recipe, str) and not (path.suffix or len(path.parts) > 1 or os.path.isfile(path)):
+        return recipe
+    with file_errors(path, "read"), open(path, "rb") as stream:
+        data = stream.read(MAX_RECIPE_BYTES + 1)
+    if len(data) > MAX_RECIPE_BYTES:
+        raise InvalidValueError(
+            f"{path} is larger than {MAX_RECIPE_BYTES >> 20} MB, so it is no recipe. Check the path."
+        )
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise InvalidValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
+    spec = _parse(text, str(path), json_only=path.suffix.lower() == ".json")
+    if spec is None:
+        raise InvalidValueError(f"{path} is empty. Write a recipe in it, such as 'method: fp8'.")
+    # A model's whole config.json will do.
+    return spec.get("quantization_config", spec) if isinstance(spec, dict) else spec
+
+
+def _parse(text: str, subject: str, json_only: bool) -> Any:
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError:
+            if json_only:
+                raise
+        return _parse_yaml(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        raise InvalidValueError(
+            f"{subject} is not valid {'JSON' if json_only else 'YAML'}: {cause}. Repair it."
+        ) from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"the key '{next(name for name in found if names.count(name) > 1)}' is given twice")
+    return found
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml
+
+    sizes: dict[int, int] = {}
+
+    def size(node: yaml.Node, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise RecursionError
+        if id(node) not in sizes:
+            children = node.value if isinstance(node, yaml.SequenceNode) else []
+            if isinstance(node, yaml.MappingNode):
+                _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+                children = [child for pair in node.value for child in pair]
+            sizes[id(node)] = 1 + sum(size(child, depth + 1) for child in children)
+        return sizes[id(node)]
+
+    text = text.expandtabs(4)  # YAML forbids tabs, and editors insert them all the same
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is not None and size(root, 0) > MAX_YAML_NODES:
+            raise ValueError(f"its aliases expand to more than {MAX_YAML_NODES:,} values")
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # a bad tag gets past YAMLError
+        hint = " (a pattern that starts with * needs quotes)" if "alias" in str(error) else ""
+        raise ValueError(f"{error}{hint}") from None

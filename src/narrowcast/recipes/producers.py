@@ -1,0 +1,57 @@
+"""Other tools' quantization configs as recipes. Each layout reads its own; this turns what it declares into rules."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from narrowcast.errors import canonical
+from narrowcast.formats.table import format_names
+from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.fields import Scheme
+from narrowcast.layouts.layout import Layout, unsupported
+from narrowcast.recipes.config import LayerConfig, QuantConfig, Rule
+from narrowcast.recipes.options import key_of
+
+PRODUCERS = ("auto-round", "gptq", "awq", "compressed-tensors", "modelopt", "ascend", "comfyui")
+
+# Keys that say which number format is meant.
+_FORMAT_KEYS = {"bits", "weight_bits", "w_bit", "data_type", "quant_algo", "quantization", "config_groups", "layers"}
+_FORMAT_KEYS |= {"model_quant_type"}
+
+
+def producer_methods() -> list[str]:
+    return [method for name in PRODUCERS for method in LAYOUTS[name].methods]
+
+
+def producer_of(config: Mapping[str, Any]) -> Layout | None:
+    return next((LAYOUTS[name] for name in PRODUCERS if LAYOUTS[name].claims(config)), None)
+
+
+def from_producer(layout: Layout, config: Mapping[str, Any], place: str) -> QuantConfig:
+    """Keys that only a producer's bookkeeping needs are passed over."""
+    declared = layout.declare(config, place)
+    bare = _FORMAT_KEYS.isdisjoint(map(key_of, config))
+    rules = [Rule(name, _layer(scheme, declared.power_of_two_scales, place)) for name, scheme in declared.rules]
+    if declared.within:
+        rules.insert(0, Rule(f"re:(?!(.*\\.)?({'|'.join(map(re.escape, declared.within))}))", None))
+    return QuantConfig(
+        declared.usual and _layer(declared.usual, declared.power_of_two_scales, place),
+        tuple(rules),
+        tuple(declared.ignored),
+        serialized=True,
+        layout=layout.name,
+        method="inc" if layout.name == "auto-round" else layout.name,
+        names_no_format=bare and canonical(str(config.get("quant_method"))) in (*PRODUCERS, "inc"),
+    )
+
+
+def _layer(scheme: Scheme, powers_of_two: bool, place: str) -> LayerConfig:
+    format, activations = scheme
+    if format.name not in format_names():
+        raise unsupported(place, f"the format {format.label} as a recipe")
+    if activations not in ("none", *format_names()):
+        activations = "static" if activations.startswith("static") else "dynamic"
+    rows, cols = format.block
+    scale_type = "ue8m0" if powers_of_two or format.scale_type.powers_of_two else None
+    block = (rows, cols) if rows and cols else None
+    return LayerConfig.of(format.name, block, scale_type, activations=activations, zero_point=format.zero_point)

@@ -1,0 +1,69 @@
+"""`narrowcast.resolve_quant_config_from_disk`: the config that a caller asked for, against the checkpoint's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.recipes.config import LayerConfig, QuantConfig
+from narrowcast.recipes.options import key_of
+from narrowcast.recipes.specs import build_quant_config
+
+_FAMILIES = {"fp8": "e4m3", "int8": "int8"}
+
+
+def resolve_quant_config_from_disk(config: Any, on_disk: Any) -> QuantConfig | None:
+    """The config to load with. Weights that are already quantized are never quantized a second time by accident."""
+    active = build_quant_config(config)
+    with about("The checkpoint's quantization config"):
+        disk = build_quant_config(on_disk or None)
+    if disk is None or active is None:
+        return active or disk
+
+    keys = {key_of(key): value for key, value in on_disk.items()} if isinstance(on_disk, Mapping) else {}
+    is_mx = key_of(keys.get("data_type")).startswith("mx_fp")
+    same_producer = active.layout is not None and active.layout == disk.layout
+    if same_producer and disk.names_no_format and not disk.ignored:
+        return active
+    if not _same_formats(active, disk):
+        if same_producer and (active.names_no_format or is_mx):
+            return disk
+        raise InvalidValueError(
+            f"The checkpoint's quant_method is {_formats(disk)}, but {_formats(active)} was asked for. Ask for no "
+            "quantization to load it as it is, or run 'narrowcast quantize' to change its format."
+        )
+
+    lists_skips = disk.serialized or bool(disk.ignored) or "ignored_layers" in keys
+    if is_mx or (lists_skips and set(disk.ignored) != set(active.ignored)):
+        return disk
+    return disk if disk.serialized and not (active.serialized and _says_the_same(active, disk)) else active
+
+
+def _agree(one: LayerConfig, other: LayerConfig) -> bool:
+    """Whether two layers have one number format. What either leaves open matches anything."""
+    for short, full in ((one, other), (other, one)):
+        if short.format_name in _FAMILIES:
+            return full.format.element.name == _FAMILIES[short.format_name] and not full.format.fixed
+    sizes_differ = one.block_size and other.block_size and one.block_size != other.block_size
+    return not sizes_differ and not {f.name for f in one.formats}.isdisjoint(f.name for f in other.formats)
+
+
+def _same_formats(active: QuantConfig, disk: QuantConfig) -> bool:
+    ours, theirs = active.layer_configs, disk.layer_configs
+    if active.components:  # it speaks of other components too
+        return all(any(_agree(own, layer) for own in ours) for layer in theirs)
+    return all(any(_agree(a, b) for b in side) for own, side in ((ours, theirs), (theirs, ours)) for a in own)
+
+
+def _says_the_same(active: QuantConfig, disk: QuantConfig) -> bool:
+    if active.rules != disk.rules or disk.layout not in (None, active.layout):
+        return False
+    if active.default is None or disk.default is None:
+        return active.default is disk.default
+    activations = {layer.activations for layer in (active.default, disk.default)} - {None}
+    return active.default.format == disk.default.format and len(activations) < 2
+
+
+def _formats(config: QuantConfig) -> str:
+    names = [layer.format.label if layer.block_size else layer.format_name for layer in config.layer_configs]
+    described = " and ".join(dict.fromkeys(names))
+    return f"{config.method} ({described})" if config.method not in ("", described) else described
