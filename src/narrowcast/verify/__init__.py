@@ -1,0 +1,1 @@
+"""Whether a checkpoint is right, and if not, why: `check`, `diff`, diagnosis and the report page."""

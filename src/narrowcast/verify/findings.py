@@ -1,0 +1,55 @@
+"""What `check` can find: each stable code, with its usual severity and its remedy."""
+
+from typing import NamedTuple
+
+from narrowcast.errors import Fault
+
+ERROR, WARNING = "error", "warning"
+
+_AGAIN = "Download the model again, or quantize it again from its source."
+_TOGETHER = "Quantize the model again from its source, treating these layers as one."
+_ELSEWHERE = "Convert or quantize it to a layout and format that the runtime loads; 'narrowcast formats' lists them."
+
+# Faults that the readers find keep their own codes and remedies.
+CODES = {
+    "scale-not-finite": (ERROR, _AGAIN),
+    "scale-impossible": (ERROR, _AGAIN),
+    "scale-underflow": (WARNING, "Those blocks decode to zero. If that matters, use a wider scale type."),
+    "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted."),
+    "bad-code": (ERROR, _AGAIN),
+    "value-not-finite": (ERROR, _AGAIN),
+    "not-power-of-two": (ERROR, "Remove scale_fmt from the config, or quantize again with --scale-type ue8m0."),
+    "missing-activation-scale": (ERROR, "Declare the model as weight-only, or quantize it again with --calibrate."),
+    "undeclared-dense": (ERROR, "Add the layer's full name to the config's skip list."),
+    "declared-but-absent": (WARNING, "Check that no shard is missing, or remove the entry from the config."),
+    "skip-matches-nothing": (WARNING, "Correct the entry's spelling or prefix, or remove it."),
+    "skip-matches-quantized": (ERROR, "Replace the entry with the full names of the layers that are dense."),
+    "skip-matches-by-substring": (WARNING, "Check how your runtime matches the list, or use another layout."),
+    "fused-formats": (ERROR, _TOGETHER),
+    "fused-scales": (ERROR, _TOGETHER),
+    "mixed-experts": (WARNING, _TOGETHER),
+    "runtime-unsupported": (ERROR, _ELSEWHERE),
+    "runtime-unknown": (WARNING, _ELSEWHERE),
+    "runtime-caveat": (ERROR, _ELSEWHERE),
+    "runtime-config": (ERROR, "Repair the config; 'narrowcast convert' writes a complete one."),
+    "tp-indivisible": (ERROR, "Use fewer ranks, expert parallelism, or a format with smaller blocks."),
+}
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: str
+    tensor: str  # or the file or skip entry, where no tensor is at fault
+    cause: str
+    remedy: str
+
+    @staticmethod
+    def of(code: str, tensor: str, cause: str, severity: str | None = None) -> "Finding":
+        usual, remedy = CODES[code]
+        return Finding(code, severity or usual, tensor, cause, remedy)
+
+    @staticmethod
+    def of_fault(fault: Fault) -> "Finding":
+        # We can read past a stale index, but loaders follow it.
+        severity = ERROR if fault.fatal or fault.code == "stale-index" else WARNING
+        return Finding(fault.code, severity, fault.subject, fault.cause, fault.remedy)

@@ -1,0 +1,168 @@
+"""One runtime's own rules: which rows of a layout it loads, its known failures, and what its config parser needs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from narrowcast.checkpoint.source import Component
+from narrowcast.errors import choose
+from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.runtimes import Layer, caveats_met
+from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.vllm_omni import is_flagged
+from narrowcast.layouts.weights import PackedWeight, Weight
+from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD
+from narrowcast.recipes.model import fused_group, looks_like_experts, single_expert
+from narrowcast.verify.findings import WARNING, Finding
+
+_SERVERS = ("vLLM", "SGLang")
+_OMNI_KEYS = {
+    *("quant_method", "activation_scheme", "ignored_layers", "weight_block_size", "num_bf16_fallback_layers"),
+    *("w4a8_fallback_steps", "w4a8_fallback_layers", "require_smooth_scale", "mxfp4_scale_alg"),
+}
+
+
+def get_runtime(name: str) -> str:
+    known = (runtime for layout in LAYOUTS.values() for storage in layout.storages for runtime in storage.runtimes)
+    return choose("runtime", name, dict.fromkeys(known))
+
+
+class ConfigRule(NamedTuple):
+    layout: str
+    runtimes: tuple[str, ...]
+    broken: Callable[[Mapping[str, Any], Component], object]
+    text: str
+
+
+def _has_blocks(component: Component) -> bool:
+    return any(w.scheme and w.scheme.format.name == "fp8-block" for w in component.weights.values())
+
+
+def _stores(component: Component, part: str, *dtypes: str) -> bool:
+    stored = (pair for w in component.weights.values() if isinstance(w, PackedWeight) for pair in w.stored)
+    return any(field.part == part and entry.dtype in dtypes for field, entry in stored)
+
+
+def _lacks_nvfp4_keys(config: Mapping[str, Any], _: Component) -> bool:
+    own = config.get("quantization")
+    keys = {"kv_cache_quant_algo", "group_size", "exclude_modules"}
+    return isinstance(own, dict) and own.get("quant_algo") == "NVFP4" and not keys <= own.keys()
+
+
+def _catch_all_wins(_: Mapping[str, Any], component: Component) -> bool:
+    usual = component.declaration and component.declaration.usual
+    fused = (w.scheme for w in component.weights.values() if w.scheme and fused_group(w.layer) != w.layer)
+    return bool(usual) and any(
+        usual and (own.format.element, own.format.block) != (usual.format.element, usual.format.block) for own in fused
+    )
+
+
+_CONFIG_RULES = (
+    ConfigRule("hf-fp8", _SERVERS, lambda config, _: "activation_scheme" not in config, "needs activation_scheme"),
+    ConfigRule(
+        "hf-fp8",
+        _SERVERS,
+        lambda config, c: _has_blocks(c) and not config.get("weight_block_size"),
+        "expects one scale per tensor, since weight_block_size is absent",
+    ),
+    ConfigRule(
+        "hf-fp8",
+        _SERVERS,
+        lambda config, c: _has_blocks(c) and config.get("activation_scheme") == "static",
+        "takes blocks only with dynamic activations",
+    ),
+    ConfigRule(
+        "hf-fp8",
+        _SERVERS,
+        lambda _, c: _has_blocks(c) and _stores(c, "scales", "U8"),
+        "copies these exponent bytes into float32 by value",
+    ),
+    ConfigRule(
+        "modelopt",
+        ("vLLM",),
+        _lacks_nvfp4_keys,
+        "needs kv_cache_quant_algo, group_size and exclude_modules in hf_quant_config.json, even where null",
+    ),
+    ConfigRule("compressed-tensors", ("vLLM",), _catch_all_wins, "gives fused layers the catch-all group's scheme"),
+    ConfigRule(
+        "vllm-omni",
+        ("vllm-omni",),
+        lambda config, _: not is_flagged(config),
+        "quantizes the codes a second time, since the config lacks its is_checkpoint_*serialized flag",
+    ),
+    ConfigRule(
+        "vllm-omni",
+        ("vllm-omni",),
+        lambda config, _: any(key not in _OMNI_KEYS and not key.endswith("serialized") for key in config),
+        "passes every key of the config to a constructor, and does not know some of these",
+    ),
+    ConfigRule(
+        "vllm-omni",
+        ("vllm-omni",),
+        lambda _, c: _stores(c, "scales", "F8_E8M0"),
+        "converts F8_E8M0 scales by value; it needs them as U8",
+    ),
+)
+
+
+def check_runtime(component: Component, runtime: str) -> Iterator[Finding]:
+    layout, label = component.layout, component.bundle.label
+    quantized = [weight for weight in component.weights.values() if weight.scheme]
+    if layout is None or not quantized:
+        return
+    layers = [
+        Layer(w.layer, w.scheme, w.matrix_shape, looks_like_experts(w) or single_expert(w.layer) is not None)
+        for w in quantized
+        if w.scheme
+    ]
+    caveats = {caveat: layer for caveat, layer in caveats_met(layout, layers).items() if caveat.runtime == runtime}
+    for caveat, layer in caveats.items():
+        cause = f"{runtime} {caveat.text} ({layer.scheme.format.label})."
+        yield Finding.of("runtime-caveat", layer.name, cause, WARNING if caveat.text.startswith("may ") else None)
+
+    kinds = {(weight.scheme, _fields(weight), weight.matrix_shape): weight for weight in reversed(quantized)}
+    unloaded: dict[str, Finding] = {}
+    for weight in kinds.values():
+        if finding := _unloaded(layout, weight, runtime):
+            unloaded[finding.cause] = finding
+    yield from unloaded.values()
+
+    config, family = layout.config_of(component.bundle), component.model.family
+    for rule in _CONFIG_RULES:
+        if rule.layout == layout.name and runtime in rule.runtimes and rule.broken(config, component):
+            yield Finding.of("runtime-config", label, f"{runtime} {rule.text}.")
+    single = next((layer.name for layer in layers if single_expert(layer.name)), None)
+    if single and family.stacked_experts and (family.unserved_experts or runtime == "transformers"):
+        yield Finding.of("runtime-caveat", single, f"{runtime} does not load {family.name} experts one by one.")
+    packed = any(field.suffix == ".weight_packed" for weight in kinds.values() for field in _fields(weight))
+    if packed and family.reads_weight and runtime == "transformers":
+        cause = f"transformers loads {family.name} with packed codes only when given {DEQUANTIZE_ON_LOAD}."
+        yield Finding.of("runtime-caveat", label, cause, WARNING)
+
+
+def _fields(weight: Weight) -> tuple[Any, ...]:
+    return tuple(field for field, _ in weight.stored) if isinstance(weight, PackedWeight) else ()
+
+
+def _unloaded(layout: Layout, weight: Weight, runtime: str) -> Finding | None:
+    assert weight.scheme is not None
+    format, rows = weight.scheme.format, _rows_of(layout, weight)
+    what = f"{format.label} in the {layout.name} layout"
+    if able := [row for row in rows if runtime in row.runtimes]:
+        misfits = [row.misfit(format, *weight.matrix_shape) for row in able if row.multiple != (1, 1)]
+        if len(misfits) == len(able) and all(misfits):
+            return Finding.of("runtime-caveat", weight.name, f"{runtime} cannot take this {what}: its {misfits[0]}.")
+        return None
+    if not any(row.runtimes for row in rows) and any(runtime in row.runtimes for row in layout.storages):
+        return Finding.of("runtime-unknown", weight.name, f"Whether {runtime} loads this form of {what} is not known.")
+    return Finding.of("runtime-unsupported", weight.name, f"{runtime} is not known to load {what}.")
+
+
+def _rows_of(layout: Layout, weight: Weight) -> list[Storage]:
+    """The rows of the layout's table that describe the weight most closely."""
+    assert weight.scheme is not None
+    format, activations = weight.scheme
+    names = {field.suffix for field in _fields(weight)}
+    rows = [row for row in layout.storages if row.holds(format) and names <= {field.suffix for field in row.fields}]
+    rows = [row for row in rows if _fields(weight)[:1] in ((), row.fields[:1])] or rows
+    return [row for row in rows if activations in row.activations] or rows
