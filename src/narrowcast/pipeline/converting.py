@@ -53,7 +53,7 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
                 format = replace(weight.scheme.format, zero_point=weight.scheme.format.block in asymmetric)
                 outcome.steps.append(_repack(weight, format, outcome, maxima.get(weight.layer)))
     try:
-        require_loadable_mix(outcome.steps, layout, "Converting cannot change that.")
+        require_loadable_mix(outcome.steps, layout, "Converting cannot change that.", layout.fuses)
     except InvalidValueError as error:
         raise LossyError(str(error), next(step.scheme.format for step in outcome.steps if step.scheme)) from None
     if layout.fuses:

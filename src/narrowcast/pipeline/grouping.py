@@ -9,7 +9,7 @@ from narrowcast.pipeline.steps import Step
 from narrowcast.recipes.model import fused_group, module_group
 
 
-def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str) -> None:
+def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str, fused: bool) -> None:
     linear = [step for step in steps if len(step.weight.shape) > 1 and "bias" not in step.weight.name]
     kinds = {(step.scheme, step.storage): step for step in reversed(linear) if step.scheme}
     if len(kinds) > 1 and not layout.mixes:
@@ -20,7 +20,7 @@ def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str) -> 
             f"{_described(other)}. Choose --layout {mixing}, or one scheme."
         )
     seen: dict[object, Step] = {}
-    for step in linear if layout.fuses else ():
+    for step in linear if fused else ():
         layer = step.weight.layer
         module = module_group(layer)
         if layout.mixes_within_experts and module != fused_group(layer):
@@ -29,8 +29,7 @@ def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str) -> 
             first = seen.setdefault(key, step)
             if differs(first, step):
                 raise InvalidValueError(
-                    f"{_described(first)} and {_described(step)}, but runtimes of {layout.name} load them as one "
-                    f"fused module. {remedy}"
+                    f"{_described(first)} and {_described(step)}, but runtimes load them as one fused module. {remedy}"
                 )
 
 

@@ -32,6 +32,8 @@ def runtimes_of(outcome: Outcome) -> tuple[list[str], list[str]]:
     if outcome.component.model.is_diffusion:
         able = [name for name in able if name not in _LANGUAGE_RUNTIMES]
         able += ["vllm-omni"] * (outcome.layout is not None and outcome.layout.name in ("modelopt", "auto-round"))
+    else:
+        able = [name for name in able if name != "ComfyUI-GGUF"]
     failures = dict.fromkeys(_failures(outcome, able))
     warnings = [*(f"{runtime} {text}." for runtime, text in failures), *_cautions(outcome)]
     return [name for name in able if name not in dict(failures.keys())], list(dict.fromkeys(warnings))
@@ -72,7 +74,8 @@ def _cautions(outcome: Outcome) -> Iterator[str]:
             yield f"{name} rounds these float scales to {narrowed} as it loads them, by up to 0.4%."
     if outcome.layout.skips_by_substring and (pair := _caught_by_substring(outcome)):
         yield f"Some vLLM versions match skip lists by substring, and would take {pair[1]} for the dense {pair[0]}."
-    if name == "compressed-tensors" and outcome.component.model.setting("is_encoder_decoder"):
+    generates = outcome.component.model.setting("is_encoder_decoder") and not outcome.component.folder
+    if name == "compressed-tensors" and generates:
         yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."
 
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from narrowcast.checkpoint.experts import out_by_in, split_experts, stack_experts
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
+from narrowcast.formats.table import Format
 from narrowcast.layouts.catalogue import storages_for
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.weights import Weight
@@ -73,8 +74,8 @@ def plan_quantizing(
     configs = dict.fromkeys(choice.config for choice in choices if choice.config)
     targets = {config: resolve(config, layout, component.dtype) for config in configs}
     _drop_misfits(choices, targets, outcome)
-    if layout.fuses:
-        _keep_modules_whole(choices, outcome)
+    # Fused layers are treated alike even where this layout's runtime would not mind, so that the result converts.
+    _keep_modules_whole(choices, outcome)
     for config in configs:
         weights = [choice.weight for choice in choices if choice.config == config and choice.reason is None]
         targets[config] = _settle_activations(config, targets[config], weights, maxima, outcome)
@@ -83,11 +84,11 @@ def plan_quantizing(
     kept: set[Weight] = set()
     for choice in choices:
         if choice.reason is None and choice.config:
-            outcome.steps.append(_quantize(choice.weight, targets[choice.config], layout, maxima))
+            outcome.steps.append(_quantize(choice.weight, targets[choice.config], maxima))
         elif choice.whole not in kept:
             kept.add(choice.whole)
             outcome.steps.append(dense_step(choice.whole, choice.reason or "", component.dtype))
-    require_loadable_mix(outcome.steps, layout, "Give them one scheme in the recipe.")
+    require_loadable_mix(outcome.steps, layout, "Give them one scheme in the recipe.", fused=True)
     outcome.steps += kv_scale_steps(outcome, required=False)
 
     if again := [step.weight.name for step in outcome.steps if step.encoding and step.weight.was_quantized]:
@@ -134,10 +135,14 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, Target], ou
         if choice.config:
             scheme, storage, _ = targets[choice.config]
             if misfit := storage.misfit(scheme.format, *choice.weight.matrix_shape):
-                choice.reason = misfit + ("" if scheme.format.fixed else " (see --block-size)")
+                choice.reason = misfit + (" (see --block-size)" if _block_is_the_cause(misfit, scheme.format) else "")
                 misfits.setdefault(choice.reason, []).append(choice.weight.layer)
     for reason, layers in misfits.items():
         outcome.warnings.append(f"{len(layers)} layers, such as {layers[0]}, stay dense: {reason}.")
+
+
+def _block_is_the_cause(misfit: str, format: Format) -> bool:
+    return not format.fixed and misfit.split()[-1] in map(str, format.block)
 
 
 def _keep_modules_whole(choices: list[_Choice], outcome: Outcome) -> None:
@@ -207,9 +212,9 @@ def _surprises(config: LayerConfig, target: Target, layout: Layout) -> list[str]
     return warnings
 
 
-def _quantize(weight: Weight, target: Target, layout: Layout, maxima: Mapping[str, float]) -> Step:
+def _quantize(weight: Weight, target: Target, maxima: Mapping[str, float]) -> Step:
     scheme, storage, encoding = target
-    group = (fused_group(weight.layer) if layout.fuses else weight.layer) if scheme.format.has_tensor_scale else None
+    group = fused_group(weight.layer) if scheme.format.has_tensor_scale else None
     reason = "linear layer" if module_group(weight.layer) == fused_group(weight.layer) else "expert"
     step = quantized_step(weight, scheme, storage, reason, encoding, group)
     return replace(step, input_maximum=maxima.get(weight.layer)) if scheme.activations == "static" else step
