@@ -19,7 +19,7 @@ from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.swizzle import unpack_ue8m0
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.model import natural_order
-from narrowcast.recipes.patterns import compile_pattern
+from narrowcast.recipes.patterns import Patterns
 from narrowcast.torch.linear import QuantLinear
 from narrowcast.torch.packed import Packed
 from narrowcast.verify.compare import as_array, require_one_standard
@@ -92,7 +92,7 @@ class WeightChecker:
         if not isinstance(model, nn.Module):
             raise InvalidValueError(f"WeightChecker takes a torch.nn.Module, not a {type(model).__name__}.")
         self._model, self._threads = model, thread_count(threads)
-        self._skips = [compile_pattern(pattern) for pattern in ([skip] if isinstance(skip, str) else skip)]
+        self._skips = Patterns([skip] if isinstance(skip, str) else skip)
         self._blocks = [] if block_size is None else [FORMATS["fp8-block"].with_options(block_size).block]
         self._snapshot: dict[str, Weight] | None = None
 
@@ -119,7 +119,7 @@ class WeightChecker:
         }
         with torch.inference_mode():
             for tensor in chosen.values():
-                _scramble(torch.atleast_1d(_local(tensor)), generator)
+                _scramble(_local(tensor)[None] if tensor.dim() == 0 else _local(tensor), generator)
 
     def compare(self, *, exact: bool = False, allow_tuned: bool = False) -> dict[str, Any]:
         """The model against the snapshot, as the document of `narrowcast diff --json`. Look at its "ok"."""
@@ -141,7 +141,7 @@ class WeightChecker:
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is None or any(mark in name for mark in _DERIVED) or hasattr(tensor, "_skip_weight_check"):
                     continue
-                if any(skip(path) or skip(prefix + name) for skip in self._skips):
+                if self._skips.matching([path, prefix + name]):
                     continue
                 if tensor.is_meta:
                     raise InvalidValueError(
@@ -208,7 +208,7 @@ def _scramble(tensor: Tensor, generator: torch.Generator) -> None:
         return
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     bits = tensor.view(_BITS[tensor.element_size()])
-    for piece in bits.split(max(1, SLAB_VALUES // max(1, math.prod(bits.shape[1:])))) if bits.numel() else ():
+    for piece in torch.split(bits, max(1, SLAB_VALUES // max(1, math.prod(bits.shape[1:])))) if bits.numel() else ():
         # Bytes from 0x20 to 0x3f make a finite, positive number in every type.
         shape = (*piece.shape[:-1], piece.shape[-1] * piece.element_size())
         noise = torch.randint(0x20, 0x40, shape, generator=generator, dtype=torch.uint8).view(piece.dtype)

@@ -103,7 +103,8 @@ def _verdict(document: Document) -> str:
     lines = [f"<dt>{label}</dt><dd>{_text(value)}</dd>" for label, value in facts.items()]
     lines += [f"<dt>Warning</dt><dd>{_text(warning)}</dd>" for warning in document["warnings"]]
     causes = [
-        f"<li><b>{_text(cause)}</b> in {len(found):,}, such as <code>{_text(found[0]['name'])}</code>. "
+        f"<li><b>{_text(cause)}</b> in <code>{_text(found[0]['name'])}</code>"
+        f"{f' and {len(found) - 1:,} more' * (len(found) > 1)}. "
         f"{_text(found[0]['detail'] or '')}</li>"
         for cause, found in by_cause(document).items()
     ]

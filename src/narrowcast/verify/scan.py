@@ -56,7 +56,7 @@ def scan_other_scales(component: Component) -> Iterator[Finding]:
             values = entry.read().astype(np.float32)
             for code, bad in (("scale-not-finite", ~np.isfinite(values)), ("scale-impossible", values <= 0)):
                 if bad.any():
-                    yield Finding.of(code, entry.name, f"It holds {_spelled(values[bad].flat[0])}.")
+                    yield Finding.of(code, entry.name, f"It holds {_spelled(float(values[bad].flat[0]))}.")
                     break
 
 

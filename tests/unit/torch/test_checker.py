@@ -49,7 +49,7 @@ def engine(values):
     return nn.ModuleDict(copy.deepcopy(parts) | {"own": own, "conv": nn.Conv2d(4, 4, 3), "norm": nn.LayerNorm(8)})
 
 
-W = weight(200, 700)
+W = weight(201, 700)
 
 
 def verdicts(report):
@@ -117,7 +117,7 @@ def test_a_checksum_is_of_values():
 
     plain = fp8(W, scale_type="ue8m0")
     assert checksum(**plain) == checksum(**deep_gemm(W)) != checksum(**fp8(W))
-    assert checksum(a=W) != checksum(b=W) != checksum(b=W.reshape(700, 200))
+    assert checksum(a=W) != checksum(b=W) != checksum(b=W.reshape(700, 201))
 
 
 def test_blocks_are_never_guessed():
@@ -156,7 +156,7 @@ def test_what_no_update_restores_is_left_alone():
 def test_misuse():
     with pytest.raises(nc.NarrowcastError, match="snapshot"):
         WeightChecker(nn.Linear(2, 2)).compare()
-    with pytest.raises(nc.NarrowcastError, match="weight: .* meta"):
+    with pytest.raises(nc.NarrowcastError, match=r"weight: .* meta"):
         WeightChecker(nn.Linear(2, 2, device="meta")).snapshot()
     with pytest.raises(nc.NarrowcastError, match="Module"):
         WeightChecker({})
