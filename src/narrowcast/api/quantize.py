@@ -1,15 +1,16 @@
 """`narrowcast.quantize_checkpoint`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from narrowcast.calibration.budget import narrowest_format
+from narrowcast.calibration.job import Job, Settings
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
-from narrowcast.checkpoint.source import Location, Source
+from narrowcast.checkpoint.source import Component, Location, Source
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.table import BlockSize
 from narrowcast.layouts.catalogue import get_layout
-from narrowcast.pipeline.activations import read_input_maxima
 from narrowcast.pipeline.components import Request, plan_components
 from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD, lacks_plain_weights
 from narrowcast.pipeline.quantizing import Skips
@@ -33,7 +34,15 @@ def quantize_checkpoint(
     scale_type: str | None = None,
     rounding: str | None = None,
     activations: str | None = None,
+    calibrate: Location | None = None,
+    calibration_level: str | None = None,
+    calibration_windows: int = 32,
+    calibration_length: int = 512,
     activation_stats: Location | None = None,
+    save_stats: Location | None = None,
+    kv_cache: str | None = None,
+    target_bits: float | None = None,
+    trust_remote_code: bool = False,
     lora: LoraSpec | Sequence[LoraSpec] = (),
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
@@ -42,17 +51,18 @@ def quantize_checkpoint(
     `format` is anything that `build_quant_config` takes; `recipe` may also be a file or JSON text.
     """
     flags = {"block_size": block_size, "scale_rule": scale_rule, "scale_type": scale_type, "rounding": rounding}
+    target = None if layout is None else get_layout(layout)
+    if target_bits is not None and format is None and recipe is None:
+        format = narrowest_format(target)
     config = _config(format, recipe, flags | {"activations": activations})
-    request = Request(
-        config,
-        None if layout is None else get_layout(layout),
-        Skips([skip] if isinstance(skip, str) else list(skip)),
-        read_input_maxima(activation_stats) if activation_stats else {},
-        str(out),
-    )
+    skips = Skips([skip] if isinstance(skip, str) else list(skip))
+    text = calibrate, calibration_level, calibration_windows, calibration_length
+    settings = Settings(*text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code)
+    settings.check(out, options.get("overwrite", False))
+    merged: list[Component] = []
 
-    def decide(source: Source) -> list[Outcome]:
-        outcomes = plan_components(source, request, merge_adapters(source, lora))
+    def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[Outcome]:
+        outcomes = plan_components(source, Request(config, target, skips, maxima, str(out)), merged)
         if not any(step.scheme for outcome in outcomes for step in outcome.steps):
             raise _nothing_to_quantize(source, outcomes)
         component = outcomes[0].component
@@ -64,7 +74,14 @@ def quantize_checkpoint(
             )
         return outcomes
 
-    return write_checkpoint("quantize", src, out, decide, **options)
+    def decide(source: Source) -> list[Outcome]:
+        merged[:] = merge_adapters(source, lora)
+        return job.decide(source)
+
+    job = Job(settings, config, plan, options)
+    writing: WriteOptions = {**options, "progress": job.writing_progress()}
+    document = write_checkpoint("quantize", src, out, decide, job.refine if job.refines else None, **writing)
+    return document | job.summary
 
 
 def _config(format: Any, recipe: Any, flags: dict[str, Any]) -> QuantConfig:

@@ -50,6 +50,11 @@ def written(document: Document) -> list[str]:
     if document["quantized_layers"]:
         share = f"{document['quantized_share']:.0%} of the source's bytes"
         rows.append(("Quantized", f"{document['quantized_layers']} layers, {share}"))
+    if calibration := document.get("calibration"):
+        text = "{windows} x {length} tokens" if "windows" in calibration else "saved statistics"
+        rows.append(("Calibrated", ("level {level}, on " + text).format_map(calibration)))
+    if budget := document.get("target_bits"):
+        rows.append(("Target bits", f"{budget['chosen']:.2f} of {budget['asked']:g}; --json shows the recipe"))
     if lora := document.get("lora"):
         rows.append(
             ("Adapters", f"{lora['weights']} weights changed; {lora['survives']:.0%} of the change survives rounding")

@@ -13,6 +13,7 @@ from narrowcast.recipes.model import fused_group
 from narrowcast.recipes.naming import rename
 
 MAXIMUM_SUFFIX = ".input_absmax"
+PENDING = math.inf  # stands in a plan for a maximum that calibration is going to measure
 
 
 def read_input_maxima(path: str | os.PathLike[str]) -> dict[str, float]:

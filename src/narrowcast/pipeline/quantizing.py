@@ -11,7 +11,7 @@ from narrowcast.formats.table import Format
 from narrowcast.layouts.catalogue import storages_for
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.weights import Weight
-from narrowcast.pipeline.activations import maxima_for
+from narrowcast.pipeline.activations import PENDING, maxima_for
 from narrowcast.pipeline.carrying import kv_scale_steps
 from narrowcast.pipeline.grouping import require_loadable_mix
 from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
@@ -182,7 +182,9 @@ def _settle_activations(
     unmeasured = [weight for weight in weights if not fits(weight) and weight.layer not in maxima]
     if config.activations is None:
         partial = any(weight.matrix_shape[1] % (format.block[1] or 1) for weight in weights)
-        wanted = "none" if partial else "static" if weights and not unmeasured else None
+        # Calibrating is done for the weights' sake too, so it alone does not ask for static activations.
+        ready = weights and not unmeasured and PENDING not in maxima.values()
+        wanted = "none" if partial else "static" if ready else None
         if wanted in offered:
             target = resolve(replace(config, activations=wanted), outcome.layout, outcome.component.dtype)
 

@@ -1,0 +1,167 @@
+"""Choosing each fused group's format so as to lose least within an average size. Needs no torch."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowcast.calibration.refining import Layer, layers_of
+from narrowcast.codec.arrays import quantize
+from narrowcast.codec.workers import Scratch
+from narrowcast.containers.files import DTYPES
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.formats.arrays import Array, ceil_div
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.catalogue import LAYOUTS, storages_for
+from narrowcast.layouts.layout import Layout
+from narrowcast.pipeline.steps import Outcome, quantized_step
+from narrowcast.pipeline.targets import Target, resolve
+from narrowcast.recipes.config import LayerConfig, QuantConfig, Rule
+from narrowcast.recipes.model import module_group, single_expert
+
+_SAMPLED_ROWS = 128
+
+
+def narrowest_format(layout: Layout | None) -> str:
+    """Where none is named."""
+    names = ("nvfp4", "mxfp4", "int4")
+    return next((name for name in names if layout and storages_for(layout, FORMATS[name])), names[0])
+
+
+class Sensitivity(NamedTuple):
+    """An error `E` in a layer's weight costs `rows · E² · columns`."""
+
+    rows: Array | None
+    columns: Array
+
+
+class Option(NamedTuple):
+    bits: int
+    loss: float
+    config: LayerConfig | None  # None for dense
+
+
+@dataclass
+class Budget:
+    """`outcome` is the plan that gives every layer that can be quantized the `narrowest` format."""
+
+    outcome: Outcome
+    narrowest: LayerConfig
+    target_bits: float
+
+    def __post_init__(self) -> None:
+        """Refuses, from headers, what cannot be met."""
+        layout = self.outcome.layout
+        assert layout is not None
+        if not layout.mixes:
+            mixing = " or ".join(name for name, known in LAYOUTS.items() if known.mixes)
+            raise InvalidValueError(f"The {layout.name} layout cannot mix formats. Choose --layout {mixing}.")
+        self._targets = dict(_candidates(self.narrowest, layout, self.outcome.component.dtype))
+        self._groups: dict[str, list[Layer]] = {}
+        for name, layer in layers_of(self.outcome).items():
+            self._groups.setdefault(module_group(name), []).append(layer)
+        self._size = sum(layer.weight.size for layers in self._groups.values() for layer in layers)
+        self._bits = {group: dict(self._sizes(layers)) for group, layers in self._groups.items()}
+        least = sum(min(bits.values()) for bits in self._bits.values()) / self._size
+        if least > self.target_bits:
+            raise InvalidValueError(
+                f"--target-bits {self.target_bits:g} is too few: {self.narrowest.format_name} throughout takes "
+                f"{ceil_div(round(least * 1e6), 1000) / 1000:g}. Give at least that, or a narrower --format."
+            )
+
+    def _sizes(self, layers: list[Layer]) -> Iterator[tuple[LayerConfig | None, int]]:
+        dense = DTYPES[self.outcome.component.dtype].itemsize
+        yield None, 8 * sum(w.size * dense if w.was_quantized else w.stored_bytes for w, _ in layers)
+        for config, (scheme, storage, encoding) in self._targets.items():
+            if not any(storage.misfit(scheme.format, *layer.weight.matrix_shape) for layer in layers):
+                steps = [quantized_step(layer.weight, scheme, storage, "", encoding) for layer in layers]
+                yield config, 8 * sum(step.output_bytes for step in steps)
+
+    def choose(self, sensitivity_of: Callable[[Layer], Sensitivity | None]) -> tuple[QuantConfig, float]:
+        """The recipe, and its average bits for each weight that can be quantized."""
+        options = {}
+        for group, layers in self._groups.items():
+            losses = [self._losses(layer, self._bits[group], sensitivity_of(layer)) for layer in layers]
+            options[group] = [Option(b, sum(loss[c] for loss in losses), c) for c, b in self._bits[group].items()]
+        chosen = allocate(options, self.target_bits * self._size)
+        counts = Counter(option.config for option in chosen.values() if option.config)
+        if not counts:
+            raise InvalidValueError(f"The model already fits --target-bits {self.target_bits:g}. Give fewer.")
+        usual = counts.most_common(1)[0][0]
+        rules = [
+            Rule(name, option.config)
+            for group, option in chosen.items()
+            for name in dict.fromkeys(_pattern(layer.weight.layer) for layer in self._groups[group])
+            if option.config != usual
+        ]
+        # What the narrowest format left dense is outside the budget, and stays so.
+        dense = (s.weight for s in self.outcome.steps if not s.scheme)
+        rules += [Rule(w.layer, None) for w in dense if not self.outcome.component.model.why_dense(w)]
+        layout = self.outcome.layout.name if self.outcome.layout else None
+        return QuantConfig(usual, tuple(rules), layout=layout), sum(o.bits for o in chosen.values()) / self._size
+
+    def _losses(
+        self, layer: Layer, configs: Mapping[LayerConfig | None, int], sensitivity: Sensitivity | None
+    ) -> dict[LayerConfig | None, float]:
+        """Without gradients, every layer's relative error is taken to cost the same."""
+        weight, rows = layer.weight, layer.weight.matrix_shape[0]
+        picked = slice(None, None, ceil_div(rows, _SAMPLED_ROWS))
+        with about(weight.name):
+            values = weight.values(0, slice(0, rows), Scratch())[picked].astype(np.float32)
+            by_row, by_column = sensitivity or (None, np.ones(values.shape[1]))
+            energy = (np.square(values, dtype=np.float64) @ by_column).sum() or 1.0
+            if expert := single_expert(weight.layer):  # together they count as one layer
+                energy *= len(self._groups[expert[0]]) / 3
+            losses: dict[LayerConfig | None, float] = {None: 0.0}
+            for config in filter(None, configs):
+                encoding = self._targets[config].encoding
+                rounded = quantize(values, encoding.format, scale_rule=encoding.scale_rule, threads=1).dequantize()
+                errors = np.square(rounded - values, dtype=np.float64) @ by_column
+                losses[config] = errors.sum() / energy if by_row is None else errors @ by_row[picked] * picked.step
+        return losses
+
+
+def _pattern(layer: str) -> str:
+    return expert[0] if (expert := single_expert(layer)) else layer
+
+
+def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[tuple[LayerConfig, Target]]:
+    """The narrowest format, and the wider ones that each of its runtimes also loads."""
+    first = resolve(narrowest, layout, dtype)
+    yield narrowest, first
+    for name, format in FORMATS.items():
+        rows = storages_for(layout, format)
+        if not rows or format.element.bits <= first.scheme.format.element.bits or format.granularity == "tensor":
+            continue
+        # The losses are those of the weights, so activations are left alone where the layout allows it.
+        offered = [mode for row in rows for mode in row.activations]
+        mode = next((mode for mode in (narrowest.activations, "none", "dynamic") if mode in offered), None)
+        config = replace(LayerConfig.of(name), activations=mode, rounding=narrowest.rounding)
+        if mode and set((target := resolve(config, layout, dtype)).storage.runtimes) >= set(first.storage.runtimes):
+            yield config, target
+
+
+def allocate(options: Mapping[str, list[Option]], bits: float) -> dict[str, Option]:
+    """Start each group at its smallest, then keep taking the step that saves most loss for each bit, while it fits."""
+    chosen = {group: min(own, key=lambda option: option[:2]) for group, own in options.items()}
+    left = bits - sum(option.bits for option in chosen.values())
+    steps: list[tuple[float, str, int, int]] = []
+
+    def offer(group: str) -> None:
+        now = chosen[group]
+        for index, option in enumerate(options[group]):
+            if option.bits > now.bits and option.loss < now.loss:
+                heapq.heappush(steps, ((option.loss - now.loss) / (option.bits - now.bits), group, index, now.bits))
+
+    for group in options:
+        offer(group)
+    while steps:
+        _, group, index, start = heapq.heappop(steps)
+        if chosen[group].bits == start and options[group][index].bits - start <= left:
+            chosen[group] = options[group][index]
+            left -= chosen[group].bits - start
+            offer(group)
+    return chosen

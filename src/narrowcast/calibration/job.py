@@ -1,0 +1,193 @@
+"""What calibration adds to one `quantize` run. It imports torch only when there is text to run."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from narrowcast.calibration import require_torch
+from narrowcast.calibration.budget import Budget, Sensitivity
+from narrowcast.calibration.refining import (
+    Layer,
+    Refinement,
+    attention_modules,
+    layers_of,
+    mean_squares_of,
+    set_cache_scales,
+)
+from narrowcast.calibration.statistics import Statistics, require_statistics_path
+from narrowcast.checkpoint.source import Location, Source
+from narrowcast.codec.workers import thread_count
+from narrowcast.containers.files import SourceFile, json_bytes
+from narrowcast.errors import InvalidValueError, choose, file_errors
+from narrowcast.pipeline.activations import PENDING
+from narrowcast.pipeline.run import Progress
+from narrowcast.pipeline.steps import Outcome
+from narrowcast.recipes.config import QuantConfig
+
+if TYPE_CHECKING:
+    from narrowcast.calibration.session import Session
+
+RECIPE_FILE = "narrowcast-recipe.json"
+Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[Outcome]]  # given a recipe and input maxima
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords of `quantize_checkpoint` that concern calibration."""
+
+    calibrate: Location | None
+    calibration_level: str | None
+    calibration_windows: int
+    calibration_length: int
+    activation_stats: Location | None
+    save_stats: Location | None
+    kv_cache: str | None
+    target_bits: float | None
+    trust_remote_code: bool
+
+    def check(self, out: Location, overwrite: bool) -> None:
+        if self.calibrate is not None and self.activation_stats is not None:
+            raise InvalidValueError("--calibrate measures what --activation-stats holds. Give one of them.")
+        for flag, value in (("--calibration-level", self.calibration_level), ("--save-stats", self.save_stats)):
+            if value is not None and self.calibrate is None:
+                raise InvalidValueError(f"{flag} needs text to run the model on. Pass --calibrate FILE too.")
+        bits = self.target_bits
+        if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
+            raise InvalidValueError(f"--target-bits is {bits!r}. Give a positive number, such as 5.0.")
+        if self.save_stats is not None:
+            if Path(self.save_stats).expanduser().resolve().is_relative_to(Path(out).expanduser().resolve()):
+                raise InvalidValueError(f"{self.save_stats} would be replaced by the output. Save it elsewhere.")
+            require_statistics_path(self.save_stats, overwrite)
+        if self.calibrate is not None:
+            require_torch("--calibrate")
+
+
+class Job:
+    """`decide` and `refine` are the two halves that `write_checkpoint` calls."""
+
+    def __init__(self, settings: Settings, config: QuantConfig, plan: Planner, options: Mapping[str, Any]) -> None:
+        self._settings, self._config, self._plan, self._options = settings, config, plan, options
+        self._level = choose("calibration level", settings.calibration_level or "feedback", ("feedback", "search"))
+        self._caches = choose("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
+        saved = settings.activation_stats
+        self._statistics = Statistics() if saved is None else Statistics.read(saved)
+        self._session: Session | None = None
+        self._budget: Budget | None = None
+        self.summary: dict[str, Any] = {}
+
+    @property
+    def refines(self) -> bool:
+        asked = self._settings.calibrate is not None or self._settings.target_bits is not None
+        return asked or bool(self._statistics.mean_squares)
+
+    def decide(self, source: Source) -> list[Outcome]:
+        settings, self._source = self._settings, source
+        if settings.calibrate is not None:
+            from narrowcast.calibration.session import Session
+
+            sizes = settings.calibration_windows, settings.calibration_length
+            self._session = Session(source, settings.calibrate, *sizes, settings.trust_remote_code)
+            windows, length = self._session.ids.shape
+            self.summary["calibration"] = {"level": self._level, "windows": windows, "length": length}
+        outcomes = self._planned(self._config)
+        if self._session:
+            self._session.require_layers(layers_of(outcomes[0]))
+        if settings.target_bits is not None:
+            quantized = [outcome for outcome in outcomes if not outcome.untouched]
+            if len(quantized) > 1 or self._config.default is None or self._config.rules:
+                raise InvalidValueError(
+                    "--target-bits chooses the formats of one model. Give one model and no rules, and at most "
+                    "the narrowest --format."
+                )
+            self._budget = Budget(quantized[0], self._config.default, settings.target_bits)
+            if self._options.get("dry_run"):  # the one plan that headers cannot give
+                with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
+                    return self._within_budget(self._budget)
+        return outcomes
+
+    def _planned(self, config: QuantConfig) -> list[Outcome]:
+        maxima = dict.fromkeys(self._session.model.linears, PENDING) if self._session else self._statistics.maxima
+        outcomes = self._plan(self._source, config, maxima)
+        if self._caches:
+            pending = {f"{module}.{kind}": 1.0 for module in self._attentions(outcomes[0]) for kind in "kv"}
+            set_cache_scales(outcomes[0], pending or self._statistics.cache_maxima)
+        return outcomes
+
+    def _attentions(self, outcome: Outcome) -> list[str]:
+        return list(self._session.model.parents_of(attention_modules(outcome))) if self._session else []
+
+    @contextmanager
+    def _running(self, scratch: Path, feeds_back: bool) -> Iterator[None]:
+        session, progress = self._session, self._options.get("progress")
+        with_gradients = feeds_back or self._budget is not None
+        total, passes = self._source.weight_bytes, 3 if with_gradients else 1
+
+        def advance(done: float) -> None:
+            if progress:
+                progress(round(total * min(done / passes, 1)), total)
+
+        with session.running(self._options.get("threads"), advance) if session else nullcontext():
+            if session and with_gradients:
+                session.measure_gradients(scratch)
+            yield
+
+    def _within_budget(self, budget: Budget) -> list[Outcome]:
+        measured = self._session.sensitivities if self._session else {}
+
+        def sensitivity(layer: Layer) -> Sensitivity | None:
+            rows, cols = layer.weight.matrix_shape
+            if measured:  # a layer that no token reached costs nothing
+                return measured.get(layer.weight.layer, Sensitivity(np.zeros(rows), np.zeros(cols)))
+            squares = mean_squares_of(budget.outcome, layer.weight, self._statistics)
+            return None if squares is None else Sensitivity(None, squares)
+
+        recipe, bits = budget.choose(sensitivity)
+        if folder := budget.outcome.component.folder:
+            recipe = QuantConfig(components=((folder, recipe),))
+        sizes = {"asked": budget.target_bits, "chosen": round(bits, 4)}
+        self.summary["target_bits"] = sizes | {"recipe": recipe.to_dict()}
+        return self._planned(recipe)
+
+    def refine(self, outcomes: list[Outcome], scratch: Path) -> None:
+        session, feeds_back = self._session, bool(self._session) and self._level == "feedback"
+        # Made first, because it reads each weight and names any that is not finite.
+        refinements = self._refinements(outcomes, scratch)
+        with self._running(scratch, feeds_back):
+            if self._budget:
+                outcomes[:] = self._within_budget(self._budget)
+                refinements = self._refinements(outcomes, scratch)
+                with file_errors(scratch, "write"):
+                    (scratch / RECIPE_FILE).write_bytes(json_bytes(self.summary["target_bits"]["recipe"]))
+                self._source.side_files[RECIPE_FILE] = SourceFile.local(scratch / RECIPE_FILE)
+            if session:
+                attentions = self._attentions(outcomes[0]) if self._caches or self._settings.save_stats else []
+                self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
+                outcomes[0].warnings += session.warnings
+        if self._settings.save_stats is not None:
+            self._statistics.save(self._settings.save_stats)
+        if self._caches:
+            set_cache_scales(outcomes[0], self._statistics.cache_maxima)
+        if refinements:
+            threads = thread_count(self._options.get("threads"))
+            unreached = [name for refinement in refinements for name in refinement.finish(self._statistics, threads)]
+            self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached
+            if unreached:
+                outcomes[0].warnings.append(
+                    f"No token reached {len(unreached)} layers, such as {unreached[0]}. They are quantized without "
+                    "data; an expert's static scale is the widest of its siblings'. More varied text may reach them."
+                )
+
+    def _refinements(self, outcomes: list[Outcome], scratch: Path) -> list[Refinement]:
+        if not (self._session or self._statistics.mean_squares):
+            return []
+        return [Refinement(o, scratch / str(number)) for number, o in enumerate(outcomes) if not o.untouched]
+
+    def writing_progress(self) -> Progress | None:
+        """After a model has run, the bar is full and writing is quick."""
+        return self._options.get("progress") if self._settings.calibrate is None else None

@@ -1,0 +1,167 @@
+"""Turning a plan's steps into ones that write what calibration chose. Needs no torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowcast.calibration.search import Encoder
+from narrowcast.calibration.spill import Spilled
+from narrowcast.calibration.statistics import Statistics
+from narrowcast.checkpoint.experts import split_experts, stack_experts
+from narrowcast.codec.encode import NotFiniteError, tensor_scales
+from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.codec.workers import Scratch, run_all
+from narrowcast.containers.files import DTYPES
+from narrowcast.errors import InvalidValueError, about
+from narrowcast.formats.arrays import Array
+from narrowcast.formats.table import FORMATS, TENSOR
+from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.views import InMemory
+from narrowcast.layouts.weights import Weight
+from narrowcast.pipeline.activations import PENDING
+from narrowcast.pipeline.carrying import KV_SCALE
+from narrowcast.pipeline.steps import Outcome, Step, dense_step
+from narrowcast.recipes.naming import rename
+
+# Leaves block scales room above the largest weight's, for the search and for what feedback adds.
+_HEADROOM = 1.75
+
+
+class Layer(NamedTuple):
+    """One matrix that is to be quantized: a step's weight, or one expert of it."""
+
+    weight: Weight
+    step: Step
+
+
+def layers_of(outcome: Outcome) -> dict[str, Layer]:
+    component, layers = outcome.component, {}
+    for step in (step for step in outcome.steps if step.encoding):
+        stacked = len(step.weight.shape) > 2
+        for weight in split_experts(step.weight, component.weights, component.model) if stacked else [step.weight]:
+            layers[weight.layer] = Layer(weight, step)
+    return layers
+
+
+def values_of(weight: Weight) -> Array:
+    return weight.values(0, slice(0, weight.matrix_shape[0]), Scratch())
+
+
+def mean_squares_of(outcome: Outcome, weight: Weight, statistics: Statistics) -> Array | None:
+    """Found under any of the layer's names."""
+    component = outcome.component
+    renamed = (rename(weight.layer, component.model.family, naming) for naming in ("native", "diffusers"))
+    names = (name for name in (component.prefix + weight.layer, weight.layer, *renamed) if name)
+    found = next((statistics.mean_squares[name] for name in names if name in statistics.mean_squares), None)
+    if found is not None and found.shape != weight.matrix_shape[1:]:
+        raise InvalidValueError(
+            f"{weight.layer}: It has {weight.matrix_shape[1]} inputs, but its statistics have {found.size}. "
+            "Measure them on this model."
+        )
+    return found
+
+
+class Refinement:
+    """Collects the quantized layers of one outcome in a scratch folder."""
+
+    def __init__(self, outcome: Outcome, scratch: Path) -> None:
+        self._outcome, self._scratch, self.layers = outcome, scratch, layers_of(outcome)
+        self._numbers = {name: number for number, name in enumerate(self.layers)}
+        self._kept: dict[str, Spilled] = {}
+        scratch.mkdir(exist_ok=True)
+        groups: dict[str, list[Layer]] = {}
+        for layer in self.layers.values():
+            groups.setdefault(layer.step.scale_group or layer.weight.layer, []).append(layer)
+        self.encoders: dict[str, Encoder] = {}
+        for members in groups.values():  # reads every weight, so a NaN is found before the long work
+            self.encoders |= dict.fromkeys((member.weight.layer for member in members), _encoder(members))
+
+    def keep(self, name: str, tensor: QuantizedTensor) -> None:
+        weight, step = self.layers[name]
+        assert step.scheme is not None
+        path = self._scratch / str(self._numbers[name])
+        self._kept[name] = Spilled.of(weight.name, tensor, step.scheme, path, weight.stored_bytes)
+
+    def finish(self, statistics: Statistics, threads: int) -> list[str]:
+        """Encode what is left by weighted search, and change the steps. Returns the layers that had no statistics."""
+
+        def encode(name: str, _: Scratch) -> bool:
+            weight, encoder = self.layers[name].weight, self.encoders[name]
+            squares = mean_squares_of(self._outcome, weight, statistics)
+            with about(weight.name):
+                values = values_of(weight)
+                self.keep(name, encoder.encode(values) if squares is None else encoder.weighted(values, squares))
+            return squares is not None
+
+        left = [name for name in self.layers if name not in self._kept]
+        measured = run_all(encode, left, threads)
+        pieces: dict[Step, list[Weight]] = {}
+        for name, layer in self.layers.items():
+            pieces.setdefault(layer.step, []).append(self._kept[name])
+        experts = [piece for step, own in pieces.items() if len(step.weight.shape) > 2 for piece in own]
+        stacks = {stack.layer: stack for stack in stack_experts(experts, self._outcome.component.model)}
+
+        def refined(step: Step) -> Step:
+            weight = replace(stacks.get(step.weight.layer, pieces[step][0]), name=step.weight.name)
+            step = replace(step, weight=weight, action="repack", encoding=None, scale_group=None)
+            if step.input_maximum != PENDING:
+                return step
+            if weight.layer not in statistics.maxima:
+                raise InvalidValueError(
+                    f"{weight.layer}: No token reached it, so its static activation scale is unknown. "
+                    "Leave it dense with --skip, or choose other --activations."
+                )
+            return replace(step, input_maximum=statistics.maxima[weight.layer])
+
+        self._outcome.steps = [refined(step) if step in pieces else step for step in self._outcome.steps]
+        return [name for name, found in zip(left, measured, strict=True) if not found]
+
+
+def _encoder(members: list[Layer]) -> Encoder:
+    step = members[0].step
+    encoding = step.encoding
+    assert encoding is not None
+
+    def survey(groups: Sequence[int], measure: Callable[[int, Array], Array]) -> list[list[Array]]:
+        def look(group: int, weight: Weight) -> Array:
+            try:
+                with about(weight.name):
+                    return measure(group, values_of(weight))
+            except NotFiniteError as error:
+                name, position = weight.locate(0, error.row, error.column)
+                raise InvalidValueError(f"{name}: {error.at(position)}") from None
+
+        return [[look(group, member.weight) for member in members] for group in groups]
+
+    [scale] = tensor_scales([0], lambda _: encoding, survey)
+    if encoding.format.outer == TENSOR:
+        divides = any(known.part == "outer_scale" and known.divides for known in step.fields)
+        return Encoder(encoding, scale * _HEADROOM, divides)
+    return Encoder(encoding, scale if encoding.format.block == TENSOR else None)
+
+
+def attention_modules(outcome: Outcome) -> list[str]:
+    parts = (weight.layer.rpartition(".") for weight in outcome.component.weights.values() if len(weight.shape) == 2)
+    return [parent for parent, _, own in parts if own in ("k_proj", "qkv_proj") and parent.endswith(".self_attn")]
+
+
+def set_cache_scales(outcome: Outcome, maxima: dict[str, float]) -> None:
+    """Give the outcome FP8 KV-cache scales for these maxima, in place of any that it has."""
+    layout = outcome.layout
+    if layout is None or not layout.kv_scales:
+        holders = " or ".join(name for name, known in LAYOUTS.items() if known.kv_scales)
+        raise InvalidValueError(f"This layout holds no KV-cache scales. Choose --layout {holders}, or no --kv-cache.")
+    if not maxima:
+        raise InvalidValueError(
+            f"{outcome.component.bundle.label}: No keys or values were measured, so there are no KV-cache scales. "
+            "They need --calibrate, and attention modules named self_attn; else leave out --kv-cache."
+        )
+    outcome.steps = [step for step in outcome.steps if step.reason != KV_SCALE]
+    for name, maximum in maxima.items():
+        module, _, kind = name.rpartition(".")
+        scale = np.full(layout.kv_scale_shape, maximum / FORMATS["fp8-tensor"].element.highest, DTYPES["F32"])
+        weight = InMemory.of(module + layout.kv_scales[f".{kind}_scale"], scale)
+        outcome.steps.append(dense_step(weight, KV_SCALE, "F32"))

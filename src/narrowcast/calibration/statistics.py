@@ -1,0 +1,88 @@
+"""What was measured of each layer's inputs, and the safetensors file that keeps it. Needs no torch."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.checkpoint.source import Location
+from narrowcast.containers import safetensors
+from narrowcast.containers.files import SourceFile, TensorSpec
+from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.formats.arrays import Array
+from narrowcast.pipeline.activations import MAXIMUM_SUFFIX, read_input_maxima
+from narrowcast.recipes.model import single_expert
+
+VERSION_KEY, VERSION = "narrowcast.statistics_version", "1"
+_MEAN_SQUARE_SUFFIX, _CACHE_SUFFIX = ".input_mean_square", "_absmax"
+
+
+@dataclass
+class Statistics:
+    maxima: dict[str, float] = field(default_factory=dict)  # by layer
+    mean_squares: dict[str, Array] = field(default_factory=dict)  # by layer, one for each input channel
+    cache_maxima: dict[str, float] = field(default_factory=dict)  # by `ATTENTION.k` and `ATTENTION.v`
+
+    def cover_experts(self, layers: list[str]) -> None:
+        """Give an expert that no token reached the largest input that any of its siblings had."""
+        siblings: dict[tuple[str, str], float] = {}
+        for layer, maximum in self.maxima.items():
+            if expert := single_expert(layer):
+                siblings[expert[::2]] = max(maximum, siblings.get(expert[::2], 0))
+        for layer in layers:
+            if (expert := single_expert(layer)) and expert[::2] in siblings:
+                self.maxima.setdefault(layer, siblings[expert[::2]])
+
+    def save(self, path: Location) -> None:
+        if not self.maxima:
+            raise InvalidValueError(f"{path}: No linear layer was run, so there is nothing to save. Run the model.")
+        tensors = {name + MAXIMUM_SUFFIX: np.asarray(value) for name, value in self.maxima.items()}
+        tensors |= {name + _CACHE_SUFFIX: np.asarray(value) for name, value in self.cache_maxima.items()}
+        tensors |= {name + _MEAN_SQUARE_SUFFIX: values for name, values in self.mean_squares.items()}
+        specs = [TensorSpec(name, "F32", values.shape) for name, values in tensors.items()]
+        header, offsets, _ = safetensors.build_header(specs, {VERSION_KEY: VERSION})
+        target = Path(path).expanduser()
+        with file_errors(target, "write"), tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            with open(Path(folder, target.name), "wb") as stream:
+                stream.write(header)
+                for name in sorted(offsets, key=offsets.__getitem__):
+                    stream.write(tensors[name].astype("<f4").tobytes())
+            os.replace(stream.name, target)
+
+    @staticmethod
+    def read(path: Location) -> "Statistics":
+        """Any file of input maxima will do; only ours hold the rest."""
+        statistics, file = Statistics(read_input_maxima(path)), SourceFile.local(Path(path).expanduser())
+        if file.location.lower().endswith(".json"):
+            return statistics
+        entries, metadata = safetensors.read_header(file)
+        if metadata.get(VERSION_KEY, VERSION) != VERSION:
+            raise InvalidValueError(
+                f"{file}: These statistics have version {metadata[VERSION_KEY]}. Upgrade narrowcast."
+            )
+        for entry in entries if VERSION_KEY in metadata else ():
+            values = entry.read().astype(np.float32)
+            if not (values.size and np.isfinite(values).all() and values.min() >= 0):
+                raise InvalidValueError(f"{file}: {entry.name} is empty, negative or not finite. Measure it again.")
+            if entry.name.endswith(_MEAN_SQUARE_SUFFIX):
+                statistics.mean_squares[entry.name.removesuffix(_MEAN_SQUARE_SUFFIX)] = values
+            elif entry.name.endswith((f".k{_CACHE_SUFFIX}", f".v{_CACHE_SUFFIX}")):
+                statistics.cache_maxima[entry.name.removesuffix(_CACHE_SUFFIX)] = float(values.max())
+        return statistics
+
+
+def require_statistics_path(path: Location, overwrite: bool) -> None:
+    """Refuse, before the long work, a path that the statistics could not be saved to."""
+    target = Path(path).expanduser()
+    if target.suffix != ".safetensors":
+        raise InvalidValueError(f"{target}: Statistics are a safetensors file. Give a name that ends in .safetensors.")
+    with file_errors(target, "write"), tempfile.TemporaryFile(dir=target.parent):
+        pass
+    if not target.exists():
+        return
+    if not target.is_file() or VERSION_KEY not in safetensors.read_header(SourceFile.local(target))[1]:
+        raise InvalidValueError(f"{target} exists and holds no statistics, so it is kept. Choose another name.")
+    if not overwrite:
+        raise InvalidValueError(f"{target} exists. Pass --overwrite to replace it, or choose another name.")

@@ -1,0 +1,14 @@
+from narrowcast.formats.arrays import Array
+
+def round_panel(
+    target: str,
+    values: Array,
+    spread: Array,
+    importance: Array,
+    group: int,
+    element: tuple[object, ...],
+    rounding: int,
+    search: tuple[object, ...],
+    scales: Array,
+    codes: Array,
+) -> None: ...
