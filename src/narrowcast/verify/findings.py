@@ -16,6 +16,7 @@ CODES = {
     "scale-impossible": (ERROR, _AGAIN),
     "scale-underflow": (WARNING, "Those blocks decode to zero. If that matters, use a wider scale type."),
     "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted."),
+    "zero-filled": (WARNING, "Unless the layer is meant to be zero, the file was not fully written: get it again."),
     "bad-code": (ERROR, _AGAIN),
     "value-not-finite": (ERROR, _AGAIN),
     "not-power-of-two": (ERROR, "Remove scale_fmt from the config, or quantize again with --scale-type ue8m0."),

@@ -59,6 +59,8 @@ def _closest(single: Component, components: Iterable[Component]) -> Component:
 def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
     ours, theirs = expected.weights, _renamed(actual, expected)
     ours, theirs = _unstacked(ours, theirs, expected), _unstacked(theirs, ours, actual)
+    if "gguf" in (expected.layout_name, actual.layout_name):  # it keeps these as settings
+        ours, theirs = ({n: w for n, w in s.items() if not n.endswith("rotary_emb.inv_freq")} for s in (ours, theirs))
     found = match_weights(*({expected.prefix + name: w for name, w in side.items()} for side in (ours, theirs)))
     matching.pairs += found.pairs
     matching.missing |= found.missing

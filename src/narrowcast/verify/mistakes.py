@@ -52,11 +52,14 @@ def name_mistake(
         attempts += _rearrangements(*(per_value(side_of(slab, _NARROW)) for slab in (expected, actual)))
         attempts += [Attempt(mistake, side_of(other, CORNER_COLS), theirs) for mistake, other in others]
     results = [(_measure(attempt.expected, attempt.actual), attempt.mistake) for attempt in attempts]
-    results = sorted((pair for pair in results if pair[0].likeness > 0.5), key=lambda pair: pair[0].relative_error)
+    results = [pair for pair in results if pair[0].likeness > 0.5 and not pair[0].tally.not_finite]
+    results.sort(key=lambda pair: pair[0].relative_error)
 
     for after, mistake in results:
         if passes(verdict_of(after, kinds)):
             return mistake
+    if before.tally.not_finite:
+        return None
     if _lacks_scale(expected, ours, theirs, before) or _lacks_scale(actual, theirs, ours, before):
         return NOT_APPLIED
     if factor := _constant_factor(ours, theirs, before, kinds):

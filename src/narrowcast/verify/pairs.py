@@ -203,8 +203,8 @@ def _symptom(pair: Pair, measure: Measure) -> Mistake:
     if measure.likeness < 0.1:
         return Mistake("unrelated", "The values are unrelated: another layer's, or another model's.")
     changed = f"{int(tally.unequal):,} of {measure.size:,} values differ"
-    size = f", by {measure.relative_error:.2g} of the weight's size" if tally.expected_energy else ""
-    return Mistake("changed", f"{changed}{size}. It may be stale, or from another version of the model.")
+    size = f", by {measure.relative_error:.2g} of the weight's size" if math.isfinite(measure.relative_error) else ""
+    return Mistake("changed", f"{changed}{size}. It may be stale, or have been rounded and decoded again.")
 
 
 def _reshaped(pair: Pair) -> Result:

@@ -21,6 +21,7 @@ _PLAUSIBLE = 1e4
 _SCALE_PARTS = ("scales", "outer_scale", "input_scale", "smoothing")
 
 
+@np.errstate(all="ignore")
 def scan_weight(weight: Weight, powers_of_two: bool, scratch: Scratch) -> list[Finding]:
     """The first finding of each kind in each of the weight's tensors."""
     if not weight.size or (weight.dtype and DTYPES[weight.dtype].kind in "biu"):
@@ -78,7 +79,6 @@ def _first(weight: Weight, values: Array, bad: Array, index: int, top: int) -> s
     return f"{_spelled(values[row, column])} at {[*map(int, stack), top + row, column]}"
 
 
-@np.errstate(all="ignore")
 def _scales(weight: Weight, slab: QuantizedTensor, index: int, top: int, powers_of_two: bool) -> Iterator[Finding]:
     for part in (part for part in _SCALE_PARTS if part in slab.parts):
         per_block = part == "scales"
@@ -118,6 +118,9 @@ def _units(slab: QuantizedTensor, part: str = "codes") -> Array:
 def _codes(
     weight: Weight, slab: QuantizedTensor, index: int, top: int, scratch: Scratch, scales_sound: bool
 ) -> Iterator[Finding]:
+    if not np.ascontiguousarray(slab.scales).view(np.uint8).any():
+        cause = f"Its bytes are all zero for {slab.shape[0]:,} rows of the weight, from row {top}."
+        yield Finding.of("zero-filled", stored_name(weight, "scales"), cause)
     values = scratch.array("decoded", slab.shape, np.float32)
     largest = slab.decode_into(values)
     if math.isfinite(largest):

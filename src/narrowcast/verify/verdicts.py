@@ -14,8 +14,9 @@ VERDICTS = (IDENTICAL, SAME_VALUES, WITHIN_ROUNDING, TUNED, DIFFERENT, RESHAPED,
 _TUNED_LEAST_ROWS = 0.75
 _TUNED_MOST_ERROR = 0.5
 _TUNED_MOST_GAIN = 0.1
-_TUNED_MOST_NOISE = 1.0  # against the steps' energy, of which plain rounding leaves a twelfth
-_TUNED_MOST_ROW_NOISE = 8.0
+# Against the steps' energy. Plain rounding leaves a twelfth; GPTQ on SmolLM2 left up to a third, and 8 in one row.
+_TUNED_MOST_NOISE = 1.0
+_TUNED_MOST_ROW_NOISE = 32.0
 
 
 class Mistake(NamedTuple):

@@ -91,6 +91,11 @@ def test_an_inverted_scale_is_implausible(spoiled):
     assert findings(out) == {("warning", "scale-implausible", f"{DOWN}.weight")}
 
 
+def test_a_layer_that_was_never_written(spoiled):
+    out = spoiled("mxfp4", lambda t, _: [t[f"{DOWN}.weight_{part}"].fill(0) for part in ("packed", "scale")])
+    assert findings(out) == {("warning", "zero-filled", f"{DOWN}.weight_scale")}
+
+
 def test_one_expert_with_an_infinite_input_scale(spoiled):
     name = f"{LAYER}mlp.experts.1.down_proj.input_global_scale"
 

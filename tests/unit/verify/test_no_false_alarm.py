@@ -12,7 +12,7 @@ from narrowcast.formats.elements import ROUNDINGS
 from narrowcast.formats.table import FORMATS
 from narrowcast.layouts.catalogue import LAYOUTS, layouts_for
 
-from support import DATA, FIXTURES, needs_shared
+from support import DATA, FIXTURES, llama_config, llama_tensors, needs_shared, save
 
 PRODUCED = sorted(path for path in FIXTURES.glob("*/*/") if path.name != "source")
 CELLS = [(layout, name) for name, format in FORMATS.items() for layout in layouts_for(format)]
@@ -82,3 +82,14 @@ def test_everything_we_write(layout, name, sources, tmp_path):
                 for runtime in written["components"][0]["runtimes"]:
                     assert nc.check_checkpoint(out, runtime=runtime)["findings"] == [], runtime
             shutil.rmtree(out)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("layout", [name for name, layout in LAYOUTS.items() if not layout.stacks_of])
+def test_other_source_types_with_a_zero_layer_and_a_rotary_table(layout, dtype, tmp_path):
+    tensors = llama_tensors(dtype=dtype) | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(32, np.float32)}
+    tensors["model.layers.0.mlp.down_proj.weight"][:] = 0
+    source = save(tmp_path / "source", tensors, config=llama_config(dtype=dtype))
+    name = next(name for held, name in reversed(CELLS) if held == layout and name != "nvfp4")
+    nc.quantize_checkpoint(source, tmp_path / "out", name, layout=layout, threads=1)
+    assert_passes(source, tmp_path / "out")
