@@ -119,14 +119,12 @@ def test_activations_agree_with_the_simulation_of_compressed_tensors(name):
     checkpoint = FIXTURES / f"llama/llmcompressor-{name}"
     model = load_model(checkpoint, dtype=torch.float32)
     judge = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    judge(FEW)  # its first pass expands the weights
+    judge.hf_quantizer.compressor.decompress_model(judge)
     # compressed-tensors decodes through bfloat16. With equal weights, only the activations are on trial.
     for path, layer in model.named_modules():
         if isinstance(layer, QuantLinear):
             judge.get_submodule(path).weight.data = layer.dequantize(torch.float32)
-    judge.float()
     expected, simulated = judge(MANY).logits, model(MANY).logits
     set_activation_quantization(model, False)
     errors = relative_error(simulated, expected), relative_error(model(MANY).logits, expected)
-    print(name, errors)
-    assert errors[0] < errors[1] / 20
+    assert errors[0] < errors[1] / 100

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from narrowcast import kernels
 from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.formats.table import TENSOR, Format
-from narrowcast.kernels._linear import Target, targets
+from narrowcast.kernels._linear import Target as Target
+from narrowcast.kernels._linear import targets
 from narrowcast.kernels.native import _element
 
 PARTS = ("codes", "scales", "outer_scale", "zero_points")  # in the order that the kernels take them

@@ -15,7 +15,7 @@ def numpy_type(dtype: torch.dtype) -> DType:
 
 def as_bytes(array: Array) -> torch.Tensor:
     """The array's bytes, with its last axis widened to hold them."""
-    array = np.require(np.atleast_1d(array), requirements="CW")
+    array = np.require(np.atleast_1d(array), requirements=["C", "W"])
     return torch.from_numpy(array.view(np.uint8))
 
 

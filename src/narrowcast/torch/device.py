@@ -91,7 +91,7 @@ def quantize(values: Tensor, encoding: Encoding, tensor_scale: float | None, out
         shared["outer_scale"] = number(outer, values).view(torch.uint8)
 
     slabs = []
-    for slab in values.split(round_up(ceil_div(_SLAB_VALUES, cols), format.block[0] or 1)):
+    for slab in torch.split(values, round_up(ceil_div(_SLAB_VALUES, cols), format.block[0] or 1)):
         slab, parts = slab.float(), {}
         if format.outer is not None and format.outer != TENSOR:
             slab, outers = take_out_outer_scales(slab, block_shape(format.outer, rows, cols), format.element)
@@ -230,7 +230,7 @@ def _unpack(stream: Tensor, bits: int, count: int) -> Tensor:
 def _regroup(items: Tensor, bits: int, new_bits: int, count: int) -> Tensor:
     """Rows of a little-endian bit stream, cut into items of another width."""
     word = math.lcm(bits, new_bits)
-    groups = functional.pad(items, (0, -items.shape[1] % (word // bits))).unflatten(1, (-1, word // bits))
+    groups = functional.pad(items, (0, -items.shape[1] % (word // bits))).reshape(len(items), -1, word // bits)
     shifts = torch.arange(word, dtype=torch.int32, device=items.device)
     words = (groups.int() << shifts[::bits]).sum(2, keepdim=True, dtype=torch.int32)
     return ((words >> shifts[::new_bits]) & ((1 << new_bits) - 1)).flatten(1)[:, :count].to(torch.uint8).contiguous()

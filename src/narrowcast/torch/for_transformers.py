@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowcast.checkpoint.experts import stack_experts
@@ -37,7 +38,7 @@ class NarrowcastConfig(Settings, QuantizationConfigMixin):
 class Handover:
     """How `load_model` gives the quantizer its checkpoint, and gets the dense weights into the loader's hands."""
 
-    component: Component
+    component: Component | None
     offload_folder: str | None
     state_dict: dict[str, Any] = field(default_factory=dict)
 
@@ -69,7 +70,7 @@ class Quantizer(HfQuantizer):
     _device_map: Any = None
 
     def __init__(self, quantization_config: NarrowcastConfig, **options: Any) -> None:
-        super().__init__(quantization_config, **options)  # type: ignore[no-untyped-call,unused-ignore]
+        super().__init__(quantization_config, **options)  # type: ignore[no-untyped-call]
         self._handover = quantization_config._handover
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
@@ -77,8 +78,9 @@ class Quantizer(HfQuantizer):
         parallel = getattr(model.config, "distributed_config", None)
         if any((getattr(parallel, name, None) or 1) > 1 for name in ("pp_size", "fsdp_size", "dp_size")):
             raise InvalidValueError("Packed weights can be split by tensor parallelism only. Give just a tp_size.")
-        if self._handover:
-            session: Session | None = Session(model, self._handover.component, request, rename)
+        session: Session | None
+        if self._handover and self._handover.component:
+            session = Session(model, self._handover.component, request, rename)
         else:
             session = Session.from_files(model, options.get("checkpoint_files") or (), request, rename)
         self._session, self._device_map = session, options.get("device_map")
@@ -100,13 +102,15 @@ class Quantizer(HfQuantizer):
         if isinstance(self._device_map, str):
             session.installation.show_sizes()
         elif parallel is None:
-            session.installation.drop_placeholders()
+            self.validate_environment(device_map=self._device_map)
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """Called again with the device map that 'auto' has become."""
         if self._session:
             self._device_map = device_map
             self._session.installation.drop_placeholders()
+            if self._handover and "disk" in (device_map or {}).values():
+                _offer_tied_weights(self._session, self._handover.state_dict)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         session, handover = self._session, self._handover
@@ -115,9 +119,11 @@ class Quantizer(HfQuantizer):
             quantize_loaded(model, self.quantization_config.request)
             return
         session.finish(self._device_map, handover.offload_folder if handover else None)
+        if handover:  # copies of the config still point to it
+            handover.component, handover.state_dict = None, {}
         if session.is_dense:
             conversions = model._weight_conversions
-            self.remove_quantization_config(model)  # type: ignore[no-untyped-call,unused-ignore]
+            self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
             model._weight_conversions = conversions
 
     def is_serializable(self) -> bool:
@@ -127,6 +133,14 @@ class Quantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+
+def _offer_tied_weights(session: Session, state_dict: dict[str, Any]) -> None:
+    """From a state dict, the loader offloads a tied weight only under the name that it was given by."""
+    given = {renamed[0]: name for name in state_dict if (renamed := session.places.rename(name))}
+    for copy, original in getattr(session.installation.model, "all_tied_weights_keys", {}).items():
+        if copy not in given and original in given:
+            state_dict[copy] = state_dict[given[original]]
 
 
 def _renaming(model: PreTrainedModel) -> Rename:

@@ -44,7 +44,7 @@ class Installation:
             for slot in self.slots:
                 state.pop(prefix + slot.name, None)
 
-        self._hidden = self.model._register_state_dict_hook(hide)
+        self._hidden = self.model.register_state_dict_post_hook(hide)  # type: ignore[no-untyped-call]
 
     def show_sizes(self) -> None:
         """Make those parameters as large as the packed weights, for whoever shares out memory."""
@@ -75,10 +75,15 @@ class Installation:
     def replace_in_place(self) -> None:
         """For a model that has its weights. Each is let go as soon as its packed form exists."""
         for slot in self.slots:
-            device = self.model.get_parameter(slot.name).device
-            made = {piece: self._encoder.matrix(*piece) for p in slot.experts.values() for piece in p.values()}
+            if not self.model.get_parameter(slot.name).detach().abs().amax().isfinite():
+                self._encode(slot)  # to raise its error while the model is still whole
+        for slot in self.slots:
+            device, made = self.model.get_parameter(slot.name).device, self._encode(slot)
             self._replace_owner(slot)
             self._fill(slot, device, False, made)
+
+    def _encode(self, slot: Slot) -> dict[Piece, Packed]:
+        return {piece: self._encoder.matrix(*piece) for pieces in slot.experts.values() for piece in pieces.values()}
 
     def _owner(self, slot: Slot) -> tuple[nn.Module, str]:
         path, _, attribute = slot.name.rpartition(".")
@@ -98,7 +103,7 @@ class Installation:
         for hooks in (name for name in vars(owner) if name.startswith("_forward_")):
             setattr(layer, hooks, getattr(owner, hooks))
         if hasattr(owner, "_hf_hook"):
-            from accelerate.hooks import add_hook_to_module
+            from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
             add_hook_to_module(layer, owner._hf_hook)
         parent, _, name = slot.name.removesuffix(".weight").rpartition(".")

@@ -123,7 +123,7 @@ class QuantLinear(nn.Module):
             out[rows] = tile
         return out
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         rows, cols = self._shape
         if input.shape[-1:] != (cols,) or not input.is_floating_point():
@@ -134,10 +134,10 @@ class QuantLinear(nn.Module):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         flat, bias = input.reshape(-1, cols), self._parameters["bias"]
         if torch.is_grad_enabled() and (flat.requires_grad or (bias is not None and bias.requires_grad)):
-            out = _Product.apply(flat, bias, self)  # type: ignore[no-untyped-call,unused-ignore]
+            out = _Product.apply(flat, bias, self)  # type: ignore[no-untyped-call]
         else:
             out = self._multiply(flat, bias)
-        return out.view(*input.shape[:-1], rows)  # type: ignore[no-any-return,unused-ignore]
+        return out.view(*input.shape[:-1], rows)  # type: ignore[no-any-return]
 
     def _multiply(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         packed, dtype, where = self._packed(), inputs.dtype, inputs.device
@@ -170,7 +170,7 @@ class QuantLinear(nn.Module):
                 "Module.type() would cast packed codes. Use Module.to(dtype), which leaves them alone."
             )
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call,no-any-return,unused-ignore]
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call,no-any-return]
 
     def _signature(self) -> bytes:
         format = self.format
@@ -178,7 +178,7 @@ class QuantLinear(nn.Module):
         return f"v1 {' '.join(map(str, facts))}".encode()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call,unused-ignore]
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         if self._held:
             destination[prefix + _SIGNATURE] = torch.tensor(list(self._signature()), dtype=torch.uint8)
 
@@ -188,7 +188,7 @@ class QuantLinear(nn.Module):
             _refuse(prefix, "is dense, but this layer is quantized", "Load it before quantizing the model.")
         if found is not None and bytes(found.tolist()) != self._signature():
             _refuse(prefix, f"is not in this layer's {self.format.label}", "Quantize the model as its source was.")
-        super()._load_from_state_dict(state_dict, prefix, *rest, **options)  # type: ignore[no-untyped-call,unused-ignore]
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)  # type: ignore[no-untyped-call]
         self._rounding = None
 
     def extra_repr(self) -> str:

@@ -50,21 +50,21 @@ def load_model(
             document = source.side_files["generation_config.json"].read_json()
             model.generation_config = type(model.generation_config).from_dict(document)
         return model
-    if config is not None or quantization_config or isinstance(device_map, Mapping):
+    if config is not None or quantization_config or isinstance(device_map, Mapping) or device_map in _STRATEGIES:
         raise InvalidValueError(
-            f"{source.label} is a pipeline, and a config, a quantization config or a map of modules describes one model. "
-            "Load that component's folder on its own."
+            f"{source.label} is a pipeline, but a config, a quantization config or a map over devices is for one "
+            "model. Load each component's folder on its own, and pass the models to the pipeline's from_pretrained."
         )
+    # Given to DiffusionPipeline itself, optional components would be ignored.
+    name = source.side_files["model_index.json"].read_json().get("_class_name")
+    if (kind := getattr(require("diffusers"), str(name), None)) is None:
+        raise _unknown(source.label, name, "diffusers")
     models = {c.folder: _load(c, None, wanted, device_map, request, options) for c in source.components if c.layout}
-    location, _, revision = (source.label, "", "") if Path(src).expanduser().is_dir() else source.label.partition("@")
-    pipeline = require("diffusers").DiffusionPipeline.from_pretrained(
-        os.path.expanduser(location),
-        revision=revision or None,
-        torch_dtype=wanted or next((model.dtype for model in models.values()), None),
-        **models,
-    )
-    is_one_device = isinstance(device_map, str | int | torch.device) and device_map not in _STRATEGIES
-    return pipeline.to(device_map) if is_one_device else pipeline
+    folder, (hub_id, _, revision) = Path(src).expanduser(), source.label.partition("@")
+    location = {"revision": revision or None} if not folder.is_dir() else {}
+    wanted = wanted or next((model.dtype for model in models.values()), None)
+    pipeline = kind.from_pretrained(hub_id if location else folder, dtype=wanted, **location, **models)
+    return pipeline if device_map is None else pipeline.to(device_map)
 
 
 def _load(

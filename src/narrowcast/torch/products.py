@@ -14,7 +14,7 @@ from narrowcast.kernels import linear
 from narrowcast.torch import device
 from narrowcast.torch.packed import Packed
 
-FUSED_TOKENS = 16  # above this, decoding once for torch's matmul costs less
+FUSED_TOKENS = 12  # above this, decoding once for torch's matmul costs less
 TYPE_INDEX = {getattr(torch, name): index for index, name in enumerate(DENSE_TYPES)}
 
 _TILE_VALUES = 1 << 23

@@ -75,9 +75,9 @@ def _save(
     with file_errors(folder, "write"):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=folder) as scratch:
-            written = Path(scratch) / "model"
+            written = Path(scratch)
             plan = lay_out(source_of(component), [outcome], Destination.of(written, False), shard_size)
-            run(plan, resources.fit(outcome.steps, None, _MEMORY), None)
+            run(plan, written, resources.fit(outcome.steps, None, _MEMORY), None)
             if getattr(model, "generation_config", None) is not None and model.can_generate():
                 model.generation_config.save_pretrained(written)
             new = [path.name for path in written.iterdir()]
@@ -106,22 +106,25 @@ def _dense_weights(model: Any) -> list[Weight]:
     state = {name: state[name] for name in state if name.rpartition(".")[0] not in packed or name.endswith(".bias")}
     if getattr(model, "_device_mesh", None) is not None:
         raise InvalidValueError("Each process holds only its share of this model. Load it in one process to save it.")
+    state = {name: _fetched(model, name, value) for name, value in state.items()}
     if _is_transformers(model):
-        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+        from transformers.core_model_loading import revert_weight_conversion
 
-        state = remove_tied_weights_from_state_dict(state, model)
-    state = _with_checkpoint_names(model, {name: _fetched(model, name, value) for name, value in state.items()})
+        for copy, original in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+            if copy in state and original in state and torch.equal(state[copy].cpu(), state[original].cpu()):
+                del state[copy]
+        state = revert_weight_conversion(model, state)
     return [TensorWeight.of(name, value.detach) for name, value in state.items()]
 
 
 def _fetched(model: nn.Module, name: str, value: torch.Tensor) -> torch.Tensor:
     if not value.is_meta:
         return value
-    from accelerate.utils import align_module_device
+    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     path, _, attribute = name.rpartition(".")
     with align_module_device(owner := model.get_submodule(path), "cpu"):
-        return getattr(owner, attribute).detach()  # type: ignore[no-any-return,unused-ignore]
+        return getattr(owner, attribute).detach()  # type: ignore[no-any-return]
 
 
 def _packed_weights(model: nn.Module) -> Iterator[Weight]:
@@ -153,13 +156,5 @@ def _reverse_renaming(model: Any) -> Callable[[str], str]:
 
     if (used := getattr(model, "_weight_conversions", None)) is None:
         used = [c for c in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(c, PrefixChange)]
-    undo = [conversion.reverse_transform() for conversion in reversed(used) if isinstance(conversion, WeightRenaming)]
+    undo: Any = [conversion.reverse_transform() for conversion in reversed(used) if isinstance(conversion, WeightRenaming)]
     return lambda name: apply_renamings(name, undo)
-
-
-def _with_checkpoint_names(model: nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    if not _is_transformers(model):
-        return state
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return dict(revert_weight_conversion(model, state))

@@ -37,7 +37,7 @@ class LazyWeight(Tensor):
     def __init__(self, *_: object) -> None:
         pass
 
-    def __repr__(self) -> str:  # type: ignore[override,unused-ignore]
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -46,7 +46,7 @@ class LazyWeight(Tensor):
         if isinstance(first := args[0] if args else None, LazyWeight):
             if name == "__get__" and function.__self__ is torch._C.TensorBase.data:
                 return first
-            if name in ("__set__", "requires_grad_") and args[1:] == (False,):
+            if name in ("__set__", "requires_grad_") and args[-1] is False:
                 return first
             if name in ("__set__", "__setitem__", "requires_grad_"):
                 raise inference_only()
@@ -56,7 +56,7 @@ class LazyWeight(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override,unused-ignore]
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False))
         given |= kwargs or {}
         for argument in function._schema.arguments:
