@@ -120,7 +120,8 @@ class Budget:
                 encoding = self._targets[config].encoding
                 rounded = quantize(values, encoding.format, scale_rule=encoding.scale_rule, threads=1).dequantize()
                 errors = np.square(rounded - values, dtype=np.float64) @ by_column
-                losses[config] = errors.sum() / energy if by_row is None else errors @ by_row[picked] * picked.step
+                loss = errors.sum() / energy if by_row is None else errors @ by_row[picked] * picked.step
+                losses[config] = float(loss)
         return losses
 
 

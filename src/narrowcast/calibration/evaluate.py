@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PASS_TOKENS = 4096  # the weights are read once for so many
 _SCORED_ROWS = 128
+_PREDICTORS = ("CausalLM", "LMHeadModel", "Generation")
 
 
 def evaluate_checkpoint(
@@ -38,6 +39,11 @@ def evaluate_checkpoint(
 
     source = open_source(src, download="nothing").require_sound()
     config = load_config(source, trust_remote_code)
+    if config.architectures and not any(name.endswith(_PREDICTORS) for name in config.architectures):
+        raise InvalidValueError(
+            f"{source.label}: A {config.architectures[0]} does not predict the next token, so it cannot be scored "
+            "on text. Compare its weights with 'narrowcast diff'."
+        )
     ids = Tokens(text, source, config, trust_remote_code).windows(windows, length, 1, ("--windows", "--length"))
     sources = [open_source(src).require_sound(), open_source(quantized, from_layout).require_sound()]
     models = [StreamedModel(each, config, torch.float32, trust_remote_code) for each in sources]
@@ -45,7 +51,7 @@ def evaluate_checkpoint(
         model.rehearse(ids)
         model.load_ends(head=True)
 
-    batches, scores = ids.split(max(1, _PASS_TOKENS // ids.shape[1])), []
+    batches, scores = torch.split(ids, max(1, _PASS_TOKENS // ids.shape[1])), []
     with torch.no_grad():
         for done, batch in enumerate(batches):
             if progress:

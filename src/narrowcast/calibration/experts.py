@@ -1,5 +1,7 @@
 """Giving a transformers experts module one linear layer per expert and projection, as checkpoints name them."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -20,11 +22,11 @@ class Unstacked:
     Where `paired`, the tokens come twice, and the second copy follows the routing of the first.
     """
 
-    def __init__(self, module: nn.Module, names: tuple[str, str, str]) -> None:
+    def __init__(self, module: Any, names: tuple[str, str, str]) -> None:
         count, *sides = module.down_proj.shape
         hidden, inner = reversed(sides) if module.is_transposed else sides
         shapes = dict(zip(names, ((hidden, inner), (hidden, inner), (inner, hidden)), strict=True))
-        options = {"device": "meta", "dtype": module.down_proj.dtype}
+        options: dict[str, Any] = {"device": "meta", "dtype": module.down_proj.dtype}
         self._module, self.paired = module, False
         self._experts = [
             nn.ModuleDict({name: nn.Linear(*shape, bias=False, **options) for name, shape in shapes.items()})

@@ -27,7 +27,7 @@ def gram(rows: torch.Tensor) -> torch.Tensor:
     size = rows.shape[1]
     total = torch.zeros(size, size, device=rows.device)
     width = round_up(ceil_div(size, _STRIPS), 16)
-    for chunk in rows.split(_STRIP_ROWS):
+    for chunk in torch.split(rows, _STRIP_ROWS):
         chunk = chunk.float()
         for start in range(0, size, width):
             total[start : start + width, start:].addmm_(chunk[:, start : start + width].T, chunk[:, start:])
@@ -70,7 +70,8 @@ class Metric:
 
     def divide(self, rows: torch.Tensor) -> torch.Tensor:
         """`rows` times the matrix's inverse."""
-        return ((rows[:, self.order] / self._unit) @ self._factor.T @ self._factor)[:, self.order.argsort()]
+        quotient: torch.Tensor = (rows[:, self.order] / self._unit) @ self._factor.T @ self._factor
+        return quotient[:, self.order.argsort()]
 
 
 def round_matrix(

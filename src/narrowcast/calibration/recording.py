@@ -22,14 +22,14 @@ class Recorder:
     def __init__(self) -> None:
         self._maxima: dict[str, float] = {}
         self._cache_maxima: dict[str, float] = {}
-        self._sums: dict[str, tuple[torch.Tensor, int]] = {}
+        self._sums: dict[str, tuple[Any, int]] = {}
 
     def observe(self, layer: str, inputs: torch.Tensor) -> None:
         rows = inputs.detach().reshape(-1, inputs.shape[-1])
         if len(rows):
             _raise_maximum(self._maxima, layer, rows)
             total, count = self._sums.get(layer, (0, 0))
-            squares = sum(chunk.float().square().sum(0).cpu().double() for chunk in rows.split(_CHUNK_ROWS))
+            squares = sum(chunk.float().square().sum(0).cpu().double() for chunk in torch.split(rows, _CHUNK_ROWS))
             self._sums[layer] = total + squares, count + len(rows)
 
     def statistics(self) -> Statistics:

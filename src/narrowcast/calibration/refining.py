@@ -82,6 +82,11 @@ class Refinement:
     def keep(self, name: str, tensor: QuantizedTensor) -> None:
         weight, step = self.layers[name]
         assert step.scheme is not None
+        if step.scheme.activations == "static" and step.input_maximum is None:  # the source's own scale travels
+            source = weight.load()
+            assert isinstance(source, QuantizedTensor)
+            divisors = tensor.divisors | (source.divisors & {"input_scale"})
+            tensor = replace(tensor, input_scale=source.input_scale, divisors=divisors)
         path = self._scratch / str(self._numbers[name])
         self._kept[name] = Spilled.of(weight.name, tensor, step.scheme, path, weight.stored_bytes)
 

@@ -24,7 +24,7 @@ def backpropagate(
 ) -> None:
     """Labels are drawn from the model's own predictions, so squared gradients estimate the curvature of the KL."""
 
-    def watch(layer: str, _module: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+    def watch(layer: str, _module: Any, inputs: tuple[torch.Tensor], output: Any) -> None:
         if output.requires_grad:  # only when the block is run again, on the way back
             rows = inputs[0].detach().flatten(0, -2)
             output.register_hook(lambda gradient: observe(layer, rows, gradient.flatten(0, -2)))
@@ -55,8 +55,9 @@ def backpropagate(
         output = model.run_blocks(ids)
         states = states_of(output)
         generator = torch.Generator(model.device).manual_seed(0)
-        windows = zip(ids.split(1), states.detach().split(1), strict=True)
-        states.backward(torch.cat([_gradient(model, *window, output, generator) for window in windows]))
+        windows = zip(torch.split(ids, 1), torch.split(states.detach(), 1), strict=True)
+        gradients = torch.cat([_gradient(model, *window, output, generator) for window in windows])
+        torch.autograd.backward(states, gradients)
     for path in scratch.glob("states-*"):
         path.unlink()
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from accelerate import init_empty_weights
+from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -105,9 +105,8 @@ class StreamedModel:
         self.label, self.dtype, self.device = source.label, dtype, pick_device()
         component = source.components[0]
         with _refusing(self.label), init_empty_weights(include_buffers=False):
-            self.model = transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
-            )
+            factory: Any = transformers.AutoModelForCausalLM
+            self.model = factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
         self.model.eval().requires_grad_(False)
         renamings = [rule for rule in get_model_conversion_mapping(self.model) if isinstance(rule, WeightRenaming)]
         stacked = [module for module in self.model.modules() if experts.is_stacked(module)]
@@ -227,12 +226,14 @@ class StreamedModel:
         with ExitStack() as stack:
             for block in self.blocks:
                 stack.enter_context(replacing_forward(block, lambda *_, **__: result))
-            return self.model(input_ids=ids.to(self.device), use_cache=False).logits.float()
+            logits: torch.Tensor = self.model(input_ids=ids.to(self.device), use_cache=False).logits
+        return logits.float()
 
 
 def states_of(output: Any) -> torch.Tensor:
     """The hidden states in what a block returns."""
-    return output[0] if isinstance(output, tuple | list) else output
+    states: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    return states
 
 
 def _matrices(component: Component, split: bool) -> Iterator[Weight]:

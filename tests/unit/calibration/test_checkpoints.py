@@ -247,3 +247,36 @@ def test_a_nan_weight_is_named(text, tmp_path):
     source = save(tmp_path / "source", tensors, config=llama_config())
     with pytest.raises(nc.NarrowcastError, match=r"up_proj.weight: The value at \[3, 5\] is NaN"):
         nc.quantize_checkpoint(source, tmp_path / "q", "mxfp4", calibrate=text, **SMALL)
+
+
+def test_a_models_own_code_runs_when_asked_for(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    classes = {"AutoConfig": "novel.Config", "AutoModelForCausalLM": "novel.Model"}
+    source = save(tmp_path / "source", llama_tensors(), config=llama_config(model_type="novel", auto_map=classes))
+    (source / "novel.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'novel'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    report = nc.quantize_checkpoint(source, tmp_path / "q", "nvfp4", calibrate=text, trust_remote_code=True, **SMALL)
+    assert report["calibration"]["unreached"] == []
+
+
+def test_eval_refuses_another_model_and_an_encoder(llama, text, tmp_path):
+    with pytest.raises(nc.NarrowcastError, match=r"other.*layers\.1"):
+        kl(llama, save(tmp_path / "other", llama_tensors(), config=llama_config()), text)
+    encoder = save(tmp_path / "bert", llama_tensors(), config={"model_type": "bert", "architectures": ["BertModel"]})
+    with pytest.raises(nc.NarrowcastError, match="does not predict the next token"):
+        kl(encoder, encoder, text)
+
+
+@needs_shared
+def test_a_diffusion_model_gets_its_maxima_from_recorded_passes(tmp_path):
+    source, stats = FIXTURES / "wan/source", tmp_path / "stats.safetensors"
+    model = pytest.importorskip("diffusers").WanTransformer3DModel.from_pretrained(source, torch_dtype=torch.float32)
+    latents, prompt = torch.randn(1, model.config.in_channels, 1, 8, 8), torch.randn(1, 4, model.config.text_dim)
+    with record_activations(model, stats):
+        model(latents, torch.tensor([500]), prompt)
+    nc.quantize_checkpoint(source, tmp_path / "q", "nvfp4", layout="lightx2v", activation_stats=stats)
+    maximum = load_file(stats)["blocks.0.attn1.to_q.input_absmax"]
+    assert stored(tmp_path / "q")["blocks.0.self_attn.q.input_global_scale"].item() == pytest.approx(2688 / maximum)

@@ -15,6 +15,7 @@ from narrowcast.cli.options import (
     Out,
     Overwrite,
     Quiet,
+    Scheduler,
     ShardSize,
     Src,
     Threads,
@@ -56,6 +57,7 @@ def quantize(
     threads: Threads = None,
     max_memory: MaxMemory = "512MB",
     shard_size: ShardSize = "5GB",
+    scheduler: Scheduler = None,
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:
