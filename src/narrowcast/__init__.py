@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.errors import NarrowcastError
+from narrowcast.version import VERSION
 
 if TYPE_CHECKING:
     from narrowcast.api.convert import convert_checkpoint, dequantize_checkpoint
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from narrowcast.verify.compare import compare_weights
     from narrowcast.verify.diff import diff_checkpoints
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "NarrowcastError",

@@ -3,10 +3,12 @@
 from typing import Any
 
 from narrowcast.checkpoint.source import Component, Location, open_source
+from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.files import DTYPES
 from narrowcast.layouts.weights import Weight
 
 
+@collector_paused()
 def inspect_checkpoint(src: Location, *, from_layout: str | None = None) -> dict[str, Any]:
     """The document that `narrowcast inspect --json` prints."""
     source = open_source(src, from_layout, download="nothing").require_sound()

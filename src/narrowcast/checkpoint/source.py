@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from narrowcast.codec.workers import collector_paused
 from narrowcast.containers import hub, listing
 from narrowcast.containers.bundle import Bundle, open_bundle, weight_names
 from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, SourceFile
@@ -97,18 +98,20 @@ class Source:
         return self
 
 
+@collector_paused()
 def open_source(src: Location, from_layout: str | None = None, download: Download = "weights") -> Source:
     """Read a source's headers. Faults are collected, not raised: call `require_sound` before trusting it."""
     label, path = os.fspath(src), Path(src).expanduser()
     with file_errors(label, "read"):
         is_file, is_folder = path.is_file(), bool(label) and path.is_dir()
     lone = path.name if is_file else None
+    notes: list[Fault] = []
     if is_file:
         files = _lone_files(path)
     elif is_folder:
         files = listing.list_folder(path)
     elif (hub_id := hub.HUB_ID.fullmatch(label)) and not label.endswith((".safetensors", ".gguf")):
-        files = hub.list_repository(hub_id[1], hub_id[2])
+        files, notes = hub.list_repository(hub_id[1], hub_id[2])
     else:
         raise InvalidValueError(
             f"The source '{label}' does not exist. Give a model folder, a .safetensors or .gguf file, "
@@ -136,6 +139,7 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
         remedy = "Download its components' safetensors files."
         raise FaultError(Fault("no-weights", label, "This pipeline has no component with weights.", remedy))
 
+    components[0].bundle.faults += notes
     read = [file for component in components for file in component.bundle.own_files.values()]
     read += side_files.values()
     paths = [Path(file.location) for file in read if not isinstance(file, hub.HubFile)]

@@ -23,6 +23,7 @@ ActivationStats = Annotated[str | None, option("FILE", "Measured input maxima, f
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT.")]
 Threads = Annotated[int | None, option("N", "Threads to work on. Default: every core.")]
+Scheduler = Annotated[str | None, option("ADDRESS", "Work on a Dask cluster; 'local' starts one on this machine.")]
 MaxMemory = Annotated[str, option("SIZE", "Memory to stay under.")]
 ShardSize = Annotated[str, option("SIZE", "Largest output file, unless one layer is larger.")]
 

@@ -54,7 +54,7 @@ def finish(
     try:
         document = work()
     except KeyboardInterrupt:
-        return fail("Interrupted. No output was changed.", INTERRUPTED, as_json)
+        return fail("Interrupted. Run the same command again to go on from any finished shards.", INTERRUPTED, as_json)
     except NarrowcastError as error:
         return fail(str(error), FAILED, as_json)
     except MemoryError:

@@ -1,10 +1,12 @@
 """Threads, and the buffers that each one reuses."""
 
+import gc
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -42,19 +44,33 @@ def thread_count(asked: int | None) -> int:
     return asked
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A plan is millions of small objects and no garbage, which the cycle collector would walk again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def row_ranges(rows: int, step: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def run_all(work: Callable[[Item, Scratch], Result], items: Iterable[Item], threads: int) -> list[Result]:
+def run_all(
+    work: Callable[[Item, Scratch], Result], items: Iterable[Item], threads: int, scratches: Sequence[Scratch] = ()
+) -> list[Result]:
     """Results in the items' order. After a failure no new item starts, and the earliest item's error is raised."""
     queue = enumerate(items)
     lock, stop = threading.Lock(), threading.Event()
     results: dict[int, Result] = {}
     failures: dict[int, Exception] = {}
 
-    def drain() -> None:
-        scratch = Scratch()
+    def drain(number: int) -> None:
+        scratch = scratches[number] if scratches else Scratch()
         while not stop.is_set():
             with lock:
                 taken = next(queue, None)
@@ -68,8 +84,8 @@ def run_all(work: Callable[[Item, Scratch], Result], items: Iterable[Item], thre
 
     with ThreadPoolExecutor(threads) as pool:
         try:
-            helpers = [pool.submit(drain) for _ in range(threads - 1)]
-            drain()
+            helpers = [pool.submit(drain, number) for number in range(1, threads)]
+            drain(0)
             wait(helpers)
         finally:
             stop.set()

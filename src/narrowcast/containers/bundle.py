@@ -69,7 +69,9 @@ def weight_names(files: Mapping[str, SourceFile]) -> tuple[list[str], str | None
     whole = index.removesuffix(".index.json")
     if (whole in files and whole not in shards) or (loose and not any(shard in files for shard in shards)):
         return loose, index, weight_map
-    return shards, index, weight_map
+    # A shard of the same series is part of the model, whatever a stale index forgets.
+    series = {listing.series_of(shard) for shard in shards} - {None}
+    return sorted({*shards, *(name for name in files if listing.series_of(name) in series)}), index, weight_map
 
 
 def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = None) -> Bundle:
@@ -107,7 +109,7 @@ def _add_file(bundle: Bundle, name: str, file: SourceFile) -> None:
 
 def _index_faults(bundle: Bundle, index: SourceFile, weight_map: dict[str, str]) -> list[Fault]:
     remedy = "Download the model again, or delete the index if the shards are right."
-    indexed = set(weight_map.values()) >= set(bundle.weight_files)
+    indexed = not set(weight_map.values()).isdisjoint(bundle.weight_files)
     if lost := [name for name in weight_map if name not in bundle.tensors]:
         cause = f"The index is stale: it lists {len(lost)} tensors that no shard holds, such as '{lost[0]}'."
         return [Fault("stale-index", str(index), cause, remedy, fatal=indexed)]

@@ -55,7 +55,7 @@ class SourceFile:
     @staticmethod
     def local(path: Path) -> "SourceFile":
         with file_errors(path, "read"):
-            return SourceFile(str(path), path.stat().st_size)
+            return SourceFile(str(path.absolute()), path.stat().st_size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with file_errors(self, "read"), open(self.location, "rb", buffering=0) as stream:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from narrowcast.containers.files import SourceFile
 from narrowcast.containers.listing import list_folder
-from narrowcast.errors import NarrowcastError
+from narrowcast.errors import Fault, NarrowcastError
 
 HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)(?:@([\w./-]+))?", re.ASCII)
 
@@ -47,7 +47,7 @@ class HubFile(SourceFile):
             return SourceFile.local(Path(hf_hub_download(self.repository, self.name, revision=self.revision)))
 
 
-def list_repository(repository: str, revision: str | None) -> dict[str, SourceFile]:
+def list_repository(repository: str, revision: str | None) -> tuple[dict[str, SourceFile], list[Fault]]:
     """A repository's files at one commit; those already in the cache are local files."""
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
@@ -55,11 +55,11 @@ def list_repository(repository: str, revision: str | None) -> dict[str, SourceFi
         with _hub_errors(repository):
             info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
     except _UnreachableError:
-        cached = try_to_load_from_cache(repository, "config.json", revision=revision)
-        cached = cached or try_to_load_from_cache(repository, "model_index.json", revision=revision)
-        if not isinstance(cached, str):
+        if (snapshot := _cached_snapshot(repository, revision)) is None:
             raise
-        return list_folder(Path(cached).parent)
+        cause = "The hub cannot be reached, so its files come from the cache, which may lack some."
+        fault = Fault("offline", repository, cause, "Look for the tokenizer in the output.", fatal=False)
+        return list_folder(snapshot), [fault]
 
     files: dict[str, SourceFile] = {}
     commit = info.sha or revision or "main"
@@ -75,7 +75,18 @@ def list_repository(repository: str, revision: str | None) -> dict[str, SourceFi
             with _hub_errors(repository):
                 size = get_hf_file_metadata(hf_hub_url(repository, name, revision=commit)).size or 0
         files[name] = HubFile(f"{repository}/{name}", size, repository, commit, name)
-    return files
+    return files, []
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    for name in ("config.json", "model_index.json"):
+        if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
+            return Path(cached).parent
+    # We download by commit, which records no branch. With one snapshot there is no choice to make.
+    snapshots = list(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*"))
+    return snapshots[0] if len(snapshots) == 1 and revision is None else None
 
 
 class _UnreachableError(NarrowcastError):

@@ -11,6 +11,7 @@ from narrowcast.errors import Fault, FaultError, file_errors
 STEMS = ("model", "diffusion_pytorch_model", "quant_model_weights")
 INDEX = ".safetensors.index.json"
 
+_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 SECOND_COPY = "another copy of the weights"
 _LEFT_BEHIND = {
@@ -52,10 +53,15 @@ def unindexed_weights(names: Collection[str]) -> list[str]:
     )
 
 
+def series_of(name: str) -> tuple[str, str] | None:
+    match = _SHARD.fullmatch(name)
+    return match and (match[1], match[3])
+
+
 def missing_shards(names: Iterable[str]) -> list[str]:
     """Shards that the numbering of the others calls for."""
     present, missing = set(names), []
-    matches = (re.fullmatch(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)", name) for name in sorted(present))
+    matches = (_SHARD.fullmatch(name) for name in sorted(present))
     for head, digits, tail, total in {(m[1], len(m[2]), m[3], int(m[4])) for m in matches if m}:
         first = 0 if f"{head}{0:0{digits}}{tail}" in present else 1
         series = (f"{head}{number:0{digits}}{tail}" for number in range(first, first + total))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,9 @@ class Destination:
     def require_space(self, size: int) -> None:
         existing = next(folder for folder in self.path.parents if folder.exists())
         with file_errors(self.path, "write"):
-            free = shutil.disk_usage(existing).free
+            # What an interrupted run left is either used or deleted.
+            left = sum(path.stat().st_size for path in self.staging.rglob("*") if path.is_file())
+            free = shutil.disk_usage(existing).free + left
         if free < size:
             raise NarrowcastError(
                 f"The output {self.path} needs {size:,} bytes, and its disk has {free:,} free. "
@@ -85,8 +87,11 @@ class Destination:
             )
 
     @contextmanager
-    def build(self) -> Iterator[Path]:
-        """A folder to fill. If the block succeeds it, or for a lone file its one file, becomes the output."""
+    def build(self, keep: Callable[[BaseException], bool] = lambda _: False) -> Iterator[Path]:
+        """A folder to fill. If the block succeeds it, or for a lone file its one file, becomes the output.
+
+        After a failure that `keep` approves of, or a kill, the next run finds the folder as it was left.
+        """
         with file_errors(self.path, "write"):
             self.staging.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.staging / "lock")
@@ -96,17 +101,20 @@ class Destination:
                 raise NarrowcastError(
                     f"Another run is writing {self.path}. Wait for it to end, or choose another output."
                 ) from None
-            folder = self.staging / "new"
+            folder, kept = self.staging / "new", False
             try:
                 self._recover()
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
+                folder.mkdir(exist_ok=True)
                 yield folder
                 self.require_free()
                 self._publish(folder)
+            except BaseException as error:
+                kept = keep(error)
+                raise
             finally:
                 self._recover()
-                shutil.rmtree(self.staging, ignore_errors=True)
+                if not kept:
+                    shutil.rmtree(self.staging, ignore_errors=True)
                 lock.release()
 
     def _publish(self, folder: Path) -> None:

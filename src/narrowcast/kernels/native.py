@@ -1,16 +1,22 @@
 """One compiled instruction set, behind the same calls as the NumPy definition."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
+from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import DENSE_TYPES, Array
 from narrowcast.formats.elements import ROUNDINGS, Element
 from narrowcast.formats.table import grid
 from narrowcast.kernels import reference
 from narrowcast.kernels._codec import Target
 from narrowcast.kernels.spec import Coding, ScaleSearch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
 
@@ -35,26 +41,47 @@ def _search(search: ScaleSearch) -> tuple[object, ...]:
     return *scale_type, *plain, search.offsets
 
 
+def _checked(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The binding refuses arrays of the wrong size or type; this makes that an error of ours."""
+
+    @functools.wraps(method)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            return method(*arguments, **keywords)
+        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+            cause = error if isinstance(error, ValueError) else "an array has the wrong type, axes or block"
+            raise InvalidValueError(
+                f"The parts of a quantized tensor do not fit together: {cause}. Make it anew."
+            ) from error
+
+    return call
+
+
 @dataclass(frozen=True)
 class NativeKernels:
     target: Target
 
+    @_checked
     def maxima(self, values: Array, block: tuple[int, int]) -> Array:
         out = np.empty(grid(block, *values.shape), np.float32)
         self.target.maxima(*_dense(values), block, out)
         return out
 
+    @_checked
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         out = np.empty(steps.shape, np.float32)
         self.target.errors(*_coded(values, coding), steps, out)
         return out
 
+    @_checked
     def encode(self, values: Array, coding: Coding, steps: Array, codes: Array) -> None:
         self.target.encode(*_coded(values, coding), steps, codes)
 
+    @_checked
     def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
         return self.target.quantize(*_coded(values, coding), _search(search), codes, scales.view(np.uint8))
 
+    @_checked
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
         if coding.element.bits < 4:
             return reference.decode(codes, coding, steps, zero_points, out)

@@ -44,13 +44,13 @@ class _HighNibbleFirst(CodeBytes):
 
 _E5M2 = format_of("e5m2", TENSOR, "float32")
 _FORMATS = {
-    "float8_e4m3fn": [FORMATS["fp8-tensor"], FORMATS["fp8-channel"], format_of("e4m3fnuz", TENSOR, "float32"), _E5M2],
+    "float8_e4m3fn": [FORMATS["fp8-tensor"], FORMATS["fp8-channel"]],
     "float8_e5m2": [_E5M2],
     "int8_tensorwise": [FORMATS["int8-tensor"], FORMATS["int8-channel"]],
     "nvfp4": [FORMATS["nvfp4"]],
     "mxfp8": [FORMATS["mxfp8"]],
 }
-_CODES = {"e4m3": "F8_E4M3", "e4m3fnuz": "F8_E4M3FNUZ", "e5m2": "F8_E5M2", "int8": "I8"}
+_CODES = {"e4m3": "F8_E4M3", "e5m2": "F8_E5M2", "int8": "I8"}
 _INPUT = Field(".input_scale", "input_scale", packing=SCALAR)
 
 
@@ -106,8 +106,7 @@ class ComfyUi(Layout):
             multiple=(32, 32),
         ),
         *_rows("float8_e4m3fn", format_of("e4m3", CHANNEL, "float32"), "none", writes=False),
-        *_rows("float8_e4m3fn", _FORMATS["float8_e4m3fn"][2], "none", writes=False),
-        *map(_legacy, _CODES),
+        *map(_legacy, ("e4m3", "int8")),
     )
 
     def detects(self, bundle: Bundle) -> bool:

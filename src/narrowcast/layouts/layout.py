@@ -34,6 +34,7 @@ class Declaration:
     within: Sequence[str] = ()  # if given, only layers that start with one of these are quantized
     tags: Sequence[str] = ()  # if given, only these rows of the table apply
     consumed: Sequence[str] = ()  # tensors that were read as config
+    way_to_choose: str = "Put the model's config.json beside it, or pass --from-layout to take the usual blocks."
     unscaled_fp8: bool = False  # an FP8 tensor with no scale is meant as it is
 
     @staticmethod
@@ -191,7 +192,7 @@ def _lowered(document: object) -> object:
 def parse_config(document: object, kind: type[Config], subject: str) -> Config:
     try:
         return msgspec.convert(_lowered(document), kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise bad_config(subject, f"{error}") from None
 
 

@@ -113,12 +113,20 @@ class LightX2V(Layout):
         return bool(layers) and any(_fits_all(storage, layers) for storage in self.storages[:5])
 
     def declaration(self, bundle: Bundle) -> Declaration:
-        if (tag := bundle.metadata.get(_SCHEME_KEY)) in _SCHEMES:
+        said = str(bundle.metadata.get(_SCHEME_KEY) or bundle.config.get("dit_quant_scheme"))
+        if tag := next((tag for tag in _SCHEMES if tag.partition("-")[0] == said.partition("-")[0]), None):
             return Declaration.of(bundle.label, [_SCHEMES[tag]])
         # Padding lets a narrow layer fit two of the MX formats, so the others are asked too.
         layers = _layers(bundle)
         tags = [storage.tag for storage in self.storages if storage.writes and _fits_all(storage, layers)]
-        return Declaration.of(bundle.label, [_SCHEMES[tag] for tag in tags or _SCHEMES])
+        # And in a real model each layer's input is another's output.
+        heights = {weight.shape[0] for weight, _ in layers if weight.shape}
+        bits = {tag: _SCHEMES[tag].format.element.bits for tag in tags}
+        tags = [
+            tag for tag in tags if all(w.shape[1] * 8 / bits[tag] in heights for w, _ in layers) and len(layers) > 1
+        ] or tags
+        remedy = 'Put a config.json beside it that names the scheme, such as {"dit_quant_scheme": "mxfp4"}.'
+        return Declaration.of(bundle.label, [_SCHEMES[tag] for tag in tags or _SCHEMES], way_to_choose=remedy)
 
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
         files: dict[str, list[TensorSpec]] = {}

@@ -17,6 +17,8 @@ _QUANTIZATION_TENSOR = re.compile(
     r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|scale_weight|qweight|qzeros"
     r"|comfy_quant|pre_quant_scale|mul_scale|absmax|quant_state\.\w+|SCB|_weight_(qdata|scale))|_proj_(scale_inv|weight_scale|blocks|scales))$"
 )
+# Configs say only "FP8"; the tensor says which.
+_OTHER_FP8 = {"F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz"}
 _REPAIR = "Download the model again, or quantize it again from its source."
 
 
@@ -49,7 +51,8 @@ def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, dec
     for storage in layout.storages:
         if declaration.tags and storage.tag not in declaration.tags:
             continue
-        for dtype in storage.fields[0].dtypes:
+        others = _OTHER_FP8 if storage.element == "e4m3" and "F8_E4M3" in storage.fields[0].dtypes else ()
+        for dtype in (*storage.fields[0].dtypes, *others):
             by_dtype.setdefault(dtype, []).append(storage)
 
     for entry in list(rest.values()):
@@ -100,7 +103,7 @@ def _best_reading(
 
     first = readings[0]
     if any(_meaning(other) != _meaning(first) for other in readings) or (declaration.guessed and _even_reading(first)):
-        remedy = "Put the model's config.json beside it, or pass --from-layout to take that layout's usual blocks."
+        remedy = declaration.way_to_choose
         raise FaultError(Fault("ambiguous", entry.name, "Its shapes allow more than one reading.", remedy))
     return max(readings, key=lambda reading: len(reading.stored))
 
@@ -121,6 +124,8 @@ def _even_reading(weight: PackedWeight) -> bool:
 
 def _reading(codes: Entry, storage: Storage, scheme: Scheme, tensors: dict[str, Entry]) -> PackedWeight:
     layer, format = _layer(codes, storage), scheme.format
+    if (element := _OTHER_FP8.get(codes.dtype, format.element.name)) != format.element.name:
+        format = format_of(element, format.block, format.scale_type.name)
     axes = len(storage.fields[0].shape(format, 256, 256))
     if len(codes.shape) < axes or 0 in codes.shape:
         raise FaultError(Fault("bad-shape", codes.name, f"{list(codes.shape)} is no shape for codes.", _REPAIR))
@@ -157,7 +162,7 @@ def _reading(codes: Entry, storage: Storage, scheme: Scheme, tensors: dict[str, 
 
 
 def _require_fit(known: Field, entry: Entry, format: Format, stack: Shape, matrix: tuple[int, int]) -> None:
-    if entry.dtype not in known.dtypes:
+    if entry.dtype not in known.dtypes and known.part != "codes":
         cause = f"It is {entry.dtype}, but {format.name} needs {' or '.join(known.dtypes)} here."
         raise FaultError(Fault("bad-dtype", entry.name, cause, _REPAIR))
     expected = (*stack, *known.shape(format, *matrix))

@@ -1,18 +1,20 @@
-"""Carrying out a plan."""
+"""Carrying out a plan, one output file after another."""
 
 import itertools
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from narrowcast.codec.encode import tensor_scales
-from narrowcast.codec.rules import Encoding
-from narrowcast.codec.workers import Scratch, run_all
+from narrowcast.codec.workers import Scratch
+from narrowcast.containers.output import flush
 from narrowcast.containers.shards import Shard
-from narrowcast.errors import NarrowcastError, file_errors
+from narrowcast.errors import FileError, file_errors
 from narrowcast.formats.arrays import Array
+from narrowcast.pipeline.executors import Executor, Threads
+from narrowcast.pipeline.journal import Journal
 from narrowcast.pipeline.plan import Plan
 from narrowcast.pipeline.resources import Resources
 from narrowcast.pipeline.slabs import Slab, cut, naming, write_slab
@@ -20,34 +22,50 @@ from narrowcast.pipeline.steps import Step
 
 Progress: TypeAlias = Callable[[int, int], object]
 Group: TypeAlias = tuple[tuple[Step, ...], int]  # the steps that share a tensor scale, and a matrix of their stack
+_Write: TypeAlias = tuple[Slab, list[int], float | None]  # with its outputs' offsets and its tensor scale
 
 # A tensor scale takes a first pass. Batches are small enough for the second to find the data in the page cache.
 _BATCH_BYTES = 1 << 29
 
 
-def run(plan: Plan, folder: Path, resources: Resources, progress: Progress | None) -> None:
-    runner = _Runner(plan, resources, progress)
+def run(
+    plan: Plan,
+    folder: Path,
+    resources: Resources,
+    progress: Progress | None,
+    journal: Journal | None = None,
+    executor: Executor | None = None,
+) -> None:
+    runner = _Runner(plan, resources.slab_values, progress, executor or Threads(resources.threads))
     for name in (*plan.documents, *plan.copies, *(shard.name for shard, _ in plan.shards)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, data in plan.documents.items():
         (folder / name).write_bytes(data)
-    for name, file in plan.copies.items():
+
+    def produce(name: str, size: int, source_bytes: int, write: Callable[[Path], None]) -> None:
+        if journal and journal.has(name, size):
+            runner.advance(source_bytes)
+            return
         try:
-            shutil.copyfile(file.location, folder / name)
-        except OSError as error:
-            raise NarrowcastError(
-                f"Cannot copy {file} to {plan.destination.path}: {error.strerror or error}. "
-                "Check that it can be read, and that the disk has room."
-            ) from error
-        runner.advance(file.size)
+            write(folder / name)
+        except BaseException:
+            (folder / name).unlink(missing_ok=True)  # on a full disk, this is the room to go on
+            raise
+        if journal:
+            flush(folder / name)
+            journal.record(name)
+
+    for name, file in plan.copies.items():
+        produce(name, file.size, file.size, partial(runner.copy, file.location, file.size))
     for shard, steps in plan.shards:
-        runner.write_shard(folder / shard.name, shard, steps)
+        source_bytes = sum(step.weight.stored_bytes for step in steps)
+        produce(shard.name, shard.size, source_bytes, partial(runner.write_shard, shard, steps))
 
 
 class _Runner:
-    def __init__(self, plan: Plan, resources: Resources, progress: Progress | None) -> None:
-        self._resources, self._progress = resources, progress
-        self._lock, self._done = threading.Lock(), 0.0
+    def __init__(self, plan: Plan, slab_values: int, progress: Progress | None, executor: Executor) -> None:
+        self._slab_values, self._progress, self._executor = slab_values, progress, executor
+        self._output, self._done = plan.destination.path, 0.0
         self._total = sum(step.weight.stored_bytes for _, steps in plan.shards for step in steps)
         self._total += sum(file.size for file in plan.copies.values())
         self._scales: dict[Group, float] = {}
@@ -60,57 +78,72 @@ class _Runner:
             self._partners |= {step: tuple(group) for group in groups.values() for step in group}
 
     def advance(self, count: float) -> None:
+        self._done += count
         if self._progress:
-            with self._lock:
-                self._done += count
-                self._progress(min(round(self._done), self._total), self._total)
+            self._progress(min(round(self._done), self._total), self._total)
 
-    def write_shard(self, path: Path, shard: Shard, steps: list[Step]) -> None:
+    def copy(self, source: str, size: int, path: Path) -> None:
+        try:
+            shutil.copyfile(source, path)
+        except OSError as error:
+            raise FileError(
+                f"Cannot copy {source} to {self._output}: {error.strerror or error}. "
+                "Check that it can be read, and that the disk has room."
+            ) from error
+        self.advance(size)
+
+    def write_shard(self, shard: Shard, steps: list[Step], path: Path) -> None:
         with file_errors(path, "write"), open(path, "wb") as stream:
             stream.write(shard.header)
             stream.truncate(shard.size)
+        for batch in _batches(steps, _BATCH_BYTES * self._executor.machines):
+            self._find_scales([step for step in batch if step in self._partners])
+            self._executor.map(partial(_write, path), self._writes(batch, shard), self._count)
 
-        def write(slab: Slab, scratch: Scratch) -> None:
-            scale = self._scales.get((self._partners.get(slab.step, ()), slab.matrix))
-            write_slab(slab, path, [shard.offsets[output.name] for output in slab.step.outputs], scale, scratch)
-            self.advance(slab.source_bytes)
+    def _count(self, write: _Write) -> None:
+        self.advance(write[0].source_bytes)
 
-        for batch in _batches(steps):
-            shared = [step for step in batch if step in self._partners]
-            groups = dict.fromkeys((self._partners[s], index) for s in shared for index in range(s.weight.count))
-            new = [group for group in groups if group not in self._scales]
-            self._scales |= zip(new, tensor_scales(new, _encoding_of, self._survey), strict=True)
-            slabs = (slab for step in batch for slab in cut(step, self._resources.slab_values))
-            run_all(write, slabs, self._resources.threads)
+    def _writes(self, steps: list[Step], shard: Shard) -> Iterator[_Write]:
+        for step in steps:
+            offsets = [shard.offsets[output.name] for output in step.outputs]
+            for slab in cut(step, self._slab_values):
+                yield slab, offsets, self._scales.get((self._partners.get(step, ()), slab.matrix))
 
-    def _survey(self, groups: Sequence[Group], measure: Callable[[Group, Array], Array]) -> list[list[Array]]:
-        def look(task: tuple[Group, Slab], scratch: Scratch) -> Array:
-            group, slab = task
-            with naming(slab):
-                return measure(group, slab.step.weight.values(slab.matrix, slab.rows, scratch))
-
-        size = self._resources.slab_values
-        tasks = [
-            [((steps, index), slab) for step in steps for slab in cut(step, size) if slab.matrix == index]
-            for steps, index in groups
+    def _find_scales(self, steps: list[Step]) -> None:
+        wanted = dict.fromkeys((self._partners[step], index) for step in steps for index in range(step.weight.count))
+        groups = [group for group in wanted if group not in self._scales]
+        encodings = [partners[0].encoding for partners, _ in groups if partners[0].encoding]
+        slabs = [
+            [slab for step in partners for slab in cut(step, self._slab_values) if slab.matrix == index]
+            for partners, index in groups
         ]
-        results = iter(run_all(look, itertools.chain(*tasks), self._resources.threads))
-        return [list(itertools.islice(results, len(own))) for own in tasks]
+
+        # Groups go by number, which means the same on another machine.
+        def survey(numbers: Sequence[int], measure: Callable[[int, Array], Array]) -> list[list[Array]]:
+            tasks = ((number, slab) for number in numbers for slab in slabs[number])
+            results = iter(self._executor.map(partial(_look, measure), tasks))
+            return [list(itertools.islice(results, len(slabs[number]))) for number in numbers]
+
+        self._scales |= zip(groups, tensor_scales(range(len(groups)), encodings.__getitem__, survey), strict=True)
 
 
-def _encoding_of(group: Group) -> Encoding:
-    encoding = group[0][0].encoding
-    assert encoding is not None
-    return encoding
+def _write(path: Path, write: _Write, scratch: Scratch) -> None:
+    write_slab(write[0], path, write[1], write[2], scratch)
 
 
-def _batches(steps: list[Step]) -> Iterator[list[Step]]:
+def _look(measure: Callable[[int, Array], Array], task: tuple[int, Slab], scratch: Scratch) -> Array:
+    number, slab = task
+    with naming(slab):
+        return measure(number, slab.step.weight.values(slab.matrix, slab.rows, scratch))
+
+
+def _batches(steps: list[Step], limit: int) -> Iterator[list[Step]]:
     batch: list[Step] = []
     size = 0
     for step in steps:
         batch.append(step)
         size += step.weight.stored_bytes
-        if size >= _BATCH_BYTES:
+        if size >= limit:
             yield batch
             batch, size = [], 0
     yield batch

@@ -1,19 +1,27 @@
 """What every writing command does: plan from headers, refuse what it must, and only then write."""
 
+import contextlib
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Location, Source, open_source
+from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.output import Destination
-from narrowcast.pipeline import resources
-from narrowcast.pipeline.plan import lay_out
+from narrowcast.errors import FileError, InvalidValueError, require_extra
+from narrowcast.pipeline import cluster
+from narrowcast.pipeline.journal import Journal, fingerprint, source_mark
+from narrowcast.pipeline.plan import Plan, lay_out
 from narrowcast.pipeline.report import report
+from narrowcast.pipeline.resources import Resources, fit, parse_size
 from narrowcast.pipeline.run import Progress, run
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.pipeline.survival import adapter_summary
+
+Refine: TypeAlias = Callable[[list[Outcome], Path], None]
 
 
 class WriteOptions(TypedDict, total=False):
@@ -23,6 +31,7 @@ class WriteOptions(TypedDict, total=False):
     threads: int | None
     max_memory: int | str
     shard_size: int | str
+    scheduler: str | None
     progress: Progress | None  # called with the source bytes done and their total
 
 
@@ -31,7 +40,7 @@ def write_checkpoint(
     src: Location,
     out: Location,
     decide: Callable[[Source], list[Outcome]],
-    refine: Callable[[list[Outcome], Path], None] | None = None,
+    refine: Refine | None = None,
     *,
     from_layout: str | None = None,
     dry_run: bool = False,
@@ -39,51 +48,89 @@ def write_checkpoint(
     threads: int | None = None,
     max_memory: int | str = "512MB",
     shard_size: int | str = "5GB",
+    scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    memory, shard_bytes = (
-        resources.parse_size(max_memory, "--max-memory"),
-        resources.parse_size(shard_size, "--shard-size"),
-    )
+    """`decide` sees headers only. `refine` may change its steps before a real run, and gets a scratch folder."""
+    memory, shard_bytes = parse_size(max_memory, "--max-memory"), parse_size(shard_size, "--shard-size")
     destination = Destination.of(out, overwrite)
-    kernel_name = kernels.active_name()
+    head = {"command": command, "dry_run": dry_run, "kernels": kernels.active_name()}
+    if scheduler:
+        require_extra("distributed", "dask", "--scheduler")
 
-    def outcomes_for(source: Source) -> list[Outcome]:
+    @collector_paused()
+    def planned(source: Source) -> tuple[list[Outcome], Plan]:
         outcomes = decide(source.require_sound())
         destination.require_apart(source.paths)
         destination.require_free()
-        return outcomes
+        return outcomes, lay_out(source, outcomes, destination, shard_bytes)
 
     # Refusals come from headers, so they come before any download too.
-    source = open_source(src, from_layout, download="nothing")
-    outcomes = outcomes_for(source)
-    plan = lay_out(source, outcomes, destination, shard_bytes)
-    fitted = resources.fit((step for _, steps in plan.shards for step in steps), threads, memory)
+    outcomes, plan = planned(open_source(src, from_layout, download="nothing"))
+    resources = fit((step for _, steps in plan.shards for step in steps), threads, memory)
     if not dry_run:
         destination.require_space(plan.output_bytes)
-        if source.is_remote:
-            source = open_source(src, from_layout, download="all")
-            outcomes = outcomes_for(source)
-            plan = lay_out(source, outcomes, destination, shard_bytes)
-    adapters = None if source.is_remote else adapter_summary([step for outcome in outcomes for step in outcome.steps])
+        if plan.source.is_remote:
+            outcomes, plan = planned(open_source(src, from_layout, download="all"))
+    adapters = None if plan.source.is_remote else adapter_summary([s for outcome in outcomes for s in outcome.steps])
 
-    start = time.perf_counter()
+    def refined(scratch: Path) -> Plan:
+        assert refine is not None
+        refine(outcomes, scratch)
+        return lay_out(plan.source, outcomes, destination, shard_bytes)
+
+    start, journal = time.perf_counter(), None
     if not dry_run:
-        with destination.build() as folder:
-            if refine:
-                (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
-                refine(outcomes, scratch)
-                plan = lay_out(source, outcomes, destination, shard_bytes)
-            run(plan, folder, fitted, progress)
+        plan, journal = _write(plan, refined if refine else None, resources, scheduler, threads, progress)
 
-    document = report(plan, with_tensors=dry_run)
-    document["warnings"] += fitted.warnings
-    if adapters:
-        document["lora"] = adapters
-        if adapters["survives"] < 0.9:
-            document["warnings"].append(
-                f"Only about {adapters['survives']:.0%} of the adapters' change survives rounding. "
-                "Merge into the unquantized model, or choose a wider format."
-            )
-    seconds = round(time.perf_counter() - start, 3)
-    return {"command": command, "dry_run": dry_run, "seconds": seconds, "kernels": kernel_name, **document}
+    with collector_paused():
+        document: dict[str, Any] = head | {
+            "seconds": round(time.perf_counter() - start, 3),
+            **report(plan, with_tensors=dry_run),
+        }
+    warnings = [*document["warnings"], *resources.warnings]
+    if journal and journal.changed:
+        warnings.append(
+            f"An interrupted run was not resumed, because the {journal.changed} has changed: started afresh."
+        )
+    if adapters and adapters["survives"] < 0.9:
+        warnings.append(
+            f"Only about {adapters['survives']:.0%} of the adapters' change survives rounding. "
+            "Merge into the unquantized model, or choose a wider format."
+        )
+    return document | {"resumed_files": journal.resumed if journal else 0, "lora": adapters, "warnings": warnings}
+
+
+def _write(
+    plan: Plan,
+    refined: Callable[[Path], Plan] | None,
+    resources: Resources,
+    scheduler: str | None,
+    threads: int | None,
+    progress: Progress | None,
+) -> tuple[Plan, Journal]:
+    journal: Journal | None = None
+
+    def is_resumable(error: BaseException) -> bool:
+        """A bad value would only be met again. A run that never began leaves an earlier one's work alone."""
+        return (
+            not refined
+            and isinstance(error, FileError | OSError | KeyboardInterrupt | MemoryError)
+            and (journal is None or journal.is_worth_keeping)
+        )
+
+    with plan.destination.build(is_resumable) as folder, contextlib.ExitStack() as stack:
+        mark = fingerprint(plan)
+        # What calibration finds is no part of the fingerprint, so such a run matches no other.
+        journal = Journal(folder, mark | {"recipe": uuid.uuid4().hex} if refined else mark)
+        executor = None
+        if scheduler:
+            sources = {str(path.absolute()): path.stat().st_size for path in plan.source.paths if path.is_file()}
+            executor = stack.enter_context(cluster.connect(scheduler, threads, sources, folder.parent))
+        if refined:
+            (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
+            plan = refined(scratch)
+        run(plan, folder, resources, progress, journal, executor)
+        if source_mark(plan) != mark["source"]:
+            raise InvalidValueError(f"{plan.source.label} changed while it was being read. Run the command again.")
+    return plan, journal

@@ -15,6 +15,7 @@ from narrowcast.cli.options import (
     Out,
     Overwrite,
     Quiet,
+    Scheduler,
     ShardSize,
     Src,
     Threads,
@@ -35,6 +36,7 @@ def convert(
     threads: Threads = None,
     max_memory: MaxMemory = "512MB",
     shard_size: ShardSize = "5GB",
+    scheduler: Scheduler = None,
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:
@@ -54,6 +56,7 @@ def dequantize(
     threads: Threads = None,
     max_memory: MaxMemory = "512MB",
     shard_size: ShardSize = "5GB",
+    scheduler: Scheduler = None,
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:

@@ -1,0 +1,123 @@
+"""Doing the slabs on a Dask cluster that shares a file system. Scheduling and retries are Dask's."""
+
+import itertools
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from narrowcast.codec.workers import Item, Result, Scratch, thread_count
+from narrowcast.errors import FileError, NarrowcastError, require_extra
+from narrowcast.version import VERSION
+
+_SLABS_PER_TASK = 16
+_WAIT_SECONDS = 30
+_own = threading.local()
+
+
+class Cluster:
+    def __init__(self, client: Any, machines: int) -> None:
+        self._client, self.machines = client, machines
+
+    def map(
+        self,
+        work: Callable[[Item, Scratch], Result],
+        items: Iterable[Item],
+        done: Callable[[Item], None] | None = None,
+    ) -> list[Result]:
+        distributed = require_extra("distributed", "dask", "--scheduler")
+        queue = iter(items)
+        batches = list(iter(lambda: list(itertools.islice(queue, _SLABS_PER_TASK)), []))
+        # Wrapped, so that Dask does not look for keys of its own among the items.
+        futures = {self._client.submit(_Task(work, batch), pure=False): batch for batch in batches}
+        results = {}
+        try:
+            for future, result in distributed.as_completed(futures, with_results=True, loop=self._client.loop):
+                if isinstance(result, BaseException):
+                    raise result
+                results[future] = result
+                for item in futures[future] if done else ():
+                    done(item)  # type: ignore[misc]
+        except NarrowcastError:
+            raise
+        except Exception as error:
+            raise FileError(
+                f"The Dask cluster lost the work: {error or type(error).__name__}. Look at its workers' logs, "
+                "then run the same command again to resume."
+            ) from error
+        finally:
+            if self._client.status == "running":
+                self._client.cancel(list(futures))
+        return [result for future in futures for result in results[future]]
+
+
+class _Task:
+    def __init__(self, work: Callable[[Any, Scratch], Any], items: list[Any]) -> None:
+        self.work, self.items, self.version = work, items, VERSION
+
+    def __call__(self) -> list[Any]:
+        if self.version != VERSION:  # a worker may join after the others were checked
+            raise NarrowcastError(f"A Dask worker has narrowcast {VERSION}, not {self.version}. Install the same one.")
+        scratch = vars(_own).setdefault("scratch", Scratch())
+        return [self.work(item, scratch) for item in self.items]
+
+
+@contextmanager
+def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], staging: Path) -> Iterator[Cluster]:
+    """A cluster whose workers all have this version and see these files, given with their sizes."""
+    distributed = require_extra("distributed", "dask", "--scheduler")
+    with ExitStack() as stack:
+        try:
+            address = stack.enter_context(_local(distributed, threads)) if scheduler == "local" else scheduler
+            client = stack.enter_context(distributed.Client(address, timeout=_WAIT_SECONDS, set_as_default=False))
+            client.wait_for_workers(1, timeout=_WAIT_SECONDS)
+        except (OSError, ValueError, TypeError) as error:
+            raise FileError(
+                f"No Dask scheduler with a worker answers at {scheduler} ({error}). "
+                "Start one, or give --scheduler local."
+            ) from error
+        token = staging / f"seen-{uuid.uuid4().hex}"
+        token.touch()
+        problems = client.run(_inspector(), VERSION, dict(sources), str(token))
+        token.unlink()
+        for worker, problem in problems.items():
+            if problem:
+                raise FileError(f"The Dask worker {worker} {problem}")
+        yield Cluster(client, len(problems))
+
+
+def _local(distributed: Any, threads: int | None) -> Any:
+    loopback = "127.0.0.1"
+    return distributed.LocalCluster(
+        n_workers=thread_count(threads),
+        threads_per_worker=1,
+        processes=True,
+        host=loopback,
+        protocol="tcp://",
+        dashboard_address=f"{loopback}:0",
+        worker_dashboard_address=f"{loopback}:0",
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _inspector() -> Callable[[str, dict[str, int], str], str | None]:
+    # A nested function travels by value, so it runs even on a worker that lacks narrowcast.
+    def inspect(version: str, sources: dict[str, int], token: str) -> str | None:
+        try:
+            from narrowcast.version import VERSION as found
+        except ImportError:
+            return f"has no narrowcast. Install version {version} there."
+        if found != version:
+            return f"has narrowcast {found}, not {version}. Install the same version everywhere."
+        for path, size in sources.items():
+            if not os.access(path, os.R_OK) or os.path.getsize(path) != size:
+                return f"cannot see {path}. Mount the source at the same path on every worker."
+        if not os.access(token, os.W_OK):
+            return f"cannot see or write {os.path.dirname(token)}. Mount the output's folder at the same path there."
+        return None
+
+    return inspect

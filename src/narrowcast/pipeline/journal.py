@@ -1,0 +1,102 @@
+"""Which files of an unfinished output are done, so that the same command can go on from there."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from narrowcast.checkpoint.lora import Merged
+from narrowcast.errors import file_errors
+from narrowcast.layouts.weights import Weight
+from narrowcast.pipeline.plan import Plan
+from narrowcast.pipeline.steps import Step
+from narrowcast.version import VERSION
+
+JOURNAL_VERSION = 1
+
+
+def source_mark(plan: Plan) -> str:
+    source = hashlib.sha256()
+    for path in sorted({os.path.realpath(path) for path in plan.source.paths if path.is_file()}):
+        with file_errors(path, "read"):
+            status = os.stat(path)
+        source.update(repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return source.hexdigest()
+
+
+def fingerprint(plan: Plan) -> dict[str, object]:
+    """All that decides the output's bytes, in parts that can be named when one changes."""
+    recipe = hashlib.sha256()
+    recipe.update(repr((plan.documents, sorted(plan.copies))).encode())
+    for shard, steps in plan.shards:
+        recipe.update(shard.name.encode() + shard.header)
+        for step in steps:
+            recipe.update(repr(list(_settings(step))).encode())
+    return {"journal": JOURNAL_VERSION, "version": VERSION, "source": source_mark(plan), "recipe": recipe.hexdigest()}
+
+
+def _settings(step: Step) -> Iterator[object]:
+    yield step.action, step.scale_group, step.input_maximum, step.storage and step.storage.tag
+    yield step.scheme and (step.scheme.format.name, step.scheme.format.block, step.scheme.format.scale_type.name)
+    yield step.encoding and (step.encoding.format.element.name, step.encoding.scale_rule, step.encoding.rounding)
+    weight: Weight | None = step.weight
+    while isinstance(weight, Weight):
+        yield type(weight).__name__, weight.scheme and weight.scheme.format.label
+        if isinstance(weight, Merged):
+            yield [(delta.up.file.location, delta.key, delta.scale) for delta in weight.deltas]
+        weight = getattr(weight, "base", None)
+
+
+class Journal:
+    """A line of JSON for the fingerprint, then one for each file that is whole and flushed."""
+
+    def __init__(self, folder: Path, mark: dict[str, object]) -> None:
+        self._folder, self._path, self.mark = folder, folder.with_name("journal"), mark
+        self._finished: set[object] = set()
+        self.resumed = 0
+        self.changed: str | None = None  # why earlier work could not be used
+
+        earlier, *names = self._lines() or [None]
+        if earlier == mark:
+            self._finished = {name for name in names if isinstance(name, str)}
+        elif names:
+            old = earlier if isinstance(earlier, dict) else {}
+            self.changed = next(
+                (key for key in ("version", "source", "recipe") if old.get(key) != mark[key]), "version"
+            )
+        if not self._finished:
+            self._path.unlink(missing_ok=True)  # first, so that no journal outlives the files it lists
+            shutil.rmtree(folder)
+            folder.mkdir()
+            self._append(mark)
+
+    def _lines(self) -> list[object]:
+        found = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                found.append(json.loads(line))
+            except ValueError:  # torn by a crash
+                continue
+        return found
+
+    def has(self, name: str, size: int) -> bool:
+        path = self._folder / name
+        whole = name in self._finished and path.is_file() and path.stat().st_size == size
+        self.resumed += whole
+        return whole
+
+    def record(self, name: str) -> None:
+        self._append(name)
+        self._finished.add(name)
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return any(str(name).endswith((".safetensors", ".gguf")) for name in self._finished)
+
+    def _append(self, value: object) -> None:
+        with open(self._path, "ab") as stream:
+            stream.write(b"\n" + json.dumps(value).encode())
+            stream.flush()
+            os.fsync(stream.fileno())
