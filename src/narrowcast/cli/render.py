@@ -55,6 +55,8 @@ def written(document: Document) -> list[str]:
         rows.append(("Calibrated", ("level {level}, on " + text).format_map(calibration)))
     if budget := document.get("target_bits"):
         rows.append(("Target bits", f"{budget['chosen']:.2f} of {budget['asked']:g}; --json shows the recipe"))
+    if document["resumed_files"]:
+        rows.append(("Resumed", f"{document['resumed_files']} files were finished by an interrupted run"))
     if lora := document.get("lora"):
         rows.append(
             ("Adapters", f"{lora['weights']} weights changed; {lora['survives']:.0%} of the change survives rounding")

@@ -33,7 +33,7 @@ class Quantizer(DiffusersQuantizer):
         self._keys, self._files = list(loaded_keys), checkpoint_files
         return self._keys
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:  # type: ignore[override]
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._session = session = Session.from_files(model, self._files, self.quantization_config.request)
         if session:
             stored = session.component.weights
@@ -46,7 +46,7 @@ class Quantizer(DiffusersQuantizer):
             self._device_map = device_map
             self._session.installation.drop_placeholders()
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:  # type: ignore[override]
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         session, self._session = self._session, None
         if session is None:
             quantize_loaded(model, self.quantization_config.request)
@@ -68,5 +68,5 @@ class Quantizer(DiffusersQuantizer):
         return False
 
 
-auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = NarrowcastConfig  # type: ignore[assignment]
-auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer  # type: ignore[assignment]
+auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = NarrowcastConfig
+auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer

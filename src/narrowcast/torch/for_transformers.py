@@ -1,7 +1,7 @@
 """The quantizer that transformers calls while it loads a model."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from narrowcast.checkpoint.experts import stack_experts
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError, about
+from narrowcast.layouts.views import Stack
 from narrowcast.layouts.weights import Weight
 from narrowcast.torch.arrays import to_torch
 from narrowcast.torch.placing import Rename
@@ -70,7 +71,7 @@ class Quantizer(HfQuantizer):
     _device_map: Any = None
 
     def __init__(self, quantization_config: NarrowcastConfig, **options: Any) -> None:
-        super().__init__(quantization_config, **options)  # type: ignore[no-untyped-call]
+        super().__init__(quantization_config, **options)
         self._handover = quantization_config._handover
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
@@ -90,7 +91,7 @@ class Quantizer(HfQuantizer):
         if self._handover:
             dense = [weight for name, weight in component.weights.items() if name not in session.taken]
             if component.model.family.stacked_experts:
-                dense = stack_experts(dense, component.model)
+                dense = [_as_the_model_has_it(weight, rename) for weight in stack_experts(dense, component.model)]
             # The loader notes which renamings it used, for saving, so it must see the packed weights' names too.
             packed = [component.weights[name] for name in session.taken]
             self._handover.state_dict |= {weight.name: Deferred(weight) for weight in (*dense, *packed)}
@@ -133,6 +134,13 @@ class Quantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+
+def _as_the_model_has_it(weight: Weight, rename: Rename) -> Weight:
+    """Where the loader would turn a stack round, it goes by the shape, and so would miss a square one."""
+    if not isinstance(weight, Stack) or not (rename(weight.name) or ("", False))[1]:
+        return weight
+    return replace(weight, shape=(weight.count, *weight.matrix_shape), transposed=False)
 
 
 def _offer_tied_weights(session: Session, state_dict: dict[str, Any]) -> None:

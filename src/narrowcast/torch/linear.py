@@ -178,7 +178,7 @@ class QuantLinear(nn.Module):
         return f"v1 {' '.join(map(str, facts))}".encode()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._held:
             destination[prefix + _SIGNATURE] = torch.tensor(list(self._signature()), dtype=torch.uint8)
 
@@ -188,7 +188,7 @@ class QuantLinear(nn.Module):
             _refuse(prefix, "is dense, but this layer is quantized", "Load it before quantizing the model.")
         if found is not None and bytes(found.tolist()) != self._signature():
             _refuse(prefix, f"is not in this layer's {self.format.label}", "Quantize the model as its source was.")
-        super()._load_from_state_dict(state_dict, prefix, *rest, **options)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
         self._rounding = None
 
     def extra_repr(self) -> str:
