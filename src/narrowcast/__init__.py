@@ -1,6 +1,7 @@
-"""Quantize, convert and inspect low-precision model checkpoints on any CPU.
+"""Quantize, convert, check and run low-precision model checkpoints on any CPU.
 
-The names exported here are the public interface. Every submodule is internal.
+The public interface is what this module, `narrowcast.torch`, `narrowcast.transformers` and `narrowcast.diffusers`
+export. All else is internal.
 """
 
 import importlib
@@ -12,6 +13,7 @@ from narrowcast.version import VERSION
 if TYPE_CHECKING:
     from narrowcast.api.convert import convert_checkpoint, dequantize_checkpoint
     from narrowcast.api.quantize import quantize_checkpoint
+    from narrowcast.api.record import record_activations
     from narrowcast.calibration.evaluate import evaluate_checkpoint
     from narrowcast.checkpoint.describe import inspect_checkpoint
     from narrowcast.checkpoint.open import open_checkpoint
@@ -46,6 +48,7 @@ __all__ = [
     "pack_ue8m0",
     "quantize",
     "quantize_checkpoint",
+    "record_activations",
     "register_format",
     "resolve_quant_config_from_disk",
     "supported_methods",
@@ -71,6 +74,7 @@ _MODULES = {
     "pack_ue8m0": "layouts.swizzle",
     "quantize": "codec.arrays",
     "quantize_checkpoint": "api.quantize",
+    "record_activations": "api.record",
     "register_format": "formats.table",
     "resolve_quant_config_from_disk": "recipes.reconcile",
     "supported_methods": "recipes.specs",

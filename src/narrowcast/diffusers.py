@@ -1,6 +1,6 @@
 """Quantizing a diffusers model, or the components of a pipeline, while they load."""
 
-from narrowcast.torch.extras import require
+from narrowcast.extras import require
 
 require("diffusers")
 require("transformers")

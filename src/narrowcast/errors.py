@@ -1,11 +1,9 @@
 """The errors narrowcast raises. Each message names the file or tensor, the cause and the way out."""
 
 import difflib
-import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 
 class NarrowcastError(Exception):
@@ -82,14 +80,3 @@ def file_errors(path: object, verb: str) -> Iterator[None]:
             "write": "Free some space, or choose an output in a folder that you can write to.",
         }
         raise FileError(f"Cannot {verb} {path}: {error.strerror or error}. {remedies[verb]}") from error
-
-
-def require_extra(module: str, extra: str, feature: str) -> Any:
-    """Import a module that only an extra installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise NarrowcastError(
-            f"{feature} needs {module}, which cannot be imported ({error}). "
-            f"In narrowcast's folder, run: pip install '.[{extra}]'"
-        ) from error

@@ -1,6 +1,6 @@
 """Quantizing a transformers model while it loads."""
 
-from narrowcast.torch.extras import require
+from narrowcast.extras import require
 
 require("transformers")
 

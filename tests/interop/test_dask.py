@@ -98,5 +98,5 @@ def test_a_local_cluster_from_the_command_line(source, tmp_path):
 
 def test_a_missing_extra(source, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(nc.NarrowcastError, match=r"pip install '\.\[dask\]'"):
+    with pytest.raises(nc.NarrowcastError, match=r"pip install 'narrowcast\[dask\]'"):
         nc.quantize_checkpoint(source, tmp_path / "out", "fp8", scheduler="local")

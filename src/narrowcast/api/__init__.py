@@ -1,1 +1,1 @@
-"""The calls behind the commands that write a checkpoint."""
+"""The public calls that join several packages."""

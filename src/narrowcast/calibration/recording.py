@@ -1,4 +1,4 @@
-"""`narrowcast.record_activations`: measuring the inputs of linear layers as a model runs."""
+"""Measuring the inputs of linear layers as a model runs."""
 
 import functools
 import math
@@ -6,14 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from narrowcast.calibration import require_torch
-from narrowcast.calibration.statistics import Statistics, require_statistics_path
-from narrowcast.checkpoint.source import Location
+import torch
+
+from narrowcast.calibration.statistics import Statistics
 from narrowcast.errors import InvalidValueError
-
-require_torch("Recording activations")
-
-import torch  # noqa: E402
 
 _CHUNK_ROWS = 1024
 
@@ -84,23 +80,3 @@ def _raise_maximum(maxima: dict[str, float], name: str, values: torch.Tensor) ->
             "and run the model in bfloat16 or float32."
         )
     maxima[name] = max(-lowest, highest, maxima.get(name, 0))
-
-
-@contextmanager
-def record_activations(model: torch.nn.Module, path: Location, *, overwrite: bool = False) -> Iterator[None]:
-    """Measure the inputs of the model's linear layers over the forward passes made inside the `with` block.
-
-    Leaving it saves them to `path`, a .safetensors file for `quantize --activation-stats`.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidValueError(
-            f"A {type(model).__name__} is no torch module. Of a pipeline, pass one model, such as pipeline.transformer."
-        )
-    require_statistics_path(path, overwrite)
-    recorder = Recorder()
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
-    with recorder.watching_inputs(linears):
-        yield
-    statistics = recorder.statistics()
-    statistics.cover_experts(list(linears))
-    statistics.save(path)

@@ -1,13 +1,11 @@
 """The application, and its `--version`."""
 
-import importlib
-import pkgutil
 from typing import Annotated
 
 import typer
 
 import narrowcast as nc
-from narrowcast.cli import commands
+from narrowcast.cli.commands import convert, evaluate, inspect, quantize, verify
 from narrowcast.cli.terminal import FAILED, fail, say
 
 app = typer.Typer(
@@ -36,9 +34,18 @@ def _top(
         typer.Option("--version", callback=_version, is_eager=True, help="Print the version and the kernels in use."),
     ] = False,
 ) -> None:
-    """Quantize, convert and inspect low-precision model checkpoints on any CPU."""
+    """Quantize, convert and check low-precision model checkpoints on any CPU."""
 
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    for _command in importlib.import_module(f"{commands.__name__}.{_module.name}").COMMANDS:
-        app.command(_command.__name__.rstrip("_"))(_command)
+_COMMANDS = (
+    quantize.quantize,
+    convert.convert,
+    convert.dequantize,
+    inspect.inspect,
+    verify.check,
+    verify.diff,
+    evaluate.eval_,
+    inspect.formats,
+)
+for _command in _COMMANDS:
+    app.command(_command.__name__.rstrip("_"))(_command)

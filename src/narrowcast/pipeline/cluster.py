@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.codec.workers import Item, Result, Scratch, thread_count
-from narrowcast.errors import FileError, NarrowcastError, require_extra
+from narrowcast.errors import FileError, NarrowcastError
+from narrowcast.extras import require
 from narrowcast.version import VERSION
 
 _SLABS_PER_TASK = 16
@@ -29,7 +30,7 @@ class Cluster:
         items: Iterable[Item],
         done: Callable[[Item], None] | None = None,
     ) -> list[Result]:
-        distributed = require_extra("distributed", "dask", "--scheduler")
+        distributed = require("distributed", "--scheduler")
         queue = iter(items)
         batches = list(iter(lambda: list(itertools.islice(queue, _SLABS_PER_TASK)), []))
         # Wrapped, so that Dask does not look for keys of its own among the items.
@@ -69,7 +70,7 @@ class _Task:
 @contextmanager
 def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], staging: Path) -> Iterator[Cluster]:
     """A cluster whose workers all have this version and see these files, given with their sizes."""
-    distributed = require_extra("distributed", "dask", "--scheduler")
+    distributed = require("distributed", "--scheduler")
     with ExitStack() as stack:
         try:
             address = stack.enter_context(_local(distributed, threads)) if scheduler == "local" else scheduler

@@ -11,7 +11,8 @@ from narrowcast import kernels
 from narrowcast.checkpoint.source import Location, Source, open_source
 from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.output import Destination
-from narrowcast.errors import FileError, InvalidValueError, require_extra
+from narrowcast.errors import FileError, InvalidValueError
+from narrowcast.extras import require
 from narrowcast.pipeline import cluster
 from narrowcast.pipeline.journal import Journal, fingerprint, source_mark
 from narrowcast.pipeline.plan import Plan, lay_out
@@ -56,7 +57,7 @@ def write_checkpoint(
     destination = Destination.of(out, overwrite)
     head = {"command": command, "dry_run": dry_run, "kernels": kernels.active_name()}
     if scheduler:
-        require_extra("distributed", "dask", "--scheduler")
+        require("distributed", "--scheduler")
 
     @collector_paused()
     def planned(source: Source) -> tuple[list[Outcome], Plan]:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from narrowcast.torch.extras import require
+from narrowcast.extras import require
 
 require("torch")
 

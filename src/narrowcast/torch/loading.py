@@ -12,9 +12,9 @@ from narrowcast.checkpoint.source import Component, Location, open_source
 from narrowcast.codec.tensor import dense_type
 from narrowcast.containers.files import DTYPES, SourceFile
 from narrowcast.errors import CheckpointError, InvalidValueError
+from narrowcast.extras import require
 from narrowcast.recipes import naming
 from narrowcast.recipes.model import Model
-from narrowcast.torch.extras import require
 from narrowcast.torch.planning import Request
 from narrowcast.torch.quantizing import kept_in_float32
 from narrowcast.torch.session import Session, Settings

@@ -156,5 +156,7 @@ def _reverse_renaming(model: Any) -> Callable[[str], str]:
 
     if (used := getattr(model, "_weight_conversions", None)) is None:
         used = [c for c in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(c, PrefixChange)]
-    undo: Any = [conversion.reverse_transform() for conversion in reversed(used) if isinstance(conversion, WeightRenaming)]
+    undo: Any = [
+        conversion.reverse_transform() for conversion in reversed(used) if isinstance(conversion, WeightRenaming)
+    ]
     return lambda name: apply_renamings(name, undo)

@@ -8,7 +8,6 @@ import transformers
 from safetensors.numpy import load_file
 
 import narrowcast as nc
-from narrowcast.calibration.recording import record_activations
 from narrowcast.calibration.streaming import StreamedModel, load_config
 from narrowcast.checkpoint.source import open_source
 
@@ -138,16 +137,16 @@ def test_saved_statistics_serve_another_format(llama, text, tmp_path):
 
 def test_recording_the_users_own_passes(tmp_path):
     model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.tensor([[1.0, -7, 0, 2], [3, 1, 0, 2]])
-    with record_activations(model, path := tmp_path / "stats.safetensors"):
+    with nc.record_activations(model, path := tmp_path / "stats.safetensors"):
         model(inputs[:1]), model(inputs[1:])
     assert {name: values.tolist() for name, values in load_file(path).items()} == {
         "0.input_absmax": 7,
         "0.input_mean_square": [5, 25, 0, 4],
     }
     assert not model[0]._forward_pre_hooks
-    with pytest.raises(nc.NarrowcastError, match="exists"), record_activations(model, path):
+    with pytest.raises(nc.NarrowcastError, match="exists"), nc.record_activations(model, path):
         pass
-    with pytest.raises(nc.NarrowcastError, match="No linear layer"), record_activations(model, path, overwrite=True):
+    with pytest.raises(nc.NarrowcastError, match="No linear layer"), nc.record_activations(model, path, overwrite=True):
         pass
 
 
@@ -275,7 +274,7 @@ def test_a_diffusion_model_gets_its_maxima_from_recorded_passes(tmp_path):
     source, stats = FIXTURES / "wan/source", tmp_path / "stats.safetensors"
     model = pytest.importorskip("diffusers").WanTransformer3DModel.from_pretrained(source, torch_dtype=torch.float32)
     latents, prompt = torch.randn(1, model.config.in_channels, 1, 8, 8), torch.randn(1, 4, model.config.text_dim)
-    with record_activations(model, stats):
+    with nc.record_activations(model, stats):
         model(latents, torch.tensor([500]), prompt)
     nc.quantize_checkpoint(source, tmp_path / "q", "nvfp4", layout="lightx2v", activation_stats=stats)
     maximum = load_file(stats)["blocks.0.attn1.to_q.input_absmax"]

@@ -1,1 +1,1 @@
-"""One function per command; each module lists its own in `COMMANDS`."""
+"""One function per command."""

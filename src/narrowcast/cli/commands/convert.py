@@ -64,6 +64,3 @@ def dequantize(
     return run_writer(
         "Dequantizing", lambda **flags: nc.dequantize_checkpoint(**flags), context.params | {"lora": lora or ()}
     )
-
-
-COMMANDS = (convert, dequantize)

@@ -54,6 +54,3 @@ def _render(document: dict[str, Any]) -> list[str]:
         rows.append((label, format(value, style), "" if error is None else f"+/- {error:{style}}"))
     tokens = f"{document['windows']} x {document['length']} tokens"
     return [f"{document['quantized']} ({document['layout']}) against {document['source']}, on {tokens}", *table(rows)]
-
-
-COMMANDS = (eval_,)

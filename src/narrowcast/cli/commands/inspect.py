@@ -19,6 +19,3 @@ def inspect(src: Src, from_layout: FromLayout = None, json: Json = False, quiet:
 def formats(json: Json = False, quiet: Quiet = False) -> int:
     """List which format goes in which layout, and what loads it."""
     return finish(lambda: {"formats": nc.list_formats()}, render.formats, json, quiet)
-
-
-COMMANDS = (inspect, formats)

@@ -67,6 +67,3 @@ def quantize(
         lambda **flags: nc.quantize_checkpoint(**flags),
         context.params | {"skip": skip or (), "lora": lora or ()},
     )
-
-
-COMMANDS = (quantize,)

@@ -59,6 +59,3 @@ def diff(
             )
 
     return finish(work, lambda found: render_verify.compared(found) * (not quiet or not found["ok"]), json, False)
-
-
-COMMANDS = (check, diff)

@@ -1,0 +1,33 @@
+"""`narrowcast.record_activations`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from narrowcast.calibration.statistics import require_statistics_path
+from narrowcast.checkpoint.source import Location
+from narrowcast.errors import InvalidValueError
+from narrowcast.extras import require
+
+
+@contextmanager
+def record_activations(model: Any, path: Location, *, overwrite: bool = False) -> Iterator[None]:
+    """Measure the inputs of the model's linear layers over the forward passes made inside the `with` block.
+
+    Leaving it saves them to `path`, a .safetensors file for `quantize --activation-stats`.
+    """
+    torch = require("torch", "Recording activations")
+    from narrowcast.calibration.recording import Recorder
+
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidValueError(
+            f"A {type(model).__name__} is no torch module. Of a pipeline, pass one model, such as pipeline.transformer."
+        )
+    require_statistics_path(path, overwrite)
+    recorder = Recorder()
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    with recorder.watching_inputs(linears):
+        yield
+    statistics = recorder.statistics()
+    statistics.cover_experts(list(linears))
+    statistics.save(path)
