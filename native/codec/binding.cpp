@@ -103,6 +103,14 @@ void maxima(const Target& target, Matrix<const uint8_t> values, int type, Block 
   target.kernels->maxima(weights, per_block(out, weights.grid));
 }
 
+void divide(const Target& target, Matrix<const uint8_t> values, int type, Block block, Matrix<const float> divisors,
+            float limit, Matrix<float> out) {
+  Weights weights = weights_of(values, type, block);
+  nb::gil_scoped_release release;
+  target.kernels->divide(weights, per_block(divisors, weights.grid), limit,
+                         sized(out, weights.grid.rows, weights.grid.cols, "the quotients do not match the values"));
+}
+
 void errors(const Target& target, Matrix<const uint8_t> values, int type, Block block, const ElementFields& element,
             int rounding, Matrix<const float> steps, Matrix<float> out) {
   Weights weights = weights_of(values, type, block);
@@ -147,6 +155,7 @@ float decode(const Target& target, Matrix<const uint8_t> codes, Block block, con
 NB_MODULE(_codec, module) {
   nb::class_<Target>(module, "Target")
       .def("maxima", maxima, "values"_a, "type"_a, "block"_a, "out"_a.noconvert())
+      .def("divide", divide, "values"_a, "type"_a, "block"_a, "divisors"_a, "limit"_a, "out"_a.noconvert())
       .def("errors", errors, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "steps"_a,
            "out"_a.noconvert())
       .def("encode", encode, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "steps"_a,

@@ -1,6 +1,8 @@
 // Reading and writing float32, bfloat16 and float16 as float32 lanes.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 #include "simd.h"
 
@@ -64,6 +66,22 @@ INLINE auto with_dense(Dense type, Visit visit) {
 struct Chunk {
   F32 parts[kParts];
 };
+
+// Two vectors' worth of consecutive values. Neighbours share a lane, as their codes will share a byte or a word.
+struct Pairs {
+  F32 even, odd;
+};
+
+template <class Type>
+INLINE Pairs read_pairs(const typename Type::Stored* from) {
+  if constexpr (std::is_same_v<Type, BFloat16>) {
+    U32 both = load<U32>(from);
+    return {F32(both << 16), F32(both & 0xffff0000)};
+  } else {
+    U32 first = U32(Type::read(from)), second = U32(Type::read(from + kLanes));
+    return {F32(shuffle<EverySecond<0>>(first, second)), F32(shuffle<EverySecond<1>>(first, second))};
+  }
+}
 
 // A short chunk is filled with zeros, which move neither a maximum nor an error.
 template <class Type>

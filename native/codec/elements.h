@@ -11,17 +11,20 @@ namespace {
 // the sum's low bits. `Directed` coders then move that count by one where another rounding mode differs.
 template <bool Directed>
 struct FloatCoder {
-  F32 highest, least_normal;
-  U32 to_magic, mantissa_shift, sign_bit;
+  F32 highest, least_normal, to_quanta, to_magic;
+  U32 mantissa_shift, sign_shift, magnitude_bits;
   float quantum_per_binade;
   Rounding rounding;
 
   FloatCoder(const Element& element, Rounding mode)
       : highest(splat(element.highest)),
         least_normal(splat(power_of_two(1 - element.bias))),
-        to_magic(splat_bits((23 - element.mantissa_bits) << 23)),
+        to_quanta(splat(power_of_two(23 - element.mantissa_bits))),
+        // A few quanta more, which cancel the exponent's bias in the code's byte.
+        to_magic(F32(U32(to_quanta) + (-(U32(least_normal) >> (23 - element.mantissa_bits)) & 0xff))),
         mantissa_shift(splat_bits(23 - element.mantissa_bits)),
-        sign_bit(splat_bits(1 << (element.bits - 1))),
+        sign_shift(splat_bits(32 - element.bits)),
+        magnitude_bits(splat_bits((1 << (element.bits - 1)) - 1)),
         quantum_per_binade(power_of_two(-element.mantissa_bits)),
         rounding(mode) {}
 
@@ -30,10 +33,10 @@ struct FloatCoder {
   };
 
   INLINE Rounded round(F32 x) const {
-    F32 size = lesser_magnitude(magnitude(x), highest);
+    F32 size = magnitude_up_to(x, highest);
     F32 binade = greater_magnitude(F32(U32(size) & kExponent), least_normal);
-    F32 magic = F32(U32(binade) + to_magic);
-    F32 sum = size + magic;
+    F32 magic = binade * to_magic;
+    F32 sum = exact_product_plus(binade, to_magic, size);
     if constexpr (Directed) {
       F32 short_by = size - (sum - magic);
       I32 negative = I32(x) < 0;
@@ -45,20 +48,25 @@ struct FloatCoder {
     return {binade, magic, sum};
   }
 
+  // What `residual` takes in place of x.
+  static INLINE F32 folded(F32 x) { return Directed ? x : magnitude(x); }
+
+  // The rounding error, up to its sign.
   INLINE F32 residual(F32 x) const {
-    Rounded r = round(x);
-    return magnitude(x) - (r.sum - r.magic);
+    if constexpr (Directed) {
+      Rounded r = round(x);
+      return magnitude(x) - (r.sum - r.magic);
+    } else {
+      // Ties may go either way here, so the magic number need not be a power of two.
+      F32 size = lesser_magnitude(x, highest), binade = greater_magnitude(size, least_normal * 1.5f);
+      return x - exact_product_plus(binade, to_quanta, exact_product_plus(binade, -to_quanta, size));
+    }
   }
 
   INLINE U32 code(F32 x) const {
     Rounded r = round(x);
-    U32 binades = U32(r.binade) - U32(least_normal);
-#if defined(__SSE2__) && !defined(__AVX2__)
-    binades >>= mantissa_shift[0];  // SSE2 has no shift by lanes
-#else
-    binades >>= mantissa_shift;
-#endif
-    return (U32(r.sum) - U32(r.magic) + binades) | (U32(I32(x) >> 31) & sign_bit);
+    U32 size = U32(r.sum) + shift_right(U32(r.binade), mantissa_shift);
+    return (size & magnitude_bits) | (shift_right(U32(x), sign_shift) & ~magnitude_bits);
   }
 };
 
@@ -77,7 +85,7 @@ struct IntegerCoder {
         rounding(mode) {}
 
   INLINE F32 round(F32 x) const {
-    x = lesser(greater(x, lowest), highest);
+    x = clamp(x, lowest, highest);
     F32 sum = x + kMagic;
     if constexpr (Directed) {
       F32 short_by = x - (sum - kMagic);
@@ -88,6 +96,7 @@ struct IntegerCoder {
     return sum;
   }
 
+  static INLINE F32 folded(F32 x) { return x; }
   INLINE F32 residual(F32 x) const { return x - (round(x) - kMagic); }
   INLINE U32 code(F32 x) const { return (U32(round(x)) + bias) & mask; }
 };

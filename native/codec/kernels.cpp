@@ -2,67 +2,28 @@
 // through a pointer, which keeps the number of instances a sum and not a product.
 #include "kernels.h"
 
-#include "blocks.h"
-#include "dense.h"
-#include "elements.h"
-#include "packing.h"
-#include "scales.h"
+#include "encode.h"
+#include "errors.h"
+#include "extremes.h"
 
 namespace narrowcast {
 namespace {
 
-template <class Type, int Width>
-void tile_extremes(const Weights& weights, Tile tile, uint32_t* keys) {
-  const Grid grid = weights.grid;
-  auto* values = static_cast<const typename Type::Stored*>(weights.data);
-  auto measure = [&](size_t, size_t value, size_t count, U32* out) INLINED {
-    Chunk chunk = read_chunk<Type>(values + value, count);
-    for (int part = 0; part < kParts; ++part) out[part] = extreme_key(chunk.parts[part]);
-  };
-  fold_blocks<Width>(grid, tile, keys, measure, [](U32 a, U32 b) INLINED { return greater(a, b); });
-}
-
-// Squared error of each block, in steps.
-template <class Type, int Width, class Coder>
-void tile_errors(const Weights& weights, const Element& element, Rounding rounding, Tile tile,
-                 const float* inverse_steps, float* errors) {
-  const Grid grid = weights.grid;
-  const Coder coder(element, rounding);
-  auto* values = static_cast<const typename Type::Stored*>(weights.data);
-  auto measure = [&](size_t block, size_t value, size_t count, U32* out) INLINED {
-    Chunk chunk = read_chunk<Type>(values + value, count);
-    for (int part = 0; part < kParts; ++part) {
-      F32 residual = coder.residual(chunk.parts[part] * inverse_steps[block]);
-      out[part] = U32(residual * residual);
-    }
-  };
-  fold_blocks<Width>(grid, tile, errors, measure, [](U32 a, U32 b) INLINED { return U32(F32(a) + F32(b)); });
-}
-
-template <class Type, int Width, class Coder, int Bits>
-void tile_encode(const Weights& weights, const Element& element, Rounding rounding, Tile tile, const float* steps,
-                 uint8_t* codes) {
-  const Grid grid = weights.grid;
-  const Coder coder(element, rounding);
-  auto* values = static_cast<const typename Type::Stored*>(weights.data);
-  // The next tile is fetched while this one computes; its first pass would otherwise only wait.
-  const uintptr_t ahead = tile.count * grid.block_cols * sizeof *values;
-  for (size_t block = 0; block < tile.count; ++block) {
-    const F32 step = splat(steps[block]);
-    for_each_chunk<Width, Bits>(grid, tile.first + block, [&](size_t value, size_t byte, size_t count) INLINED {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values + value) + ahead), 0, 2);
-      Chunk chunk = read_chunk<Type>(values + value, count);
-      U32 parts[kParts];
-      for (int part = 0; part < kParts; ++part) parts[part] = coder.code(chunk.parts[part] / step);
-      write_codes<Bits>(codes + byte, count, narrow_parts(parts));
+auto extremes_for(const Weights& weights, bool with_sign) {
+  return with_dense(weights.type, [&](auto type) {
+    return with_width(weights.grid, [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      return with_sign ? &tile_extremes<decltype(type), kWidth, true> : &tile_extremes<decltype(type), kWidth, false>;
     });
-  }
+  });
 }
 
 struct Passes {
-  decltype(&tile_extremes<Float32, 0>) extremes;
-  decltype(&tile_errors<Float32, 0, FloatCoder<false>>) errors;
   decltype(&tile_encode<Float32, 0, FloatCoder<false>, 8>) encode;
+  decltype(&tile_errors<Float32, FloatCoder<false>>) errors;
+  // Null unless the blocks are flat.
+  decltype(&tile_columns<Float32, 16, FloatCoder<false>>) columns;
+  decltype(&column_errors<16, FloatCoder<false>>) errors_by_column;
 };
 
 Passes passes_for(const Weights& weights, const Element& element, Rounding rounding) {
@@ -73,8 +34,12 @@ Passes passes_for(const Weights& weights, const Element& element, Rounding round
           using Type = decltype(type);
           using Coder = decltype(coder);
           constexpr int kWidth = decltype(width)::value, kBits = decltype(bits)::value;
-          return Passes{tile_extremes<Type, kWidth>, tile_errors<Type, kWidth, Coder>,
-                        tile_encode<Type, kWidth, Coder, kBits>};
+          Passes passes{tile_encode<Type, kWidth, Coder, kBits>, tile_errors<Type, Coder>, nullptr, nullptr};
+          if constexpr (kWidth != 0) {
+            passes.columns = tile_columns<Type, kWidth, Coder>;
+            passes.errors_by_column = column_errors<kWidth, Coder>;
+          }
+          return passes;
         });
       });
     });
@@ -82,13 +47,26 @@ Passes passes_for(const Weights& weights, const Element& element, Rounding round
 }
 
 void maxima(const Weights& weights, float* out) {
-  auto extremes = with_dense(weights.type, [&](auto type) {
-    return with_width(weights.grid, [](auto width) { return &tile_extremes<decltype(type), decltype(width)::value>; });
-  });
+  auto extremes = extremes_for(weights, false);
   for_each_tile(weights.grid, [&](Tile tile) {
     uint32_t keys[kTileBlocks];
     extremes(weights, tile, keys);
     for (size_t i = 0; i < tile.count; ++i) store(out + tile.first + i, keys[i] >> 1);
+  });
+}
+
+void divide(const Weights& weights, const float* divisors, float limit, float* out) {
+  with_dense(weights.type, [&](auto type) {
+    using Type = decltype(type);
+    auto* values = static_cast<const typename Type::Stored*>(weights.data);
+    for_each_run<0>(Grid(weights.grid), Tile{0, weights.grid.count}, [&](Run run) INLINED {
+      const F32 divisor = splat(divisors[run.block]);
+      for_each_piece<kChunk>(run.count, [&](size_t offset, size_t count) INLINED {
+        Chunk chunk = read_chunk<Type>(values + run.value + offset, count);
+        for (F32& part : chunk.parts) part = clamp(part / divisor, splat(-limit), splat(limit));
+        write_chunk<Float32>(out + run.value + offset, count, chunk);
+      });
+    });
   });
 }
 
@@ -112,6 +90,7 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
                uint8_t* codes, uint8_t* stored_scales) {
   constexpr size_t kVectors = kTileBlocks / kLanes;
   const Passes passes = passes_for(weights, element, rounding);
+  const auto extremes = extremes_for(weights, search.follows_sign);
   const Scales scales{search};
   U32 largest_key = {};
   for_each_tile(weights.grid, [&](Tile tile) {
@@ -121,7 +100,9 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
     F32 plain[kVectors], best[kVectors], least_error[kVectors], candidate[kVectors];
     auto key = [&](size_t v) { return load<U32>(keys + v * kLanes); };
 
-    passes.extremes(weights, tile, keys);
+    Columns columns;
+    extremes(weights, tile, keys);
+    if (search.offset_count && passes.columns) passes.columns(weights, tile, columns);
     for (size_t v = 0; v < vectors; ++v) {
       largest_key = greater(largest_key, key(v));
       best[v] = plain[v] = scales.plain(key(v));
@@ -132,7 +113,8 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
         candidate[v] = scales.neighbour(plain[v], search.offsets[i]);
         store(steps + v * kLanes, 1 / scales.step(scales.with_sign(candidate[v], key(v))));
       }
-      passes.errors(weights, element, rounding, tile, steps, found);
+      if (passes.columns) passes.errors_by_column(columns, element, rounding, tile, steps, found);
+      else passes.errors(weights, element, rounding, tile, steps, found);
       for (size_t v = 0; v < vectors; ++v) {
         F32 ratio = candidate[v] / plain[v];
         F32 error = load<F32>(found + v * kLanes) * (ratio * ratio);
@@ -158,8 +140,6 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
 template <class Type, int Width, int Bits, class Decoder>
 float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes, const float* steps,
                     const int8_t* zero_points, void* out) {
-  // Tall blocks are walked a row at a time, so that writes stay sequential.
-  const Grid row_grid = {grid.rows, grid.cols, 1, grid.block_cols, grid.across, grid.rows * grid.across};
   const I32 lane = [] {
     I32 index;
     for (int i = 0; i < kLanes; ++i) index[i] = i;
@@ -167,23 +147,19 @@ float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes
   }();
   auto* values = static_cast<typename Type::Stored*>(out);
   I32 largest = {};
-  for (size_t row = 0; row < grid.rows; ++row) {
-    const size_t band = row / grid.block_rows * grid.across;
-    for (size_t column = 0; column < grid.across; ++column) {
-      const float step = steps[band + column], zero = zero_points ? zero_points[band + column] : 0;
-      auto decode_chunk = [&](size_t value, size_t byte, size_t count) INLINED {
-        Bytes bytes = read_codes<Bits>(codes + byte, count);
-        Chunk chunk;
-        for (int part = 0; part < kParts; ++part) {
-          chunk.parts[part] = (decoder.value(widen_part(bytes, part)) - zero) * step;
-          I32 size = I32(magnitude(chunk.parts[part]));
-          largest = greater(largest, count == kChunk ? size : size & (lane + part * kLanes < int(count)));
-        }
-        write_chunk<Type>(values + value, count, chunk);
-      };
-      for_each_chunk<Width, Bits>(row_grid, row * grid.across + column, decode_chunk);
-    }
-  }
+  for_each_run<Width, Bits>(grid, Tile{0, grid.count}, [&](Run run) INLINED {
+    const float step = steps[run.block], zero = zero_points ? zero_points[run.block] : 0;
+    for_each_piece<kChunk>(run.count, [&](size_t offset, size_t count) INLINED {
+      Bytes bytes = read_codes<Bits>(codes + run.byte + offset / 8 * Bits, count);
+      Chunk chunk;
+      for (int part = 0; part < kParts; ++part) {
+        chunk.parts[part] = (decoder.value(widen_part(bytes, part)) - zero) * step;
+        I32 size = I32(magnitude(chunk.parts[part]));
+        largest = greater(largest, count == kChunk ? size : size & (lane + part * kLanes < int(count)));
+      }
+      write_chunk<Type>(values + run.value + offset, count, chunk);
+    });
+  });
   return largest_magnitude(U32(largest));
 }
 
@@ -204,6 +180,6 @@ float decode(const Grid& grid, const Element& element, const uint8_t* codes, con
 
 }  // namespace
 
-const Kernels NARROWCAST_TARGET = {maxima, errors, encode, quantize, decode};
+const Kernels NARROWCAST_TARGET = {maxima, divide, errors, encode, quantize, decode};
 
 }  // namespace narrowcast

@@ -46,6 +46,7 @@ struct ScaleSearch {
 // A kernel that returns a float returns the largest magnitude it met, or NaN if it met one.
 struct Kernels {
   void (*maxima)(const Weights&, float* maxima);
+  void (*divide)(const Weights&, const float* divisors, float limit, float* quotients);
   void (*errors)(const Weights&, const Element&, Rounding, const float* steps, float* errors);
   void (*encode)(const Weights&, const Element&, Rounding, const float* steps, uint8_t* codes);
   float (*quantize)(const Weights&, const Element&, Rounding, const ScaleSearch&, uint8_t* codes, uint8_t* scales);

@@ -1,4 +1,4 @@
-// Sixteen codes to and from a little-endian bit stream, first code in the lowest bits.
+// Codes to and from a little-endian bit stream, first code in the lowest bits.
 #pragma once
 
 #include "simd.h"
@@ -6,25 +6,51 @@
 namespace narrowcast {
 namespace {
 
-using Pairs = uint16_t __attribute__((vector_size(kChunk)));
+using Doubles = uint16_t __attribute__((vector_size(kChunk)));
 using Quads = uint32_t __attribute__((vector_size(kChunk)));
 using Octets = uint64_t __attribute__((vector_size(kChunk)));
 using HalfBytes = uint8_t __attribute__((vector_size(kChunk / 2)));
+using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
+using U64 = uint64_t __attribute__((vector_size(4 * kLanes)));
 
+// Writes the low three bytes of each lane.
+INLINE void store_triples(uint8_t* to, U64 lanes) {
+#if defined(__AVX2__)
+  const __m128i dense = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+  const U32 words = shuffle<EverySecond<0>>(U32(lanes), U32(lanes));
+#endif
+#if defined(__AVX512F__)
+  const __m256i halves = _mm256_shuffle_epi8(load<__m256i>(&words), _mm256_set_m128i(dense, dense));
+  const __m256i bytes = _mm256_permutevar8x32_epi32(halves, _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 7, 7));
+  _mm256_mask_storeu_epi32(to, 0x3f, bytes);
+#elif defined(__AVX2__)
+  const __m128i bytes = _mm_shuffle_epi8(load<__m128i>(&words), dense);
+  store(to, _mm_cvtsi128_si64(bytes));
+  store(to + 8, _mm_extract_epi32(bytes, 2));
+#else
+  const uint64_t bytes = (lanes[0] & 0xffffff) | lanes[1] << 24;
+  std::memcpy(to, &bytes, 6);
+#endif
+}
+
+// Writes 2 x kLanes codes, given as the even and the odd ones.
 template <int Bits>
-INLINE void pack(uint8_t* to, Bytes codes) {
+INLINE void pack(uint8_t* to, U32 even, U32 odd) {
+  const U32 both = even | odd << Bits;
   if constexpr (Bits == 8) {
-    store(to, codes);
-  } else if constexpr (Bits == 4) {
-    Pairs pairs = Pairs(codes);
-    store(to, __builtin_convertvector(pairs | pairs >> 4, HalfBytes));
+    store(to, narrow(both));
+  } else if constexpr (Bits == 6) {
+    store_triples(to, U64(both) | U64(both) >> 20);
   } else {
-    Pairs pairs = Pairs(codes);
-    Quads quads = Quads((pairs & 0x3f) | ((pairs >> 2) & 0xfc0));
-    Octets octets = Octets((quads & 0xfff) | ((quads >> 4) & 0xfff000));
-    octets = (octets & 0xffffff) | ((octets >> 8) & 0xffffff000000);
-    store<uint64_t>(to, octets[0] | octets[1] << 48);
-    store(to + 8, uint32_t(octets[1] >> 16));
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m128i words = __m128i(narrow(both));
+    store(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
+#elif defined(__SSE2__) && !defined(__AVX2__)
+    const __m128i words = _mm_packs_epi32(__m128i(both), __m128i(both));
+    store(to, _mm_cvtsi128_si32(_mm_packus_epi16(words, words)));
+#else
+    store(to, __builtin_convertvector(both, LaneBytes));
+#endif
   }
 }
 
@@ -34,31 +60,21 @@ INLINE Bytes unpack(const uint8_t* from) {
     return load<Bytes>(from);
   } else if constexpr (Bits == 4) {
 #if defined(__SSE2__)
-    Pairs pairs = Pairs(_mm_unpacklo_epi8(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)), __m128i{}));
+    Doubles doubles = Doubles(_mm_unpacklo_epi8(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)), __m128i{}));
 #else
-    Pairs pairs = __builtin_convertvector(load<HalfBytes>(from), Pairs);
+    Doubles doubles = __builtin_convertvector(load<HalfBytes>(from), Doubles);
 #endif
-    return Bytes((pairs | pairs << 4) & 0x0f0f);
+    return Bytes((doubles | doubles << 4) & 0x0f0f);
   } else {
     Octets octets = {load<uint64_t>(from), load<uint64_t>(from + 4) >> 16};
     Quads quads = Quads((octets & 0xffffff) | ((octets << 8) & 0xffffff00000000));
-    Pairs pairs = Pairs((quads & 0xfff) | ((quads << 4) & 0xfff0000));
-    return Bytes((pairs & 0x3f) | ((pairs << 2) & 0x3f00));
+    Doubles doubles = Doubles((quads & 0xfff) | ((quads << 4) & 0xfff0000));
+    return Bytes((doubles & 0x3f) | ((doubles << 2) & 0x3f00));
   }
 }
 
 template <int Bits>
 constexpr size_t packed_bytes(size_t count) { return (count * Bits + 7) / 8; }
-
-// The bits after a short chunk's last code are zero.
-template <int Bits>
-INLINE void write_codes(uint8_t* to, size_t count, Bytes codes) {
-  if (count == kChunk) return pack<Bits>(to, codes);
-  uint8_t padded[kChunk];
-  const Bytes position = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  pack<Bits>(padded, codes & Bytes(position < uint8_t(count)));
-  std::memcpy(to, padded, packed_bytes<Bits>(count));
-}
 
 template <int Bits>
 INLINE Bytes read_codes(const uint8_t* from, size_t count) {

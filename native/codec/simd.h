@@ -34,6 +34,7 @@ using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+using HalfLanes = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kChunk)));
 
 constexpr uint32_t kSign = 0x80000000u, kExponent = 0x7f800000u, kMantissa = 0x007fffffu, kNaN = 0x7fc00000u;
@@ -68,6 +69,42 @@ INLINE float power_of_two(int exponent) {
 INLINE F32 lesser_magnitude(F32 a, F32 b) { return F32(lesser(I32(a), I32(b))); }
 INLINE F32 greater_magnitude(F32 a, F32 b) { return F32(greater(I32(a), I32(b))); }
 
+INLINE F32 clamp(F32 x, F32 lowest, F32 highest) {
+#if defined(__AVX512F__)
+  return F32(_mm512_maskz_min_ps(0xffff, _mm512_maskz_max_ps(0xffff, __m512(x), __m512(lowest)), __m512(highest)));
+#elif defined(__AVX2__)
+  return F32(_mm256_min_ps(_mm256_max_ps(__m256(x), __m256(lowest)), __m256(highest)));
+#else
+  return lesser(greater(x, lowest), highest);
+#endif
+}
+
+INLINE F32 magnitude_up_to(F32 x, F32 limit) {
+#if defined(__AVX512F__)
+  return F32(_mm512_maskz_range_ps(0xffff, __m512(x), __m512(limit), 0b1010));
+#else
+  return lesser_magnitude(magnitude(x), limit);
+#endif
+}
+
+// All lanes of `count` are equal.
+INLINE U32 shift_right(U32 x, U32 count) {
+#if defined(__SSE2__) && !defined(__AVX2__)
+  return x >> count[0];  // SSE2 has no shift by lanes
+#else
+  return x >> count;
+#endif
+}
+
+INLINE U32 load_halves(const void* lower, const void* upper) {
+#if defined(__AVX512F__)
+  return U32(_mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(load<__m256i>(lower)), load<__m256i>(upper), 1));
+#else
+  const U16 halves[] = {load<U16>(lower), load<U16>(upper)};
+  return load<U32>(halves);
+#endif
+}
+
 INLINE U32 widen(U16 x) {
 #if defined(__AVX512F__)
   return U32(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x)));
@@ -98,41 +135,59 @@ INLINE U32 widen_part(Bytes bytes, int part) {
 #endif
 }
 
-// Lanes must fit 8 bits.
-INLINE Bytes narrow_parts(const U32 (&parts)[kParts]) {
+// For a product that is exact, so that fusing it with the sum changes nothing.
+INLINE F32 exact_product_plus(F32 a, F32 b, F32 c) {
 #if defined(__AVX512F__)
-  return __builtin_convertvector(parts[0], Bytes);
+  return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
 #elif defined(__AVX2__)
-  __m256i words = _mm256_packus_epi32(__m256i(parts[0]), __m256i(parts[1]));
-  __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-  return Bytes(_mm_shuffle_epi32(bytes, 0xd8));
-#elif defined(__SSE2__)
-  return Bytes(_mm_packus_epi16(_mm_packs_epi32(__m128i(parts[0]), __m128i(parts[1])),
-                                _mm_packs_epi32(__m128i(parts[2]), __m128i(parts[3]))));
+  return F32(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
 #else
-  Bytes bytes;
-  for (int i = 0; i < kChunk; ++i) bytes[i] = uint8_t(parts[i / kLanes][i % kLanes]);
-  return bytes;
+  return a * b + c;
 #endif
 }
 
-// Lanes whose index has bit `Span` clear come from a, the others from b; `Upper` picks which half of each pair.
-template <int Span, bool Upper, int... Lane>
-INLINE U32 halves(U32 a, U32 b, std::integer_sequence<int, Lane...>) {
+// Lane i of the result is lane Pick::lane(i) of a followed by b.
+template <class Pick, int... Lane>
+INLINE U32 shuffle(U32 a, U32 b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (((Lane & Span) ? kLanes + Lane - Span : Lane) + (Upper ? Span : 0))...);
+  return __builtin_shufflevector(a, b, Pick::lane(Lane)...);
 #else
-  return __builtin_shuffle(a, b, U32{(((Lane & Span) ? kLanes + Lane - Span : Lane) + (Upper ? Span : 0))...});
+  return __builtin_shuffle(a, b, U32{Pick::lane(Lane)...});
 #endif
+}
+
+template <class Pick>
+INLINE U32 shuffle(U32 a, U32 b) { return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+// Lanes whose index has bit `Span` clear come from a, the others from b; `Upper` picks which half of each pair.
+template <int Span, bool Upper>
+struct Halves {
+  static constexpr uint32_t lane(int i) { return ((i & Span) ? kLanes + i - Span : i) + (Upper ? Span : 0); }
+};
+
+template <int First>
+struct EverySecond {
+  static constexpr uint32_t lane(int i) { return First + 2 * i; }
+};
+
+template <int Span = kLanes / 2>
+INLINE void transpose(U32 (&vectors)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Span) continue;
+    U32 a = vectors[i], b = vectors[i + Span];
+    vectors[i] = shuffle<Halves<Span, false>>(a, b);
+    vectors[i + Span] = shuffle<Halves<Span, true>>(a, b);
+  }
+  if constexpr (Span > 1) transpose<Span / 2>(vectors);
 }
 
 // Reduces kLanes vectors at once: lane i of the result folds vector i, far halves first.
 template <int Span = kLanes / 2, class Fold>
 INLINE U32 fold_each(U32 (&vectors)[kLanes], Fold fold) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   for (int i = 0; i < Span; ++i) {
     U32 a = vectors[i], b = vectors[i + Span];
-    vectors[i] = fold(halves<Span, false>(a, b, lanes), halves<Span, true>(a, b, lanes));
+    vectors[i] = fold(shuffle<Halves<Span, false>>(a, b), shuffle<Halves<Span, true>>(a, b));
   }
   if constexpr (Span == 1) return vectors[0];
   else return fold_each<Span / 2>(vectors, fold);

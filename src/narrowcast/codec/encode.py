@@ -108,11 +108,8 @@ def _take_out_outer_scales(values: Array, format: Format) -> tuple[Array, Array]
         raise NotFiniteError(values)
     outer = np.maximum(maxima / np.float32(format.element.highest), np.float32(_SMALLEST_OUTER_SCALE))
     outer[maxima == 0] = 1
-    scaled = values.astype(np.float32)
-    for index, start in enumerate(range(0, values.shape[1], block[1])):
-        scaled[:, start : start + block[1]] /= outer[:, index, None]
     # The quotient of a maximum may be one bit above the element's range, and must not cost its block an exponent.
-    return scaled.clip(format.element.lowest, format.element.highest, out=scaled), outer
+    return kernels.active().divide(values, block, outer, format.element.highest), outer
 
 
 def _outer_scale(largest: float, encoding: Encoding, divides: bool) -> float:

@@ -68,6 +68,12 @@ class NativeKernels:
         return out
 
     @_checked
+    def divide(self, values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
+        out = np.empty(values.shape, np.float32)
+        self.target.divide(*_dense(values), block, divisors, limit, out)
+        return out
+
+    @_checked
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         out = np.empty(steps.shape, np.float32)
         self.target.errors(*_coded(values, coding), steps, out)

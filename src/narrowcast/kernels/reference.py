@@ -86,6 +86,11 @@ def maxima(values: Array, block: tuple[int, int]) -> Array:
 
 
 @np.errstate(all="ignore")
+def divide(values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
+    return np.asarray(np.clip(values.astype(np.float32) / _spread(divisors, block, values.shape), -limit, limit))
+
+
+@np.errstate(all="ignore")
 def errors(values: Array, coding: Coding, steps: Array) -> Array:
     scaled = _blocks(values, coding.block) * (np.float32(1) / steps)[..., None, None]
     squares = np.square(scaled - round_to_element(scaled, coding.element, coding.rounding))

@@ -39,6 +39,9 @@ class Kernels(Protocol):
     def maxima(self, values: Array, block: tuple[int, int]) -> Array:
         """Each block's largest magnitude; NaN where it holds one."""
 
+    def divide(self, values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
+        """Each value over its block's divisor, as float32, clipped to a magnitude of `limit`."""
+
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         """Each block's sum of squared rounding errors, in steps."""
 

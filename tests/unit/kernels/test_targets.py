@@ -25,7 +25,7 @@ NATIVE = [name for name in kernels.AVAILABLE if name != "reference"]
 @st.composite
 def matrices(draw):
     rows = draw(st.integers(1, 40))
-    cols = draw(st.one_of(st.integers(1, 150), st.sampled_from([16, 32, 96, 128, 256, 544])))
+    cols = draw(st.one_of(st.integers(1, 150), st.sampled_from([16, 32, 96, 128, 256, 544, 1024, 4224])))
     dtype = draw(st.sampled_from(list(DENSE_TYPES.values())))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     lowest, highest = (-26, 6) if dtype == np.float16 else (-140, 118)
