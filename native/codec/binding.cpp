@@ -1,4 +1,4 @@
-// The Python face of the kernels: checks every size, releases the GIL, and owns no memory.
+// The Python face of the kernels: checks every size, releases the GIL, and writes to the caller's arrays.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -7,7 +7,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "kernels.h"
@@ -53,9 +52,7 @@ Weights weights_of(const Array& bytes, int type, Block block) {
   size_t rows = bytes.shape(0), cols = bytes.shape(1) / item;
   require(rows > 0 && cols > 0 && bytes.shape(1) % item == 0, "the matrix is empty or ends inside a value");
   require(block.first > 0 && block.second > 0, "blocks cannot be empty");
-  size_t block_rows = std::min(block.first, rows), block_cols = std::min(block.second, cols);
-  size_t across = (cols + block_cols - 1) / block_cols, down = (rows + block_rows - 1) / block_rows;
-  return {bytes.data(), Dense(type), {rows, cols, block_rows, block_cols, across, across * down}};
+  return {bytes.data(), Dense(type), grid_of(rows, cols, block.first, block.second)};
 }
 
 Element element_of(const ElementFields& fields) {
@@ -103,14 +100,6 @@ void maxima(const Target& target, Matrix<const uint8_t> values, int type, Block 
   target.kernels->maxima(weights, per_block(out, weights.grid));
 }
 
-void divide(const Target& target, Matrix<const uint8_t> values, int type, Block block, Matrix<const float> divisors,
-            float limit, Matrix<float> out) {
-  Weights weights = weights_of(values, type, block);
-  nb::gil_scoped_release release;
-  target.kernels->divide(weights, per_block(divisors, weights.grid), limit,
-                         sized(out, weights.grid.rows, weights.grid.cols, "the quotients do not match the values"));
-}
-
 void errors(const Target& target, Matrix<const uint8_t> values, int type, Block block, const ElementFields& element,
             int rounding, Matrix<const float> steps, Matrix<float> out) {
   Weights weights = weights_of(values, type, block);
@@ -138,6 +127,21 @@ float quantize(const Target& target, Matrix<const uint8_t> values, int type, Blo
                                   per_block(scales, weights.grid, search.bytes));
 }
 
+float quantize_nested(const Target& target, Matrix<const uint8_t> values, int type, Block block,
+                      const ElementFields& fields, int rounding, const SearchFields& search_fields, size_t width,
+                      float smallest, Matrix<uint8_t> out, Matrix<uint8_t> scales, Matrix<float> outer_scales) {
+  Weights weights = weights_of(values, type, block);
+  require(block.first == 1, "nested blocks must be one row high");
+  Element element = element_of(fields);
+  ScaleSearch search = search_of(search_fields);
+  std::vector<float> row(weights.grid.cols);
+  OuterScales outer{width, smallest, per_block(outer_scales, weights_of(values, type, {1, width}).grid), row.data()};
+  nb::gil_scoped_release release;
+  return target.kernels->quantize_nested(weights, element, rounding_of(rounding), search, outer,
+                                         packed(out, weights.grid, element),
+                                         per_block(scales, weights.grid, search.bytes));
+}
+
 float decode(const Target& target, Matrix<const uint8_t> codes, Block block, const ElementFields& fields,
              Matrix<const float> steps, std::optional<Matrix<const int8_t>> zero_points, Matrix<uint8_t> out,
              int type) {
@@ -155,13 +159,14 @@ float decode(const Target& target, Matrix<const uint8_t> codes, Block block, con
 NB_MODULE(_codec, module) {
   nb::class_<Target>(module, "Target")
       .def("maxima", maxima, "values"_a, "type"_a, "block"_a, "out"_a.noconvert())
-      .def("divide", divide, "values"_a, "type"_a, "block"_a, "divisors"_a, "limit"_a, "out"_a.noconvert())
       .def("errors", errors, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "steps"_a,
            "out"_a.noconvert())
       .def("encode", encode, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "steps"_a,
            "out"_a.noconvert())
       .def("quantize", quantize, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "search"_a,
            "out"_a.noconvert(), "scales"_a.noconvert())
+      .def("quantize_nested", quantize_nested, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "search"_a,
+           "width"_a, "smallest"_a, "out"_a.noconvert(), "scales"_a.noconvert(), "outer_scales"_a.noconvert())
       .def("decode", decode, "codes"_a, "block"_a, "element"_a, "steps"_a, "zero_points"_a.none(),
            "out"_a.noconvert(), "type"_a);
   module.def("targets", targets, "The instruction sets this processor runs, slowest first.");

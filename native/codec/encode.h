@@ -23,7 +23,7 @@ void tile_encode(const Weights& weights, const Element& element, Rounding roundi
                                                 : grid.block_rows * grid.cols);
 
   auto encode = [&](const Stored* from, F32 step, uint8_t* to) INLINED {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0, 2);
+    prefetch(from, ahead);
     Pairs pairs = read_pairs<Type>(from);
     pack<Bits>(to, coder.code(pairs.even / step), coder.code(pairs.odd / step));
   };

@@ -55,21 +55,6 @@ void maxima(const Weights& weights, float* out) {
   });
 }
 
-void divide(const Weights& weights, const float* divisors, float limit, float* out) {
-  with_dense(weights.type, [&](auto type) {
-    using Type = decltype(type);
-    auto* values = static_cast<const typename Type::Stored*>(weights.data);
-    for_each_run<0>(Grid(weights.grid), Tile{0, weights.grid.count}, [&](Run run) INLINED {
-      const F32 divisor = splat(divisors[run.block]);
-      for_each_piece<kChunk>(run.count, [&](size_t offset, size_t count) INLINED {
-        Chunk chunk = read_chunk<Type>(values + run.value + offset, count);
-        for (F32& part : chunk.parts) part = clamp(part / divisor, splat(-limit), splat(limit));
-        write_chunk<Float32>(out + run.value + offset, count, chunk);
-      });
-    });
-  });
-}
-
 void errors(const Weights& weights, const Element& element, Rounding rounding, const float* steps, float* out) {
   const Passes passes = passes_for(weights, element, rounding);
   for_each_tile(weights.grid, [&](Tile tile) {
@@ -137,6 +122,45 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
   return largest_magnitude(largest_key >> 1);
 }
 
+// The quotient of a maximum may be one bit above the element's range, and must not cost its block an exponent.
+template <class Type>
+void divide_row(const Weights& row, const float* divisors, float limit, float* out) {
+  auto* values = static_cast<const typename Type::Stored*>(row.data);
+  const Grid grid = row.grid;
+  for_each_run<0>(grid, Tile{0, grid.count}, [&](Run run) INLINED {
+    const F32 divisor = splat(divisors[run.block]);
+    for_each_piece<kChunk>(run.count, [&](size_t offset, size_t count) INLINED {
+      prefetch(values + run.value + offset, grid.cols * sizeof *values);
+      Chunk chunk = read_chunk<Type>(values + run.value + offset, count);
+      for (F32& part : chunk.parts) part = clamp(part / divisor, splat(-limit), splat(limit));
+      write_chunk<Float32>(out + run.value + offset, count, chunk);
+    });
+  });
+}
+
+// A row at a time, so that its quotients never leave the cache.
+float quantize_nested(const Weights& weights, const Element& element, Rounding rounding, const ScaleSearch& search,
+                      const OuterScales& outer, uint8_t* codes, uint8_t* scales) {
+  const Grid grid = weights.grid, wide = grid_of(1, grid.cols, 1, outer.width);
+  const Weights quotients{outer.row_buffer, Dense::float32, grid_of(1, grid.cols, 1, grid.block_cols)};
+  const auto divide = with_dense(weights.type, [](auto type) { return &divide_row<decltype(type)>; });
+  const size_t row_bytes = grid.cols * (weights.type == Dense::float32 ? 4 : 2);
+  uint32_t largest = 0;
+  for (size_t row = 0; row < grid.rows; ++row) {
+    const Weights values{static_cast<const uint8_t*>(weights.data) + row * row_bytes, weights.type, wide};
+    float* divisors = outer.scales + row * wide.across;
+    maxima(values, divisors);
+    for (float* size = divisors; size < divisors + wide.across; ++size) {
+      largest = greater(largest, load<uint32_t>(size));
+      *size = *size == 0 ? 1 : greater(*size / element.highest, outer.smallest);
+    }
+    divide(values, divisors, element.highest, outer.row_buffer);
+    quantize(quotients, element, rounding, search, codes + row * ((grid.cols * element.bits + 7) / 8),
+             scales + row * grid.across * search.bytes);
+  }
+  return load<float>(&largest);
+}
+
 template <class Type, int Width, int Bits, class Decoder>
 float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes, const float* steps,
                     const int8_t* zero_points, void* out) {
@@ -180,6 +204,6 @@ float decode(const Grid& grid, const Element& element, const uint8_t* codes, con
 
 }  // namespace
 
-const Kernels NARROWCAST_TARGET = {maxima, divide, errors, encode, quantize, decode};
+const Kernels NARROWCAST_TARGET = {maxima, errors, encode, quantize, quantize_nested, decode};
 
 }  // namespace narrowcast

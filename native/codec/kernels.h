@@ -15,6 +15,13 @@ struct Grid {
   size_t across, count;  // blocks in one band of rows, and in all
 };
 
+static inline Grid grid_of(size_t rows, size_t cols, size_t block_rows, size_t block_cols) {
+  if (block_rows > rows) block_rows = rows;
+  if (block_cols > cols) block_cols = cols;
+  size_t across = (cols + block_cols - 1) / block_cols, down = (rows + block_rows - 1) / block_rows;
+  return {rows, cols, block_rows, block_cols, across, across * down};
+}
+
 struct Weights {
   const void* data;
   Dense type;
@@ -43,13 +50,22 @@ struct ScaleSearch {
   size_t offset_count;
 };
 
+// A float32 scale for every `width` values of a row, on top of the blocks' own.
+struct OuterScales {
+  size_t width;
+  float smallest;
+  float* scales;
+  float* row_buffer;
+};
+
 // A kernel that returns a float returns the largest magnitude it met, or NaN if it met one.
 struct Kernels {
   void (*maxima)(const Weights&, float* maxima);
-  void (*divide)(const Weights&, const float* divisors, float limit, float* quotients);
   void (*errors)(const Weights&, const Element&, Rounding, const float* steps, float* errors);
   void (*encode)(const Weights&, const Element&, Rounding, const float* steps, uint8_t* codes);
   float (*quantize)(const Weights&, const Element&, Rounding, const ScaleSearch&, uint8_t* codes, uint8_t* scales);
+  float (*quantize_nested)(const Weights&, const Element&, Rounding, const ScaleSearch&, const OuterScales&,
+                           uint8_t* codes, uint8_t* scales);
   float (*decode)(const Grid&, const Element&, const uint8_t* codes, const float* steps, const int8_t* zero_points,
                   Dense, void* out);
 };

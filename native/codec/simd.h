@@ -49,6 +49,11 @@ INLINE T load(const void* from) {
 template <class T>
 INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
 
+// The address may lie past the buffer's end.
+INLINE void prefetch(const void* base, size_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead), 0, 2);
+}
+
 template <class T>
 INLINE T lesser(T a, T b) { return a < b ? a : b; }
 

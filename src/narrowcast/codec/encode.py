@@ -11,17 +11,16 @@ from narrowcast.codec.rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
-from narrowcast.formats.table import TENSOR, Format, block_shape
+from narrowcast.formats.table import TENSOR, grid
 from narrowcast.kernels import reference
-from narrowcast.kernels.spec import Coding
+from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding
 
 Group = TypeVar("Group")
 
 # Applies a function to every slab of each group, and returns the results by group.
 Survey: TypeAlias = Callable[[Sequence[Group], Callable[[Group, Array], Array]], list[list[Array]]]
 
-# Keeps every block's step, and its reciprocal, a normal float32.
-_SMALLEST_OUTER_SCALE = 2.0**-116
+_SMALLEST_OUTER_SCALE = SMALLEST_OUTER_SCALE
 
 
 class NotFiniteError(InvalidValueError):
@@ -85,31 +84,20 @@ def encode_rows(
         return QuantizedTensor(format, values.shape, codes, scales)
 
     outer = None
-    if format.outer not in (None, TENSOR):
-        values, outer = _take_out_outer_scales(values, format)
-    elif tensor_scale is not None:
-        outer = np.full((1, 1), _outer_scale(tensor_scale, encoding, outer_divides), np.float32)
-        search = search._replace(outer=float(outer[0, 0]), outer_divides=outer_divides)
-    largest = kernels.active().quantize(values, coding, search, codes, scales)
+    if format.outer and format.outer[1]:
+        outer = np.empty(grid(format.outer, *values.shape), np.float32)
+        largest = kernels.active().quantize_nested(values, coding, search, format.outer[1], codes, scales, outer)
+    else:
+        if tensor_scale is not None:
+            outer = np.full((1, 1), _outer_scale(tensor_scale, encoding, outer_divides), np.float32)
+            search = search._replace(outer=float(outer[0, 0]), outer_divides=outer_divides)
+        largest = kernels.active().quantize(values, coding, search, codes, scales)
     if not math.isfinite(largest):
         raise NotFiniteError(values)
     if outer is None:
         _require_scale_range(largest, encoding)
     divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
     return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
-
-
-def _take_out_outer_scales(values: Array, format: Format) -> tuple[Array, Array]:
-    """The values divided by a float32 scale for each run of blocks, and those scales."""
-    assert format.outer is not None
-    block = block_shape(format.outer, *values.shape)
-    maxima = kernels.active().maxima(values, block)
-    if not np.isfinite(maxima).all():
-        raise NotFiniteError(values)
-    outer = np.maximum(maxima / np.float32(format.element.highest), np.float32(_SMALLEST_OUTER_SCALE))
-    outer[maxima == 0] = 1
-    # The quotient of a maximum may be one bit above the element's range, and must not cost its block an exponent.
-    return kernels.active().divide(values, block, outer, format.element.highest), outer
 
 
 def _outer_scale(largest: float, encoding: Encoding, divides: bool) -> float:

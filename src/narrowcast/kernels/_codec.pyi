@@ -5,7 +5,6 @@ _Fields = tuple[object, ...]
 
 class Target:
     def maxima(self, values: Array, type: int, block: _Block, out: Array) -> None: ...
-    def divide(self, values: Array, type: int, block: _Block, divisors: Array, limit: float, out: Array) -> None: ...
     def errors(
         self, values: Array, type: int, block: _Block, element: _Fields, rounding: int, steps: Array, out: Array
     ) -> None: ...
@@ -22,6 +21,20 @@ class Target:
         search: _Fields,
         out: Array,
         scales: Array,
+    ) -> float: ...
+    def quantize_nested(
+        self,
+        values: Array,
+        type: int,
+        block: _Block,
+        element: _Fields,
+        rounding: int,
+        search: _Fields,
+        width: int,
+        smallest: float,
+        out: Array,
+        scales: Array,
+        outer_scales: Array,
     ) -> float: ...
     def decode(
         self,

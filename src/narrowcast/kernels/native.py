@@ -13,7 +13,7 @@ from narrowcast.formats.elements import ROUNDINGS, Element
 from narrowcast.formats.table import grid
 from narrowcast.kernels import reference
 from narrowcast.kernels._codec import Target
-from narrowcast.kernels.spec import Coding, ScaleSearch
+from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -68,12 +68,6 @@ class NativeKernels:
         return out
 
     @_checked
-    def divide(self, values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
-        out = np.empty(values.shape, np.float32)
-        self.target.divide(*_dense(values), block, divisors, limit, out)
-        return out
-
-    @_checked
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         out = np.empty(steps.shape, np.float32)
         self.target.errors(*_coded(values, coding), steps, out)
@@ -86,6 +80,15 @@ class NativeKernels:
     @_checked
     def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
         return self.target.quantize(*_coded(values, coding), _search(search), codes, scales.view(np.uint8))
+
+    @_checked
+    def quantize_nested(
+        self, values: Array, coding: Coding, search: ScaleSearch, width: int, codes: Array, scales: Array, outer: Array
+    ) -> float:
+        outputs = codes, scales.view(np.uint8), outer
+        return self.target.quantize_nested(
+            *_coded(values, coding), _search(search), width, SMALLEST_OUTER_SCALE, *outputs
+        )
 
     @_checked
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:

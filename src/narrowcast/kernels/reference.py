@@ -4,7 +4,7 @@ import numpy as np
 
 from narrowcast.formats.arrays import Array, ceil_div, pack_bits, round_up, unpack_bits
 from narrowcast.formats.elements import Element
-from narrowcast.kernels.spec import Coding, ScaleSearch
+from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 
 _CHUNK = 16
 
@@ -86,11 +86,6 @@ def maxima(values: Array, block: tuple[int, int]) -> Array:
 
 
 @np.errstate(all="ignore")
-def divide(values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
-    return np.asarray(np.clip(values.astype(np.float32) / _spread(divisors, block, values.shape), -limit, limit))
-
-
-@np.errstate(all="ignore")
 def errors(values: Array, coding: Coding, steps: Array) -> Array:
     scaled = _blocks(values, coding.block) * (np.float32(1) / steps)[..., None, None]
     squares = np.square(scaled - round_to_element(scaled, coding.element, coding.rounding))
@@ -130,6 +125,18 @@ def quantize(values: Array, coding: Coding, search: ScaleSearch, codes: Array, s
         best, least = np.where(error < least, candidate, best), np.fmin(error, least)
     scales[:] = stored_scales(sign * best, search)
     encode(values, coding, steps(best), codes)
+    return float(sizes.max())
+
+
+@np.errstate(all="ignore")
+def quantize_nested(
+    values: Array, coding: Coding, search: ScaleSearch, width: int, codes: Array, scales: Array, outer: Array
+) -> float:
+    sizes, highest = maxima(values, (1, width)), np.float32(coding.element.highest)
+    outer[:] = np.where(sizes == 0, 1, np.maximum(sizes / highest, np.float32(SMALLEST_OUTER_SCALE)))
+    quotients = values.astype(np.float32) / _spread(outer, (1, width), values.shape)
+    # The quotient of a maximum may be one bit above the element's range, and must not cost its block an exponent.
+    quantize(quotients.clip(-highest, highest), coding, search, codes, scales)
     return float(sizes.max())
 
 

@@ -6,6 +6,10 @@ from narrowcast.formats.arrays import Array
 from narrowcast.formats.elements import Element, ScaleType
 
 
+# Keeps every block's step, and its reciprocal, a normal float32.
+SMALLEST_OUTER_SCALE = 2.0**-116
+
+
 class Coding(NamedTuple):
     """How a matrix is cut into blocks and its values rounded."""
 
@@ -39,9 +43,6 @@ class Kernels(Protocol):
     def maxima(self, values: Array, block: tuple[int, int]) -> Array:
         """Each block's largest magnitude; NaN where it holds one."""
 
-    def divide(self, values: Array, block: tuple[int, int], divisors: Array, limit: float) -> Array:
-        """Each value over its block's divisor, as float32, clipped to a magnitude of `limit`."""
-
     def errors(self, values: Array, coding: Coding, steps: Array) -> Array:
         """Each block's sum of squared rounding errors, in steps."""
 
@@ -50,6 +51,11 @@ class Kernels(Protocol):
 
     def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
         """Choose `scales`, then encode. Returns the largest magnitude; the output is void unless that is finite."""
+
+    def quantize_nested(
+        self, values: Array, coding: Coding, search: ScaleSearch, width: int, codes: Array, scales: Array, outer: Array
+    ) -> float:
+        """Fill `outer` with a float32 scale for every `width` values of a row, and `quantize` the quotients."""
 
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
         """Fill `out` with `(code - zero point) * step`. Returns the largest magnitude before rounding to `out`."""
