@@ -99,12 +99,18 @@ def test_the_package_decodes_what_we_write(format, tmp_path):
     source = save(tmp_path / "in", llama_tensors(), config=llama_config(model_type="qwen3", head_dim=64))
     nc.quantize_checkpoint(source, tmp_path / "a.gguf", format)
     theirs, names = tensors_of(tmp_path / "a.gguf"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 1)
+    rounded = {}
+    for fused in (["q", "k", "v"], ["o"], ["gate", "up"], ["down"]):  # each group has one tensor scale
+        ends = tuple(f".{part}_proj.weight" for part in fused)
+        group = {name: value for name, value in llama_tensors().items() if name.endswith(ends)}
+        values = nc.quantize(np.vstack(list(group.values())), format).dequantize()
+        rounded |= zip(group, np.split(values, len(fused)), strict=True)
     for name, original in llama_tensors().items():
         tensor = theirs[names.get_name(name, [".weight"])]
         kind = format.upper() if "proj" in name else "BF16" if original.ndim > 1 else "F32"
         assert tensor.tensor_type.name == kind
         scale = theirs.get(tensor.name.replace(".weight", ".scale"))
-        expected = nc.quantize(original, format).dequantize() if "proj" in name else original.astype(np.float32)
+        expected = rounded.get(name, original.astype(np.float32))
         # llama.cpp applies the tensor scale last, which may round the other way.
         actual = values_of(tensor) * (scale.data if scale else 1)
         np.testing.assert_allclose(actual, expected, rtol=2**-22 if scale else 0)

@@ -112,6 +112,13 @@ def test_gptq_packing(tmp_path, layout, format, bits):
     assert torch.equal(gptq_forward(tensors, ours, bits, 64), ours)
 
 
+@pytest.mark.parametrize("layout", ["gptq", "auto-round"])
+def test_gptq_packing_with_a_scale_per_row(tmp_path, layout):
+    tensors, ours = written(tmp_path, "int8-channel", layout)
+    assert quantization_config(tmp_path / "out")["group_size"] == -1
+    assert torch.equal(gptq_forward(tensors, ours, 8, -1), ours)
+
+
 def test_awq_packing(tmp_path):
     tensors, ours = written(tmp_path, "int4", "awq", block_size=32)
     assert torch.equal(awq_values(tensors, 32), ours)

@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 import narrowcast as nc
 from narrowcast.layouts.gguf.vocabulary import PRE_TOKENIZERS
 
-from support import llama_config, llama_tensors, relative_error, save, weight
+from support import decoded, llama_config, llama_tensors, relative_error, save, weight
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH")
 
@@ -202,9 +202,14 @@ def test_logits_are_those_of_transformers(model, format, tmp_path):
     tokenizer.save(str(tmp_path / "in/tokenizer.json"))
     dense_mlp = format == "nvfp4" and model in ("biases", "qwen2")  # refused otherwise
     nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format, skip=["*.mlp.*"] * dense_mlp)
+    rounded = {}
+    if format == "nvfp4":  # fused layers share a tensor scale, so another layout supplies the values
+        nc.quantize_checkpoint(tmp_path / "in", tmp_path / "modelopt", format, layout="modelopt")
+        rounded = decoded(tmp_path / "modelopt")
     for name, parameter in network.named_parameters():
         if name.endswith("proj.weight") and not (dense_mlp and ".mlp." in name):
-            parameter.data = torch.from_numpy(nc.quantize(parameter.data, format).dequantize())
+            values = rounded[name] if rounded else nc.quantize(parameter.data, format).dequantize()
+            parameter.data = torch.from_numpy(values)
     with torch.no_grad():
         expected = network.eval()(torch.tensor([tokenizer.encode(prompt).ids])).logits[0, -1].numpy()
 

@@ -7,27 +7,28 @@ import subprocess
 import pytest
 
 import narrowcast as nc
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.catalogue import LAYOUTS, storages_for
 
 from support import input_maxima, quantization_config, save_llama
 
 PYTHON = os.environ.get("NARROWCAST_VLLM_PYTHON")
 MIXED = {"method": "nvfp4", "rules": [{"match": "self_attn", "method": "fp8"}]}
+# Every format, layout and kind of activations for which the tables name vLLM. gpt-oss has no settings to parse.
 CASES = [
-    *(("compressed-tensors", spec, "compressed-tensors") for spec in ("fp8", "fp8-block", "int8", "int4", "mxfp8")),
-    *(("compressed-tensors", spec, "compressed-tensors") for spec in ("mxfp4", "nvfp4", MIXED)),
-    ("compressed-tensors", {"method": "nvfp4", "activations": "static"}, "compressed-tensors"),
-    *(("hf-fp8", spec, "fp8") for spec in ("fp8-block", "fp8-tensor")),
     *(
-        ("modelopt", spec, "modelopt")
-        for spec in ({"method": "fp8-tensor", "activations": "static"}, "fp8", "fp8-block")
+        (name, {"method": format.name, "activations": activations})
+        for name, layout in LAYOUTS.items()
+        for format in FORMATS.values()
+        for storage in storages_for(layout, format)
+        for activations in storage.activations
+        if "vLLM" in storage.runtimes and not layout.stacks_of
     ),
-    *(("modelopt", spec, "modelopt_fp4") for spec in ("nvfp4", {"method": "nvfp4", "activations": "static"})),
-    ("modelopt", "mxfp8", "modelopt_mxfp8"),
-    ("modelopt", MIXED, "modelopt_mixed"),
-    ("gptq", "int4", "gptq"),
-    ("awq", "int4", "awq"),
-    ("auto-round", "int4", "inc"),
+    ("compressed-tensors", MIXED),
+    ("modelopt", MIXED),
 ]
+METHODS = {"hf-fp8": "fp8", "auto-round": "inc"}
+MODELOPT_METHODS = {"NVFP4": "modelopt_fp4", "MXFP8": "modelopt_mxfp8", "PRECISION": "modelopt_mixed"}
 SCRIPT = """
 import json, sys
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -41,16 +42,18 @@ for method, config in json.load(sys.stdin):
 @pytest.mark.skipif(not PYTHON, reason="NARROWCAST_VLLM_PYTHON is not set")
 def test_vllm_parses_our_configs(tmp_path):
     source, configs = save_llama(tmp_path / "src"), []
-    for number, (layout, spec, method) in enumerate(CASES):
+    for number, (layout, spec) in enumerate(CASES):
         out = tmp_path / str(number)
-        stats = input_maxima(tmp_path / "maxima.json", source) if "activations" in spec else None
+        stats = input_maxima(tmp_path / "maxima.json", source) if spec.get("activations") == "static" else None
         nc.quantize_checkpoint(source, out, spec, layout=layout, skip="o_proj", activation_stats=stats)
-        configs.append((method, quantization_config(out)))
+        config, method = quantization_config(out), METHODS.get(layout, layout)
         if layout == "modelopt":
+            method = MODELOPT_METHODS.get(config["quant_algo"].split("_")[-1], method)
             configs.append((method, json.loads((out / "hf_quant_config.json").read_text())))
+        configs.append((method, config))
     environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     done = subprocess.run(
         [PYTHON, "-c", SCRIPT], input=json.dumps(configs), capture_output=True, text=True, env=environment
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("parsed True") == len(configs)
+    assert done.stdout.count("parsed True") == len(configs) > 40
