@@ -1,5 +1,6 @@
 """transformers, with compressed-tensors, loads what we write and holds the weights that we decode."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -206,6 +207,33 @@ def test_an_encoder_loads_without_its_prefix(tmp_path):
     nc.dequantize_checkpoint(tmp_path / "out", tmp_path / "dense")
     ours, dense = (transformers.AutoModel.from_pretrained(tmp_path / name)(TOKENS) for name in ("out", "dense"))
     assert torch.equal(ours.pooler_output, dense.pooler_output)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1"])
+def test_a_quantized_embedding_arrives_with_its_values(tmp_path, kind):
+    """llama-quantize rounds the embedding too, and transformers would start a packed one from random numbers."""
+    nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "ours.gguf", "q8_0")
+    reader, writer = gguf.GGUFReader(tmp_path / "ours.gguf"), gguf.GGUFWriter(tmp_path / "theirs.gguf", "llama")
+    for key, field in reader.fields.items():
+        if key.startswith("llama."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        data, stored_as = tensor.data, tensor.tensor_type
+        if tensor.name == "token_embd.weight":
+            values, stored_as = gguf.dequantize(data, stored_as), gguf.GGMLQuantizationType[kind]
+            data = gguf.quantize(values, stored_as)
+            expected = gguf.dequantize(data, stored_as)
+        writer.add_tensor(tensor.name, data, raw_dtype=stored_as)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    report = nc.convert_checkpoint(tmp_path / "theirs.gguf", tmp_path / "out", "compressed-tensors")
+    assert report["quantized_layers"] == 7 and "embed_tokens.weight, are written as float32" in report["warnings"][0]
+    np.testing.assert_array_equal(stored(tmp_path / "out")["model.embed_tokens.weight"], expected)
+    held = load(tmp_path / "out").get_input_embeddings().weight
+    assert torch.equal(held, torch.from_numpy(expected).to(held.dtype))
 
 
 def test_gpt2_is_refused_with_the_reason(tmp_path):

@@ -25,8 +25,10 @@ _SMOOTHED = ".linear"  # a smoothed layer becomes L.linear, beside L.div
 def _rows(label: str, inner: str) -> list[Storage]:
     format, activations = LABELS[label]
     rest = [Field(f"{inner}.weight_scale", "scales", ("U8", "F8_E8M0"))]
-    rest += [Field(f"{inner}.weight_dual_scale", "outer_scale", packing=COLUMNS)] * bool(format.outer)
-    rest += [Field(".div.mul_scale", "smoothing", packing=VECTOR)] * bool(inner)
+    if format.outer:
+        rest.append(Field(f"{inner}.weight_dual_scale", "outer_scale", packing=COLUMNS))
+    if inner:
+        rest.append(Field(".div.mul_scale", "smoothing", packing=VECTOR))
     options: dict[str, Any] = {
         "tag": label,
         "activations": (activations,),
@@ -65,11 +67,11 @@ class Ascend(Layout):
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         labels = {name.removesuffix(".weight"): str(given[name]).upper() for name in given if name.endswith(".weight")}
         overall = str(given.get("model_quant_type", "")).upper()
-        for label in {*labels.values(), *([] if labels or not overall else [overall])} - {_DENSE, *LABELS}:
-            raise unsupported(subject, f"Ascend's {label}")
+        if unknown := set(labels.values() or filter(None, [overall])) - {_DENSE, *LABELS}:
+            raise unsupported(subject, f"Ascend's {min(unknown)}")
         rules = [(layer, LABELS[label]) for layer, label in labels.items() if label != _DENSE]
         rules += [(layer.removesuffix(_SMOOTHED), own) for layer, own in rules if _is_smoothed(layer, given)]
-        usual = [] if labels else [LABELS[overall]] if overall else list(LABELS.values())
+        usual = [] if labels else [LABELS[overall]] if overall in LABELS else list(LABELS.values())
         return Declaration.of(subject, usual, rules, [layer for layer, label in labels.items() if label == _DENSE])
 
     def describe(self, manifest: Manifest) -> Description:

@@ -7,9 +7,18 @@ from typing import Any
 import msgspec
 
 from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.fields import Field, Scheme, codes
+from narrowcast.layouts.fields import EXPONENTS, Scheme, codes
 from narrowcast.layouts.integer_words import awq_row, gptq_rows, integer_config, integer_scheme
-from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, bad_config, parse_config, unsupported
+from narrowcast.layouts.layout import (
+    GROUP_CAVEATS,
+    Declaration,
+    Description,
+    Layout,
+    Manifest,
+    bad_config,
+    parse_config,
+    unsupported,
+)
 from narrowcast.layouts.storage import DECODED, standard
 
 
@@ -32,7 +41,6 @@ class _Config(_Settings):
 _GPTQ, _AWQ, _TRUE_ZEROS, _MX = (f"auto_round{end}" for end in (":auto_gptq", ":auto_awq", "", ":llm_compressor"))
 _SHOWN: dict[str, Any] = {"runtimes": ("transformers", "vLLM", "SGLang"), "evidence": DECODED.format("auto-round")}
 _MX_SHOWN = _SHOWN | {"tag": _MX, "runtimes": ("transformers", "vLLM")}
-_EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))
 
 
 class AutoRound(Layout):
@@ -42,9 +50,10 @@ class AutoRound(Layout):
         *gptq_rows(_GPTQ, 1, False, writes_zero_points=False, **_SHOWN),
         awq_row(_AWQ, **_SHOWN),
         *gptq_rows(_TRUE_ZEROS, 0, False, writes=False),
-        standard("mxfp8", codes(".weight", "F8_E4M3"), _EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
-        standard("mxfp4", codes(".weight_packed", "U8"), _EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
+        standard("mxfp8", codes(".weight", "F8_E4M3"), EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
+        standard("mxfp4", codes(".weight_packed", "U8"), EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
     )
+    caveats = GROUP_CAVEATS
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         config = parse_config(given, _Config, subject)

@@ -6,8 +6,16 @@ from typing import Any
 import msgspec
 
 from narrowcast.layouts.integer_words import awq_row, integer_config, integer_scheme
-from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config, unsupported
-from narrowcast.layouts.storage import DECODED
+from narrowcast.layouts.layout import (
+    GROUP_CAVEATS,
+    Declaration,
+    Description,
+    Layout,
+    Manifest,
+    parse_config,
+    unsupported,
+)
+from narrowcast.layouts.storage import DECODED, SERVERS
 
 
 class _Config(msgspec.Struct):
@@ -21,16 +29,13 @@ class _Config(msgspec.Struct):
     modules_to_not_convert: list[str] | None = None
 
 
-_SERVERS = ("vLLM", "SGLang")
-
-
 class Awq(Layout):
     name = "awq"
     methods = ("awq", "awq-marlin", "auto-awq")
     config_file = "quant_config.json"
     skips_by_substring = True
-    storages = (awq_row("gemm", runtimes=(*_SERVERS, "AutoAWQ"), evidence=DECODED.format("auto-round")),)
-    caveats = tuple(Caveat(name, (), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _SERVERS)
+    storages = (awq_row("gemm", runtimes=(*SERVERS, "AutoAWQ"), evidence=DECODED.format("auto-round")),)
+    caveats = GROUP_CAVEATS
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         config = parse_config(given, _Config, subject)

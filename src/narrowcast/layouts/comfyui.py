@@ -81,6 +81,7 @@ class ComfyUi(Layout):
     naming = "native"
     mixes = True
     fuses = False
+    quantizes_any_tensor = True
     extras = (".input_scale", ".scale_input")
     storages = (
         *_rows("float8_e4m3fn", FORMATS["fp8-tensor"], "dynamic none static"),

@@ -12,21 +12,24 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.containers.files import Entry
 from narrowcast.formats.arrays import Array, Shape
 from narrowcast.formats.table import CHANNEL, FORMATS, TENSOR, Block, Format, format_of
-from narrowcast.layouts.fields import Field, Note, Scheme, codes
+from narrowcast.layouts.fields import EXPONENTS, Field, Note, Scheme, codes
 from narrowcast.layouts.layout import (
+    FP8_BLOCK_CAVEATS,
+    GROUP_CAVEATS,
     Caveat,
     Declaration,
     Description,
     Layout,
     Manifest,
+    Positive,
     bad_config,
     parse_config,
     unsupported,
 )
 from narrowcast.layouts.packing import VECTOR, CodeWords, ZeroPointWordsDown
-from narrowcast.layouts.storage import MODEL, RAN, Storage, standard
+from narrowcast.layouts.storage import MODEL, RAN, SERVERS, Storage, standard
 
-Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_BlockText = Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
 
 class _Arguments(msgspec.Struct):
@@ -34,9 +37,7 @@ class _Arguments(msgspec.Struct):
     type: Literal["int", "float"] = "int"
     strategy: str | None = None
     group_size: Positive | Literal[-1] | None = None
-    block_structure: tuple[Positive, Positive] | Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")] | None = (
-        None
-    )
+    block_structure: tuple[Positive, Positive] | _BlockText | None = None
     symmetric: bool = True
     dynamic: bool | str = False
     scale_dtype: str | None = None
@@ -75,14 +76,14 @@ class _WeightShape(Note):
 _ELEMENTS = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 6): "e2m3", ("float", 8): "e4m3"}
 _BYTE_SCALES = {"ue8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
 _RAN = RAN.format("transformers")
-_ALL = ("transformers", "vLLM", "SGLang")
+_ALL = ("transformers", *SERVERS)
+_TRANSFORMERS = ("transformers",)
 
 _FP8 = codes(".weight", "F8_E4M3")
 _INT8 = codes(".weight", "I8")
 _PACKED = codes(".weight_packed", "U8")
 _SCALES = Field(".weight_scale", "scales")
 _ONE_SCALE = Field(".weight_scale", "scales", packing=VECTOR)
-_EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))
 _INPUT = Field(".input_scale", "input_scale", packing=VECTOR)
 _WORDS = (
     codes(".weight_packed", "I32", packing=CodeWords()),
@@ -95,7 +96,12 @@ _WORDS = (
 
 # For a file that has lost its config.
 _USUAL = [
-    *(Scheme(format, mode) for format in FORMATS.values() for mode in ("none", "static") if format.name[0] != "q"),
+    *(
+        Scheme(format, mode)
+        for format in FORMATS.values()
+        for mode in ("none", "static")
+        if format.name not in ("q8_0", "q4_0")
+    ),
     *(
         Scheme(format_of("int4", (1, size), "float32", None, zeros))
         for size in (32, 64, 128)
@@ -110,8 +116,9 @@ def _row(element: str, blocks: tuple[str, ...], tag: str, activations: str, *fie
     return Storage(element, blocks, (MODEL, "ue8m0"), fields, tag=tag, **options)
 
 
-def _mx(name: str, tag: str, activations: str, *fields: Field, runtimes: tuple[str, ...] = _ALL[:2]) -> Storage:
-    return standard(name, *fields, tag=tag, activations=tuple(activations.split()), runtimes=runtimes, evidence=_RAN)
+def _mx(name: str, tag: str, activations: str, *fields: Field, **options: Any) -> Storage:
+    options = {"runtimes": ("transformers", "vLLM"), "evidence": _RAN} | options
+    return standard(name, *fields, tag=tag, activations=tuple(activations.split()), **options)
 
 
 class CompressedTensors(Layout):
@@ -122,9 +129,9 @@ class CompressedTensors(Layout):
     kv_scale_shape = (1,)
     extras = (".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale", ".output_zero_point")
     storages = (
-        _mx("mxfp8", "mxfp8-quantized", "dynamic none", _FP8, _EXPONENTS),
-        _mx("mxfp6-e2m3", "mxfp6-pack-quantized", "none dynamic mxfp8", _PACKED, _EXPONENTS, runtimes=_ALL[:1]),
-        _mx("mxfp4", "mxfp4-pack-quantized", "none dynamic mxfp8", _PACKED, _EXPONENTS),
+        _mx("mxfp8", "mxfp8-quantized", "dynamic none", _FP8, EXPONENTS),
+        _mx("mxfp6-e2m3", "mxfp6-pack-quantized", "none dynamic mxfp8", _PACKED, EXPONENTS, runtimes=_TRANSFORMERS),
+        _mx("mxfp4", "mxfp4-pack-quantized", "none dynamic mxfp8", _PACKED, EXPONENTS),
         _mx(
             "nvfp4",
             "nvfp4-pack-quantized",
@@ -138,10 +145,10 @@ class CompressedTensors(Layout):
         _row("e4m3", ("channel",), "float-quantized", "dynamic none static", _FP8, _SCALES, _INPUT),
         _row("e4m3", ("tensor",), "float-quantized", "dynamic none static", _FP8, _ONE_SCALE, _INPUT),
         _row("e4m3", ("block",), "float-quantized", "dynamic none", _FP8, _SCALES, partial_blocks=True),
-        _row("e4m3", ("group",), "float-quantized", "dynamic none", _FP8, _SCALES, runtimes=_ALL[:1]),
+        _row("e4m3", ("group",), "float-quantized", "dynamic none", _FP8, _SCALES, runtimes=_TRANSFORMERS),
         _row("int8", ("channel",), "int-quantized", "dynamic static", _INT8, _SCALES, _INPUT),
         _row("int8", ("tensor",), "int-quantized", "dynamic static", _INT8, _ONE_SCALE, _INPUT),
-        _row("int8", ("tensor",), "int-quantized", "none", _INT8, _ONE_SCALE, runtimes=_ALL[:1]),
+        _row("int8", ("tensor",), "int-quantized", "none", _INT8, _ONE_SCALE, runtimes=_TRANSFORMERS),
         _row("int8", ("channel", "group"), "pack-quantized", "none", *_WORDS),
         _row("int4", ("channel", "group"), "pack-quantized", "none fp8-channel", *_WORDS),
     )
@@ -160,12 +167,8 @@ class CompressedTensors(Layout):
         ),
         Caveat("transformers", ("int4",), "experts with zero points", "fails on experts with zero points"),
         Caveat("transformers", ("fp8-block",), "activations on partial blocks", "fails in the forward pass"),
-        *(Caveat(name, ("fp8-block",), "partial blocks", "may refuse partial blocks") for name in _ALL[1:]),
-        *(
-            Caveat(name, ("fp8-block",), "blocks not 128x128", "has kernels for 128x128 blocks only")
-            for name in _ALL[1:]
-        ),
-        *(Caveat(name, ("int4",), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _ALL[1:]),
+        *FP8_BLOCK_CAVEATS,
+        *GROUP_CAVEATS,
     )
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:

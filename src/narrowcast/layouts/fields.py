@@ -35,9 +35,9 @@ class Field:
     needed: ClassVar[bool] = False  # an input scale without which the weight cannot be decoded
 
     def wanted(self, scheme: Scheme) -> bool:
-        return {"input_scale": scheme.activations == "static", "zero_points": scheme.format.zero_point}.get(
-            self.part, True
-        )
+        if self.part == "input_scale":
+            return scheme.activations == "static"
+        return self.part != "zero_points" or scheme.format.zero_point
 
     def extent(self, format: Format, rows: int, cols: int) -> Extent:
         return Extent(*grid(part_block(format, self.part), rows, cols), format.element)
@@ -111,6 +111,9 @@ class Note(Field):
 
 def codes(suffix: str, *dtypes: str, packing: Packing | None = None) -> Field:
     return Field(suffix, "codes", dtypes, packing or CodeBytes())
+
+
+EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))  # MX scales, under their usual name
 
 
 def scale_type_of(dtype: str, declared: Format) -> str:

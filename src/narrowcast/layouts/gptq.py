@@ -7,8 +7,18 @@ from typing import Any
 import msgspec
 
 from narrowcast.layouts.integer_words import gptq_rows, integer_config, integer_scheme
-from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config, unsupported
-from narrowcast.layouts.storage import DECODED
+from narrowcast.layouts.layout import (
+    GROUP_CAVEATS,
+    Caveat,
+    Declaration,
+    Description,
+    Layout,
+    Manifest,
+    parse_config,
+    server_caveats,
+    unsupported,
+)
+from narrowcast.layouts.storage import DECODED, SERVERS
 
 
 class _Override(msgspec.Struct):
@@ -27,21 +37,20 @@ class _Config(msgspec.Struct):
     dynamic: dict[str, _Override] | None = None
 
 
-_SERVERS = ("vLLM", "SGLang")
-
-
 class Gptq(Layout):
     name = "gptq"
     methods = ("gptq", "gptq-marlin", "auto-gptq")
     config_file = "quantize_config.json"
     storages = (
-        *gptq_rows("gptq", 1, True, runtimes=(*_SERVERS, "GPTQModel"), evidence=DECODED.format("auto-round")),
+        *gptq_rows("gptq", 1, True, runtimes=(*SERVERS, "GPTQModel"), evidence=DECODED.format("auto-round")),
         *gptq_rows("gptq_v2", 0, True, writes=False),
     )
     caveats = (
-        *(Caveat(name, (), "partial blocks", "may refuse a short last group") for name in _SERVERS),
-        *(Caveat(name, (), "unusual groups", "takes groups of 32, 64 or 128 only") for name in _SERVERS),
+        *server_caveats((), "partial blocks", "may refuse a short last group"),
+        *GROUP_CAVEATS,
         Caveat("vLLM", (), "zero points", "takes only symmetric GPTQ; convert to awq instead"),
+        Caveat("vLLM", (), "reordered groups", "refuses reordered groups (desc_act)"),
+        Caveat("vLLM", (), "under four bits", "takes GPTQ in 4 or 8 bits only"),
     )
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:

@@ -1,7 +1,7 @@
 """Fine-grained FP8 (`quant_method: fp8`), as DeepSeek publishes it and transformers, vLLM and SGLang load it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -9,11 +9,18 @@ from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import DENSE_DTYPES
 from narrowcast.formats.table import FORMATS, TENSOR, format_of
 from narrowcast.layouts.fields import Field, Scheme, codes
-from narrowcast.layouts.layout import Caveat, Declaration, Description, Layout, Manifest, parse_config
+from narrowcast.layouts.layout import (
+    FP8_BLOCK_CAVEATS,
+    Caveat,
+    Declaration,
+    Description,
+    Layout,
+    Manifest,
+    Positive,
+    parse_config,
+)
 from narrowcast.layouts.packing import PLAIN, SCALAR
-from narrowcast.layouts.storage import FLOAT_SCALES, RAN, Storage, standard
-
-Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+from narrowcast.layouts.storage import FLOAT_SCALES, RAN, SERVERS, Storage, standard
 
 
 class _Config(msgspec.Struct):
@@ -28,7 +35,6 @@ class _Config(msgspec.Struct):
 _FP8 = codes(".weight", "F8_E4M3")
 _ANY_SCALE = (*DENSE_DTYPES, "F8_E8M0", "U8")
 _RAN = RAN.format("transformers")
-_SERVERS = ("vLLM", "SGLang")
 
 
 def _scales(suffix: str, tensor: bool = False) -> Field:
@@ -67,8 +73,8 @@ class HfFp8(Layout):
             runtimes=("transformers", "SGLang"),
             evidence=_RAN,
         ),
-        _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *_SERVERS), evidence=_RAN),
-        _fp8(("tensor",), _FP8, _scales(".weight_scale", True), _input(".input_scale"), runtimes=_SERVERS),
+        _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *SERVERS), evidence=_RAN),
+        _fp8(("tensor",), _FP8, _scales(".weight_scale", True), _input(".input_scale"), runtimes=SERVERS),
         # Read only: transformers' per-tensor names, stacked experts, and DeepSeek-V4's names and FP4 experts.
         _fp8(("tensor",), _FP8, _scales(".weight_scale_inv", True), _input(".activation_scale"), writes=False),
         _fp8(_BLOCKS, codes("_proj", "F8_E4M3"), _scales("_proj_scale_inv"), **_STACKED),
@@ -88,11 +94,7 @@ class HfFp8(Layout):
     caveats = (
         Caveat("transformers", ("fp8-tensor",), "always", "ignores these scales without an error, and computes noise"),
         Caveat("transformers", ("fp8-block",), "partial blocks", "fails on partial blocks, or misreads them silently"),
-        *(Caveat(name, ("fp8-block",), "partial blocks", "may refuse partial blocks") for name in _SERVERS),
-        *(
-            Caveat(name, ("fp8-block",), "blocks not 128x128", "has kernels for 128x128 blocks only")
-            for name in _SERVERS
-        ),
+        *FP8_BLOCK_CAVEATS,
     )
 
     def detects(self, bundle: Bundle) -> bool:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -13,10 +13,11 @@ from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import Container, Entry, TensorSpec
 from narrowcast.errors import Fault, FaultError, canonical
 from narrowcast.layouts.fields import Scheme
-from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.storage import SERVERS, Storage
 from narrowcast.layouts.weights import Weight
 
 Config = TypeVar("Config")
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # a size in a config
 
 _CHOICES = ("quant_method", "activation_scheme", "scale_fmt", "strategy", "type", "format", "scale_dtype")
 
@@ -116,6 +117,17 @@ class Caveat:
     text: str
 
 
+def server_caveats(formats: tuple[str, ...], when: str, text: str) -> tuple[Caveat, ...]:
+    return tuple(Caveat(runtime, formats, when, text) for runtime in SERVERS)
+
+
+FP8_BLOCK_CAVEATS = (
+    *server_caveats(("fp8-block",), "partial blocks", "may refuse partial blocks"),
+    *server_caveats(("fp8-block",), "blocks not 128x128", "has kernels for 128x128 blocks only"),
+)
+GROUP_CAVEATS = server_caveats((), "unusual groups", "takes groups of 32, 64 or 128 only")
+
+
 class Layout(ABC):
     name: ClassVar[str]
     storages: ClassVar[tuple[Storage, ...]]
@@ -132,6 +144,7 @@ class Layout(ABC):
     skips_by_substring: ClassVar[bool] = False  # how vLLM matches its skip list
     mixes: ClassVar[bool] = False  # layers may differ in scheme
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
+    quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()

@@ -110,7 +110,7 @@ class LightX2V(Layout):
         layers = _layers(bundle)
         if layers and all(scale.dtype == "F8_E4M3" for _, scale in layers):
             return any(name.endswith((".weight_global_scale", ".alpha")) for name in bundle.tensors)
-        return bool(layers) and any(_fits_all(storage, layers) for storage in self.storages[:5])
+        return bool(layers) and any(_fits_all(storage, layers) for storage in self.storages if not storage.outer)
 
     def declaration(self, bundle: Bundle) -> Declaration:
         said = str(bundle.metadata.get(_SCHEME_KEY) or bundle.config.get("dit_quant_scheme"))
@@ -121,10 +121,7 @@ class LightX2V(Layout):
         tags = [storage.tag for storage in self.storages if storage.writes and _fits_all(storage, layers)]
         # And in a real model each layer's input is another's output.
         heights = {weight.shape[0] for weight, _ in layers if weight.shape}
-        bits = {tag: _SCHEMES[tag].format.element.bits for tag in tags}
-        tags = [
-            tag for tag in tags if all(w.shape[1] * 8 / bits[tag] in heights for w, _ in layers) and len(layers) > 1
-        ] or tags
+        tags = [tag for tag in tags if len(layers) > 1 and _widths(layers, tag) <= heights] or tags
         remedy = 'Put a config.json beside it that names the scheme, such as {"dit_quant_scheme": "mxfp4"}.'
         return Declaration.of(bundle.label, [_SCHEMES[tag] for tag in tags or _SCHEMES], way_to_choose=remedy)
 
@@ -143,6 +140,10 @@ class LightX2V(Layout):
 def _layers(bundle: Bundle) -> list[tuple[Entry, Entry]]:
     pairs = ((entry, bundle.tensors.get(name + "_scale")) for name, entry in bundle.tensors.items())
     return [(weight, scale) for weight, scale in pairs if scale and weight.name.endswith(".weight")]
+
+
+def _widths(layers: list[tuple[Entry, Entry]], tag: str) -> set[float]:
+    return {weight.shape[1] * 8 / _SCHEMES[tag].format.element.bits for weight, _ in layers}
 
 
 def _fits_all(storage: Storage, layers: list[tuple[Entry, Entry]]) -> bool:

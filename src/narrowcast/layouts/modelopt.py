@@ -8,8 +8,17 @@ import msgspec
 from narrowcast.errors import canonical
 from narrowcast.formats.arrays import Shape
 from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.fields import Field, Scheme, codes
-from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, bad_config, parse_config, unsupported
+from narrowcast.layouts.fields import EXPONENTS, Field, Scheme, codes
+from narrowcast.layouts.layout import (
+    Caveat,
+    Declaration,
+    Description,
+    Layout,
+    Manifest,
+    bad_config,
+    parse_config,
+    unsupported,
+)
 from narrowcast.layouts.packing import SCALAR, VECTOR, Reshaped
 from narrowcast.layouts.storage import DECODED, Storage, standard
 
@@ -44,7 +53,6 @@ _IMPLIED = {"modelopt": "FP8", "modelopt-fp4": "NVFP4", "modelopt-mxfp8": "MXFP8
 
 _FP8, _FP4 = codes(".weight", "F8_E4M3"), codes(".weight", "U8")
 _INPUT = Field(".input_scale", "input_scale", packing=SCALAR)
-_EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))
 _NVFP4 = (
     _FP4,
     Field(".weight_scale", "scales", ("F8_E4M3",)),
@@ -79,8 +87,13 @@ class ModelOpt(Layout):
         _fp8((128, 128), Reshaped(_four_axes), _options("FP8_PB_WO", "vLLM")),
         standard("nvfp4", *_NVFP4, **_options("W4A16_NVFP4", "vLLM")),
         standard("nvfp4", *_NVFP4, **_options("NVFP4", "vLLM", "SGLang", "TensorRT-LLM")),
-        standard("mxfp8", _FP8, _EXPONENTS, **_options("MXFP8", "vLLM")),
-        standard("mxfp4", _FP4, _EXPONENTS, **_options("MXFP4")),
+        standard("mxfp8", _FP8, EXPONENTS, **_options("MXFP8", "vLLM")),
+        standard("mxfp4", _FP4, EXPONENTS, **_options("MXFP4")),
+    )
+    caveats = (
+        Caveat("vLLM", ("fp8-channel",), "experts", "has no per-channel FP8 for experts in this layout"),
+        Caveat("vLLM", ("fp8-block",), "experts", "may refuse FP8 blocks for experts in this layout"),
+        Caveat("vLLM", ("mxfp4",), "always", "has no MXFP4 in this layout; use compressed-tensors"),
     )
 
     def claims(self, config: Mapping[str, Any]) -> bool:
@@ -104,7 +117,8 @@ class ModelOpt(Layout):
         settings = next(iter(layers.values()))
         if len(manifest.groups) > 1:
             settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-        excluded = [*manifest.dense, *(f"*{tower}.*" for tower in manifest.towers)]
+        wholly_dense = [tower for tower in manifest.towers if not any(f"{tower}." in layer for layer in layers)]
+        excluded = [*manifest.dense, *(f"*{tower}.*" for tower in wholly_dense)]
         # Loaders recognise the layout by this name; `by` says who really wrote it.
         producer = {"name": "modelopt", "by": "narrowcast"}
         config = {"quant_method": self.name, **settings, "ignore": excluded, "producer": producer}

@@ -14,6 +14,7 @@ class Layer(NamedTuple):
     scheme: Scheme
     shape: tuple[int, int]
     expert: bool
+    reordered: bool = False  # it has a group index
 
     def is_partial(self, axis: int) -> bool:
         return bool(self.shape[axis] % (self.scheme.format.block[axis] or 1))
@@ -24,10 +25,14 @@ CONDITIONS: dict[str, Callable[[Layer], bool]] = {
     "experts": lambda layer: layer.expert,
     "experts with zero points": lambda layer: layer.expert and layer.scheme.format.zero_point,
     "zero points": lambda layer: layer.scheme.format.zero_point,
+    "reordered groups": lambda layer: layer.reordered,
+    "under four bits": lambda layer: layer.scheme.format.element.bits < 4,
     "partial blocks": lambda layer: layer.is_partial(0) or layer.is_partial(1),
     "activations on partial blocks": lambda layer: layer.scheme.activations != "none" and layer.is_partial(1),
     "blocks not 128x128": lambda layer: layer.scheme.format.block != (128, 128),
-    "unusual groups": lambda layer: layer.scheme.format.block[1] not in (32, 64, 128, None),
+    "unusual groups": lambda layer: (
+        layer.scheme.format.element.integer and layer.scheme.format.block[1] not in (32, 64, 128, None)
+    ),
 }
 
 

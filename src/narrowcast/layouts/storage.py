@@ -10,6 +10,7 @@ from narrowcast.layouts.fields import Field, Scheme
 
 MODEL = "model"  # as a scale type: the model's own float type
 FLOAT_SCALES = ("float32", "bfloat16", "float16")
+SERVERS = ("vLLM", "SGLang")
 
 # How we know that a runtime takes what we write.
 RAN = "run in {}"

@@ -4,6 +4,7 @@ import numpy as np
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array, Shape, ceil_div, round_up
+from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.layouts.packing import Extent, Packing, as_words, padded
 
 
@@ -66,6 +67,4 @@ def unpack_ue8m0(packed: Array, block_cols: int, *, block_rows: int = 128) -> Ar
     blocks = exponents[..., ::block_rows, :]
     if (blocks.repeat(block_rows, axis=-2)[..., : packed.shape[-2], :] != exponents).any():
         raise InvalidValueError(f"The packed scales differ within a block of {block_rows} rows. Check block_rows.")
-    return np.where(blocks == 255, np.nan, np.ldexp(1.0, np.minimum(blocks, 254).astype(np.int32) - 127)).astype(
-        np.float32
-    )
+    return SCALE_TYPES["ue8m0"].widen(blocks)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -12,13 +12,11 @@ from narrowcast.containers.bundle import Bundle
 from narrowcast.errors import canonical
 from narrowcast.formats.arrays import Array
 from narrowcast.formats.table import FORMATS, Format
-from narrowcast.layouts.fields import Field, Scheme, codes
-from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, parse_config
+from narrowcast.layouts.fields import EXPONENTS, Field, Scheme, codes
+from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, Positive, parse_config
 from narrowcast.layouts.packing import COLUMNS, SCALAR, VECTOR
 from narrowcast.layouts.storage import Storage, standard
 from narrowcast.layouts.unpacked import unpacked_codes
-
-Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class _Config(msgspec.Struct):
@@ -60,10 +58,9 @@ _FORMATS = {
 }
 _FP8, _PACKED = codes(".weight", "F8_E4M3"), codes(".weight", "U8")
 _SCALES = Field(".weight_scale", "scales")
-_EXPONENTS = Field(".weight_scale", "scales", ("U8", "F8_E8M0"))
 _SMOOTHING = _Smoothing(".mul_scale", "smoothing", packing=VECTOR, optional=True)
 _DUAL = (
-    _EXPONENTS,
+    EXPONENTS,
     Field(".weight_dual_scale", "outer_scale", packing=COLUMNS),
     _Smoothing(".mul_scale", "smoothing", packing=VECTOR, optional=True, always=True),
 )
@@ -101,11 +98,11 @@ class VllmOmni(Layout):
         standard(
             "mxfp8",
             _FP8,
-            _EXPONENTS,
+            EXPONENTS,
             _Smoothing(".mul_scale", "smoothing", packing=VECTOR, optional=True, written=False),
             **_options("mxfp8"),
         ),
-        standard("mxfp4", unpacked_codes(".weight", "BF16", "F8_E4M3"), _EXPONENTS, _SMOOTHING, **_options("mxfp4")),
+        standard("mxfp4", unpacked_codes(".weight", "BF16", "F8_E4M3"), EXPONENTS, _SMOOTHING, **_options("mxfp4")),
         # Its kernel takes block scales in pairs.
         standard(
             "mxfp4-dualscale",
@@ -114,7 +111,7 @@ class VllmOmni(Layout):
             **_options("mxfp4_dualscale", multiple=(1, 64)),
         ),
         Storage("e4m3", ("channel",), ("float32",), (_FP8, _SCALES), writes=False),
-        standard("mxfp4", _PACKED, _EXPONENTS, _SMOOTHING, writes=False),
+        standard("mxfp4", _PACKED, EXPONENTS, _SMOOTHING, writes=False),
         standard("mxfp4-dualscale", _PACKED, *_DUAL, writes=False),
     )
 

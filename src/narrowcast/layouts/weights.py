@@ -83,9 +83,8 @@ class Weight(ABC):
         matrices = [self.read(index, slice(0, self.matrix_shape[0]), Scratch()) for index in range(self.count)]
         first = matrices[0]
         if not isinstance(first, QuantizedTensor):
-            return np.stack([np.asarray(m).T if self.transposed else np.asarray(m) for m in matrices]).reshape(
-                self.shape
-            )
+            stack = np.stack([np.asarray(matrix).T if self.transposed else np.asarray(matrix) for matrix in matrices])
+            return stack.reshape(self.shape)
         parts: dict[str, Any] = {
             name: np.stack([getattr(matrix, name) for matrix in matrices]).reshape(*self.shape[:-2], *part.shape)
             for name, part in first.parts.items()

@@ -9,6 +9,7 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.containers import safetensors
 from narrowcast.containers.files import SourceFile
 from narrowcast.errors import InvalidValueError
+from narrowcast.pipeline.steps import Step
 from narrowcast.recipes.model import fused_group
 from narrowcast.recipes.naming import rename
 
@@ -28,11 +29,7 @@ def read_input_maxima(path: str | os.PathLike[str]) -> dict[str, float]:
         found = {entry.name: float(entry.read().astype("f8").max(initial=0)) for entry in entries}
     maxima = {}
     for name, value in found.items():
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not (0 < value < 1e38 and math.isfinite(value))
-        ):
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
             raise InvalidValueError(
                 f"{file}: The maximum of {name} is {value!r}, not a positive number. Measure it again."
             )
@@ -55,3 +52,15 @@ def maxima_for(
     for layer, maximum in found.items() if fused else ():
         shared[fused_group(layer)] = max(maximum, shared.get(fused_group(layer), 0))
     return {layer: shared.get(fused_group(layer), maximum) for layer, maximum in found.items()}
+
+
+def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps: Sequence[Step]) -> list[str]:
+    """A warning, where a file of maxima leaves out quantized layers. `found` comes from `maxima_for`."""
+    unscaled = (step.weight.layer for step in steps if step.scheme and step.scheme.activations != "static")
+    missing = [layer for layer in unscaled if layer not in found]
+    if not given or not missing or PENDING in given.values():
+        return []
+    return [
+        f"{len(missing)} layers, such as {missing[0]}, have no activation maximum, and so no static input scale. "
+        f"The maxima have names such as {next(iter(given))}."
+    ]

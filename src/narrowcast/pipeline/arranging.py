@@ -35,12 +35,12 @@ def _renaming(outcome: Outcome) -> Arrangement:
             f"Start from the model's {wanted} checkpoint, or choose another layout."
         )
     views = {s.weight.name: replace(s.weight, name=rename(s.weight.name, family, wanted) or "") for s in outcome.steps}
-    unconfigured = wanted == "diffusers" and not described
-    return Arrangement(
-        views,
-        warnings=["The tensors now have diffusers names; add the model's diffusers config to config.json."]
-        * unconfigured,
-    )
+    arrangement = Arrangement(views)
+    if wanted == "diffusers" and not described:
+        arrangement.warnings.append(
+            "The tensors now have diffusers names; add the model's diffusers config to config.json."
+        )
+    return arrangement
 
 
 def _biases(outcome: Outcome) -> Arrangement:

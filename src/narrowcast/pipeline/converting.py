@@ -1,5 +1,6 @@
 """Deciding how a component's codes and scales move to another layout, and refusing where a value would change."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,14 +18,17 @@ from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.storage import MODEL, Storage
 from narrowcast.layouts.weights import Weight
-from narrowcast.pipeline.activations import maxima_for
+from narrowcast.pipeline.activations import maxima_for, missing_maxima
 from narrowcast.pipeline.carrying import kv_scale_steps
-from narrowcast.pipeline.grouping import require_loadable_mix
+from narrowcast.pipeline.grouping import require_family, require_loadable_mix
 from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
 from narrowcast.pipeline.targets import activation_mode
-from narrowcast.recipes.model import fused_group, looks_like_experts, stacked_experts
+from narrowcast.recipes import families
+from narrowcast.recipes.model import Model, fused_group, looks_like_experts, stacked_experts
 
 _OPTIONAL_PARTS = {"zero_points": "zero points", "group_index": "reordered groups", "smoothing": "smoothing scales"}
+_NOT_LINEAR = re.compile("|".join(families.DENSE[kind] for kind in families.NOT_LINEAR))
+_WIDENED = "same values, since loaders would not decode it"
 
 
 class LossyError(InvalidValueError):
@@ -42,16 +46,19 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
     asymmetric = {weight.scheme.format.block for weight in weights if weight.scheme and "zero_points" in weight.parts}
     maxima = maxima_for([weight.layer for weight in weights], input_maxima, component, layout.fuses)
     for weight in weights:
-        if weight.decoded:
+        if _loads_only_dense(weight, component.model, layout):
+            outcome.steps.append(dense_step(weight, _WIDENED, "F32"))
+        elif weight.decoded:
             raise LossyError(
                 f"{weight.name}: {layout.name} cannot hold its {weight.stored_as or 'codes'} as they are.", None
             )
-        if weight.scheme is None:
+        elif weight.scheme is None:
             outcome.steps.append(dense_step(weight, "dense in the source", component.dtype))
         else:
             with about(weight.name):
                 format = replace(weight.scheme.format, zero_point=weight.scheme.format.block in asymmetric)
                 outcome.steps.append(_repack(weight, format, outcome, maxima.get(weight.layer)))
+    outcome.warnings += _widening_warnings(outcome) + missing_maxima(input_maxima, maxima, outcome.steps)
     try:
         require_loadable_mix(outcome.steps, layout, "Converting cannot change that.", layout.fuses)
     except InvalidValueError as error:
@@ -63,6 +70,27 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
     return outcome
 
 
+def _loads_only_dense(weight: Weight, model: Model, layout: Layout) -> bool:
+    """Whether a quantized weight has to be written as the float32 values that it decodes to."""
+    if weight.decoded:  # such as the K-quantized head of a Q4_0 file
+        return not layout.quantizes_any_tensor and model.why_dense(weight) is not None
+    if weight.scheme is None or layout.quantizes_any_tensor:
+        return False
+    name, blocks = f".{weight.layer}.", model.family.blocks
+    return bool(_NOT_LINEAR.search(name) or (blocks and not re.search(rf"\.({blocks})\.\d+\.", name)))
+
+
+def _widening_warnings(outcome: Outcome) -> list[str]:
+    assert outcome.layout is not None
+    widened = [step.weight.name for step in outcome.steps if step.reason == _WIDENED]
+    if not widened:
+        return []
+    cause = f"loaders of {outcome.layout.name} would not decode"
+    if not any(step.scheme for step in outcome.steps):
+        raise LossyError(f"{widened[0]}: Only weights like this are quantized, which {cause}.", None)
+    return [f"{len(widened)} weights that {cause}, such as {widened[0]}, are written as float32, with the same values."]
+
+
 def _as_the_layout_stacks(component: Component, layout: Layout) -> list[Weight]:
     weights, model = list(component.weights.values()), component.model
     if layout.stacks_of is None:
@@ -70,11 +98,10 @@ def _as_the_layout_stacks(component: Component, layout: Layout) -> list[Weight]:
             split_experts(w, component.weights, model) if w.scheme and looks_like_experts(w) else [w] for w in weights
         )
         return [piece for group in pieces for piece in group]
+    require_family(component, layout)
     weights = stack_experts(weights, model)
     for weight in weights:
-        if weight.scheme and not (
-            stacked_experts(weight) and weight.transposed and model.family.name == layout.stacks_of
-        ):
+        if weight.scheme and not (stacked_experts(weight) and weight.transposed):
             cause = f"{weight.name}: The {layout.name} layout holds only the experts of {layout.stacks_of} models."
             raise LossyError(cause, weight.scheme.format)
     return weights

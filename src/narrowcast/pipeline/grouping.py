@@ -1,12 +1,21 @@
-"""Refusing mixes of schemes that a layout cannot describe, or that its runtimes cannot load."""
+"""Refusing models and mixes of schemes that a layout cannot describe, or that its runtimes cannot load."""
 
 from collections.abc import Iterable
 
+from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.catalogue import LAYOUTS
 from narrowcast.layouts.layout import Layout
 from narrowcast.pipeline.steps import Step
 from narrowcast.recipes.model import fused_group, module_group
+
+
+def require_family(component: Component, layout: Layout) -> None:
+    if layout.stacks_of not in (None, component.model.family.name):
+        raise InvalidValueError(
+            f"{component.bundle.label}: The {layout.name} layout holds only the experts of {layout.stacks_of} "
+            "models. Choose --layout compressed-tensors."
+        )
 
 
 def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str, fused: bool) -> None:

@@ -1,10 +1,13 @@
 """Which runtimes load a planned component, and what to tell the user about those that would not."""
 
+import re
 from collections.abc import Iterator
 
 from narrowcast.containers.files import DTYPES
+from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.runtimes import Layer, caveats_met
 from narrowcast.layouts.storage import MODEL
+from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.recipes.model import looks_like_experts, single_expert
 
@@ -45,14 +48,16 @@ def lacks_plain_weights(outcome: Outcome) -> bool:
     return packed and outcome.component.model.family.reads_weight
 
 
+def layer_of(weight: Weight, scheme: Scheme, encoded: bool = False) -> Layer:
+    """`encoded` says that the weight gets new codes, and so loses its group index."""
+    expert = looks_like_experts(weight) or single_expert(weight.layer) is not None
+    return Layer(weight.layer, scheme, weight.matrix_shape, expert, "group_index" in weight.parts and not encoded)
+
+
 def _failures(outcome: Outcome, able: list[str]) -> Iterator[tuple[str, str]]:
     assert outcome.layout is not None
     family = outcome.component.model.family
-    layers = [
-        Layer(w.layer, scheme, w.matrix_shape, looks_like_experts(w) or single_expert(w.layer) is not None)
-        for w, scheme in ((step.weight, step.scheme) for step in outcome.steps)
-        if scheme
-    ]
+    layers = [layer_of(step.weight, step.scheme, encoded=bool(step.encoding)) for step in outcome.steps if step.scheme]
     for caveat, layer in caveats_met(outcome.layout, layers).items():
         yield caveat.runtime, f"{caveat.text} ({layer.scheme.format.label}, such as {layer.name})"
     if family.stacked_experts and any(single_expert(layer.name) for layer in layers):
@@ -80,9 +85,9 @@ def _cautions(outcome: Outcome) -> Iterator[str]:
 
 
 def _caught_by_substring(outcome: Outcome) -> tuple[str, str] | None:
-    """A dense layer, and a quantized one whose name starts with it."""
-    dense = {step.weight.layer for step in outcome.steps if step.scheme is None and len(step.weight.shape) > 1}
-    for layer in (step.weight.layer for step in outcome.steps if step.scheme):
-        if (start := layer.rpartition("_")[0]) in dense:
-            return start, layer
-    return None
+    """A dense layer, and a quantized one whose name contains it."""
+    matrices = [step for step in outcome.steps if len(step.weight.shape) > 1 and step.weight.name.endswith(".weight")]
+    # One expert stands for all of its block, which keeps the pairs few.
+    layers = {re.sub(r"experts\.\d+", "experts.0", step.weight.layer): step.scheme for step in matrices}
+    dense = [layer for layer, scheme in layers.items() if scheme is None]
+    return next(((part, layer) for layer, scheme in layers.items() if scheme for part in dense if part in layer), None)

@@ -11,9 +11,9 @@ from narrowcast.formats.table import Format
 from narrowcast.layouts.catalogue import storages_for
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.weights import Weight
-from narrowcast.pipeline.activations import PENDING, maxima_for
+from narrowcast.pipeline.activations import PENDING, maxima_for, missing_maxima
 from narrowcast.pipeline.carrying import kv_scale_steps
-from narrowcast.pipeline.grouping import require_loadable_mix
+from narrowcast.pipeline.grouping import require_family, require_loadable_mix
 from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
 from narrowcast.pipeline.targets import Target, resolve
 from narrowcast.recipes.config import Decision, LayerConfig
@@ -62,12 +62,8 @@ def plan_quantizing(
 ) -> Outcome:
     outcome = Outcome(component, layout, [])
     weights = list(component.weights.values())
+    require_family(component, layout)
     if layout.stacks_of:
-        if component.model.family.name != layout.stacks_of:
-            raise InvalidValueError(
-                f"{component.bundle.label}: The {layout.name} layout holds only the experts of {layout.stacks_of} "
-                "models. Choose --layout compressed-tensors."
-            )
         weights = stack_experts(weights, component.model)
     choices = [choice for weight in weights for choice in _choose(weight, outcome, config_for, skips)]
     maxima = maxima_for([choice.weight.layer for choice in choices], input_maxima or {}, component, layout.fuses)
@@ -90,6 +86,7 @@ def plan_quantizing(
             outcome.steps.append(dense_step(choice.whole, choice.reason or "", component.dtype))
     require_loadable_mix(outcome.steps, layout, "Give them one scheme in the recipe.", fused=True)
     outcome.steps += kv_scale_steps(outcome, required=False)
+    outcome.warnings += missing_maxima(input_maxima or {}, maxima, outcome.steps)
 
     if again := [step.weight.name for step in outcome.steps if step.encoding and step.weight.was_quantized]:
         outcome.warnings.append(
@@ -170,16 +167,7 @@ def _settle_activations(
     assert outcome.layout is not None
     format = target.scheme.format
     offered = dict.fromkeys(mode for row in storages_for(outcome.layout, format) for mode in row.activations)
-
-    def fits(weight: Weight) -> bool:
-        """An input scale is measured for one number type."""
-        return (
-            "input_scale" in weight.parts
-            and weight.scheme is not None
-            and ((weight.scheme.format.element, weight.scheme.format.outer) == (format.element, format.outer))
-        )
-
-    unmeasured = [weight for weight in weights if not fits(weight) and weight.layer not in maxima]
+    unmeasured = [w for w in weights if not _has_input_scale_for(format, w) and w.layer not in maxima]
     if config.activations is None:
         partial = any(weight.matrix_shape[1] % (format.block[1] or 1) for weight in weights)
         # Calibrating is done for the weights' sake too, so it alone does not ask for static activations.
@@ -201,6 +189,13 @@ def _settle_activations(
             f"activations are now '{target.scheme.activations}'."
         )
     return target
+
+
+def _has_input_scale_for(format: Format, weight: Weight) -> bool:
+    """An input scale is measured for one number type, and after any smoothing, which decoding folds into the weight."""
+    if weight.scheme is None or "input_scale" not in weight.parts or "smoothing" in weight.parts:
+        return False
+    return (weight.scheme.format.element, weight.scheme.format.outer) == (format.element, format.outer)
 
 
 def _surprises(config: LayerConfig, target: Target, layout: Layout) -> list[str]:

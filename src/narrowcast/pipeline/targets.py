@@ -8,13 +8,15 @@ from narrowcast.codec.rules import Encoding
 from narrowcast.containers.files import DTYPES
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.elements import SCALE_TYPES
-from narrowcast.formats.table import TENSOR, Format, meanings
+from narrowcast.formats.table import FORMATS, TENSOR, Format, meanings
 from narrowcast.layouts.catalogue import LAYOUTS, layouts_for, storages_for
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.storage import MODEL, Storage
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
 from narrowcast.recipes.naming import naming_of
+
+_MXFP8 = FORMATS["mxfp8"]
 
 
 class Target(NamedTuple):
@@ -28,6 +30,7 @@ def resolve(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
     format = next((format for format in config.formats if storages_for(layout, format)), None)
     if format is None:
         raise InvalidValueError(f"The {layout.name} layout cannot hold {config.format.label}. {way_out(config.format)}")
+    format = _MXFP8 if format == _MXFP8 else format  # fp8-block in 1x32 with ue8m0 scales is stored and loaded as it
     storages = storages_for(layout, format)
     offered = dict.fromkeys(mode for storage in storages for mode in storage.activations)
     activations = activation_mode(config.activations or next(iter(offered)), format)

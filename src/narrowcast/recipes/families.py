@@ -23,6 +23,9 @@ DENSE = {
     "adapter": r"\.lora_(A|B|up|down)\.",
 }
 
+# Those of the above that loaders build as something other than a linear layer, whatever a config says.
+NOT_LINEAR = ("embedding", "norm", "router", "convolution")
+
 # Siblings that runtimes merge into one matrix.
 FUSED = (
     ("q_proj", "k_proj", "v_proj"),

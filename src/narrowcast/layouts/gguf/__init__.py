@@ -23,6 +23,7 @@ class Gguf(Layout):
     naming = "native"
     mixes = True
     fuses = False
+    quantizes_any_tensor = True
     storages = (
         *(
             standard(name, Blocks(), tag=name.upper(), runtimes=("llama.cpp", "ComfyUI-GGUF"), evidence=_RAN)
