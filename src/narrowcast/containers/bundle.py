@@ -38,15 +38,20 @@ class Bundle:
 
     @property
     def quantization_config(self) -> dict[str, Any]:
-        text_config = self.config.get("text_config")
-        for holder in (self.config, text_config if isinstance(text_config, dict) else {}):
-            for key in ("quantization_config", "compression_config"):
-                if isinstance(holder.get(key), dict):
-                    method = {"quant_method": holder[key]["method"]} if "method" in holder[key] else {}
-                    return method | dict(holder[key])
-                if holder.get(key):
-                    return {"quant_method": holder[key]}
-        return {}
+        return quantization_config_in(self.config)
+
+
+def quantization_config_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """From a model's config, wherever and however that holds it; empty if it has none."""
+    text_config = config.get("text_config")
+    for holder in (config, text_config if isinstance(text_config, dict) else {}):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(holder.get(key), dict):
+                method = {"quant_method": holder[key]["method"]} if "method" in holder[key] else {}
+                return method | dict(holder[key])
+            if holder.get(key):
+                return {"quant_method": holder[key]}
+    return {}
 
 
 def metadata_key(document: str) -> str:
@@ -80,7 +85,8 @@ def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = 
     if not names:
         raise _no_weights(label, files)
     bundle = Bundle(label, files, names, index)
-    for name in [*names, *([] if lone or set(weight_map.values()) >= set(names) else listing.missing_shards(names))]:
+    is_complete = lone or set(weight_map.values()) >= set(names)
+    for name in names if is_complete else [*names, *listing.missing_shards(names)]:
         try:
             if name not in files:
                 raise FaultError(Fault("missing-file", f"{label}/{name}", "This shard is missing.", "Download it."))

@@ -3,25 +3,20 @@
 A tensor of blocks is presented as bytes: its last axis counts the bytes of a row, and `block_type` names them.
 """
 
-import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowcast.containers import headers
 from narrowcast.containers.files import Container, Entry, SourceFile, TensorSpec
-from narrowcast.containers.safetensors import MAX_AXES, MAX_HEADER_BYTES
-from narrowcast.errors import InvalidValueError
+from narrowcast.containers.headers import AGAIN, MAX_AXES, MAX_HEADER_BYTES
+from narrowcast.errors import InvalidValueError, NarrowcastError
 from narrowcast.formats.arrays import round_up
 
 ALIGNMENT = 32
 
-_AGAIN = "Download or copy it again."
-_IMPOSTORS = (
-    (b"version https://git-lfs", "This is a Git LFS pointer, not the weights.", "Run 'git lfs pull' in its folder."),
-    (b"<", "This is an HTML page, not the weights.", "Download it again; a gated model needs 'hf auth login'."),
-)
 _PLAIN_TYPES = {"F32": 0, "F16": 1, "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "BF16": 30}
 _PLAIN_NAMES = {number: name for name, number in _PLAIN_TYPES.items()}
 
@@ -66,7 +61,7 @@ class _Cursor:
         end = self.position + count
         if end > self.file.size:
             cause = "The file is truncated inside its header, or a length in the header is damaged."
-            raise self.file.fault("truncated", cause, _AGAIN)
+            raise self.file.fault("truncated", cause, AGAIN)
         if end > MAX_HEADER_BYTES:
             raise ValueError(f"it is larger than {MAX_HEADER_BYTES // 10**6} MB")
 
@@ -109,52 +104,37 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
     cursor = _Cursor(file)
     cursor.take(8)
     tensor_count, key_count = cursor.count(), cursor.count()
-    metadata: dict[str, Any] = {}
-    entries: dict[str, Entry] = {}
     try:
         cursor.expect(24 * tensor_count + 13 * key_count)  # the least that each can take
-        for _ in range(key_count):
-            _add(metadata, cursor.text(), cursor.value())
-        for _ in range(tensor_count):
-            entry = _entry(cursor)
-            _add(entries, entry.name, entry)
+        metadata = headers.unique((cursor.text(), cursor.value()) for _ in range(key_count))
+        listed = (_entry(cursor) for _ in range(tensor_count))
+        entries = headers.unique((entry.name, entry) for entry in listed)
         alignment = metadata.get("general.alignment", ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two")
         start = round_up(cursor.position, alignment)
-        end = start + _size_of_data(list(entries.values()), alignment) if entries else cursor.position
-    except ValueError as error:
-        if isinstance(error, UnicodeError) or type(error) is ValueError:
-            raise file.fault("bad-header", f"The header is damaged: {error}.", _AGAIN) from None
+        end = start + headers.end_of_data(entries.values(), 0, alignment) if entries else cursor.position
+    except NarrowcastError:
         raise
-    if end > file.size:
-        raise file.fault("truncated", f"The file is truncated: it has {file.size:,} of {end:,} bytes.", _AGAIN)
-    if round_up(end, alignment) < file.size:
-        raise file.fault("bad-header", f"{file.size - end:,} bytes at its end belong to no tensor.", _AGAIN)
+    except ValueError as error:
+        raise headers.damaged(file, error) from None
+    headers.require_length(file, end, alignment)
     return [entry._replace(offset=start + entry.offset) for entry in entries.values()], metadata
 
 
 def _require_magic(file: SourceFile) -> None:
     start = file.read(0, 256)
     if b"GGUF".startswith(start[:4]) and len(start) < 24:
-        raise file.fault("truncated", f"The file is {'truncated' if start else 'empty'}.", _AGAIN)
+        raise headers.too_short(file)
     if not start.startswith(b"GGUF"):
         if start[8:10] == b'{"':
             raise file.fault("not-gguf", "This is a safetensors file, not a GGUF file.", "Give it that ending.")
-        for magic, cause, remedy in _IMPOSTORS:
-            if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(magic):
-                raise file.fault("not-gguf", cause, remedy)
-        raise file.fault("not-gguf", "It does not start with a GGUF header.", _AGAIN)
+        headers.refuse_impostors(file, start, "not-gguf")
+        raise file.fault("not-gguf", "It does not start with a GGUF header.", AGAIN)
     if int.from_bytes(start[4:8], "big") in (2, 3):
         raise file.fault("unsupported", "It is big-endian.", "Turn it with the gguf package's gguf-convert-endian.")
     if (version := int.from_bytes(start[4:8], "little")) not in (2, 3):
-        raise file.fault("unsupported", f"It is GGUF version {version}; narrowcast reads 2 and 3.", _AGAIN)
-
-
-def _add(found: dict[str, Any], name: str, value: object) -> None:
-    if name in found:
-        raise ValueError(f"it has a duplicate entry for '{name}'")
-    found[name] = value
+        raise file.fault("unsupported", f"It is GGUF version {version}; narrowcast reads 2 and 3.", AGAIN)
 
 
 def _entry(cursor: _Cursor) -> Entry:
@@ -163,7 +143,7 @@ def _entry(cursor: _Cursor) -> Entry:
         raise ValueError(f"'{name}' has {axes} axes")
     shape = tuple(reversed([cursor.count() for _ in range(axes)]))
     number, offset = cursor.count(4), cursor.count()
-    if math.prod(filter(None, shape)) >= 2**59:
+    if not headers.is_possible(shape):
         raise ValueError(f"'{name}' has an impossible shape")
     if number in _PLAIN_NAMES:
         return Entry(name, _PLAIN_NAMES[number], shape, cursor.file, offset)
@@ -175,16 +155,6 @@ def _entry(cursor: _Cursor) -> Entry:
     if not shape or 0 in shape or shape[-1] % block.values:
         raise ValueError(f"'{name}' has the shape {list(shape)}, whose rows are not whole {block.name} blocks")
     return Entry(name, "U8", (*shape[:-1], shape[-1] // block.values * block.nbytes), cursor.file, offset, block.name)
-
-
-def _size_of_data(entries: Sequence[Entry], alignment: int) -> int:
-    end = 0
-    for offset, size, name in sorted((entry.offset, entry.nbytes, entry.name) for entry in entries):
-        if offset != round_up(end, alignment):
-            fault = "overlaps" if offset < end else "is misaligned or leaves a gap after"
-            raise ValueError(f"'{name}' {fault} the data before it")
-        end = offset + size
-    return end
 
 
 def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, Any]) -> tuple[bytes, dict[str, int], int]:

@@ -1,5 +1,6 @@
 """Sorting a model's files, by name alone, into weights, side files and what is left behind."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -12,6 +13,7 @@ STEMS = ("model", "diffusion_pytorch_model", "quant_model_weights")
 INDEX = ".safetensors.index.json"
 
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
+_MOST_MISSING = 1000  # a name may call for a million
 _TOOL_FOLDERS = (".git", ".cache", "__pycache__")
 SECOND_COPY = "another copy of the weights"
 _LEFT_BEHIND = {
@@ -36,7 +38,9 @@ def find_index(names: Collection[str]) -> str | None:
     top = sorted(name for name in names if "/" not in name)
     standard = [stem + INDEX for stem in STEMS if stem + INDEX in names]
     others = [name for name in top if re.fullmatch(r".*\.safetensors\.index(\.[^.]+)?\.json", name)]
-    return next(iter(standard + others), None)
+    # Another index belongs to a variant, such as fp16, which counts only where the model itself is absent.
+    has_whole = any(f"{stem}.safetensors" in names for stem in STEMS)
+    return next(iter(standard or ([] if has_whole else others)), None)
 
 
 def unindexed_weights(names: Collection[str]) -> list[str]:
@@ -65,7 +69,7 @@ def missing_shards(names: Iterable[str]) -> list[str]:
     for head, digits, tail, total in {(m[1], len(m[2]), m[3], int(m[4])) for m in matches if m}:
         first = 0 if f"{head}{0:0{digits}}{tail}" in present else 1
         series = (f"{head}{number:0{digits}}{tail}" for number in range(first, first + total))
-        missing += [name for name in series if name not in present]
+        missing += itertools.islice((name for name in series if name not in present), _MOST_MISSING)
     return sorted(missing)
 
 

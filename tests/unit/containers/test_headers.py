@@ -55,6 +55,16 @@ def test_an_index_stays_in_its_folder(tmp_path, shard):
         nc.inspect_checkpoint(tmp_path / "inner")
 
 
+def test_a_variants_index_does_not_hide_the_model(tmp_path):
+    tensors = llama_tensors()
+    save(tmp_path, {name: -values for name, values in tensors.items()})
+    (tmp_path / "model.safetensors").rename(tmp_path / (variant := "model.fp16-00001-of-00001.safetensors"))
+    index = {"weight_map": dict.fromkeys(tensors, variant)}
+    (tmp_path / "model.safetensors.index.fp16.json").write_text(json.dumps(index))
+    assert nc.open_checkpoint(tmp_path)["model.norm.weight"][0] == -1
+    assert nc.open_checkpoint(save(tmp_path, tensors))["model.norm.weight"][0] == 1
+
+
 def test_a_tensor_in_two_shards(tmp_path):
     with pytest.raises(nc.NarrowcastError, match=r"duplicate.*00001-of-00002.*00002-of-00002"):
         nc.inspect_checkpoint(save(tmp_path, llama_tensors(), llama_tensors()))
