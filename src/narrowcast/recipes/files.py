@@ -5,7 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from narrowcast.containers.bundle import quantization_config_in
 from narrowcast.containers.files import MAX_NESTING
+from narrowcast.containers.headers import unique
 from narrowcast.errors import InvalidValueError, file_errors
 
 MAX_RECIPE_BYTES = 64 << 20
@@ -19,7 +21,7 @@ def load_recipe(recipe: Any) -> Any:
     if not isinstance(recipe, str | os.PathLike):
         return recipe
     path = Path(recipe).expanduser()
-    if isinstance(recipe, str) and not (path.suffix or len(path.parts) > 1 or os.path.isfile(path)):
+    if isinstance(recipe, str) and not (path.suffix or "/" in recipe or os.sep in recipe or os.path.isfile(path)):
         return recipe
     with file_errors(path, "read"), open(path, "rb") as stream:
         data = stream.read(MAX_RECIPE_BYTES + 1)
@@ -31,21 +33,22 @@ def load_recipe(recipe: Any) -> Any:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise InvalidValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
-    spec = _parse(text, str(path), json_only=path.suffix.lower() == ".json")
+    spec = _parse(text, str(path), json_only=path.suffix.lower() == ".json") if text.strip() else None
     if spec is None:
         raise InvalidValueError(f"{path} is empty. Write a recipe in it, such as 'method: fp8'.")
     # A model's whole config.json will do.
-    return spec.get("quantization_config", spec) if isinstance(spec, dict) else spec
+    return (quantization_config_in(spec) or spec) if isinstance(spec, dict) else spec
 
 
 def _parse(text: str, subject: str, json_only: bool) -> Any:
+    text = text.replace("\u00a0", " ")  # as in text copied from a web page
     try:
         try:
-            return json.loads(text, object_pairs_hook=_unique)
+            return json.loads(text, object_pairs_hook=unique)
         except json.JSONDecodeError:
             if json_only:
                 raise
-        return _parse_yaml(text)
+        return _parse_with_tabs(text)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
         raise InvalidValueError(
@@ -53,12 +56,19 @@ def _parse(text: str, subject: str, json_only: bool) -> Any:
         ) from None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the key '{next(name for name in found if names.count(name) > 1)}' is given twice")
-    return found
+def _parse_with_tabs(text: str) -> Any:
+    """YAML forbids tabs, and editors insert them all the same. Every usual width that parses must mean the same."""
+    readings, errors = [], []
+    for spaced in dict.fromkeys(text.expandtabs(width) for width in (2, 4, 8)):
+        try:
+            readings.append(_parse_yaml(spaced))
+        except ValueError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(reading != readings[0] for reading in readings[1:]):
+        raise ValueError("its meaning depends on how wide a tab is, so it needs spaces instead")
+    return readings[0]
 
 
 def _parse_yaml(text: str) -> Any:
@@ -72,12 +82,11 @@ def _parse_yaml(text: str) -> Any:
         if id(node) not in sizes:
             children = node.value if isinstance(node, yaml.SequenceNode) else []
             if isinstance(node, yaml.MappingNode):
-                _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+                unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
                 children = [child for pair in node.value for child in pair]
             sizes[id(node)] = 1 + sum(size(child, depth + 1) for child in children)
         return sizes[id(node)]
 
-    text = text.expandtabs(4)  # YAML forbids tabs, and editors insert them all the same
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and size(root, 0) > MAX_YAML_NODES:
@@ -85,4 +94,4 @@ def _parse_yaml(text: str) -> Any:
         return yaml.safe_load(text)
     except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # a bad tag gets past YAMLError
         hint = " (a pattern that starts with * needs quotes)" if "alias" in str(error) else ""
-        raise ValueError(f"{error}{hint}") from None
+        raise ValueError(str(error).replace('in "<unicode string>",', "at") + hint) from None

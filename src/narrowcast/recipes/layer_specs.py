@@ -53,8 +53,9 @@ def layer_config(method: str | None, options: Options, parent: LayerConfig | Non
     with about(options.place):
         layer = LayerConfig.of(method, **settings)
         if strict and layer.rounding != "rint" and not _rounds_freely(layer):
+            asked = "W4A8_MXFP" if layer.format_name == "mxfp4" else scheme or method
             raise InvalidValueError(
-                f"The hardware for {scheme or method} has only the rounding mode 'rint', not '{layer.rounding}'. "
+                f"The hardware for {asked} has only the rounding mode 'rint', not '{layer.rounding}'. "
                 f"Leave it out, or use {_ANY_ROUNDING}."
             )
     return _inherit(layer, parent, settings) if parent else layer
@@ -95,7 +96,7 @@ def _activations(options: Options, serialized: bool) -> str | None:
 
 def _scheme(method: str | None, options: Options, scale_type: str | None) -> str | None:
     """The scheme that a name, number types given one by one, or both, stand for."""
-    if not any(key in options for key in TYPE_KEYS):
+    if not options.has_any(TYPE_KEYS):
         return method if method in SCHEMES else None
     types = {}
     for key in TYPE_KEYS[:2]:

@@ -1,7 +1,7 @@
 """The keys of one mapping in a recipe: any spelling, checked types, and errors that say where."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 from narrowcast.errors import InvalidValueError, about, choose
 
@@ -28,6 +28,9 @@ class Options:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def has_any(self, keys: Iterable[str]) -> bool:
+        return any(key in self._values for key in keys)
+
     def error(self, key: object, text: str) -> InvalidValueError:
         return InvalidValueError(f"{self.place}.{key}: {text}")
 
@@ -47,7 +50,7 @@ class Options:
         value = self.raw(*spellings)
         if value is not None and (not isinstance(value, kind) or (kind is int and isinstance(value, bool))):
             raise self.error(key, f"It must be {_KINDS[kind]}, not {value!r}.")
-        return cast("Value | None", value)
+        return value
 
     def names(self, *spellings: str) -> list[str]:
         """The lists of names under all of a key's spellings, joined."""

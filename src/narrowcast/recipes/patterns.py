@@ -60,10 +60,6 @@ class Patterns:
         return sorted(found)
 
 
-def matches(pattern: str, layer: str) -> bool:
-    return bool(Patterns([pattern]).matching([layer]))
-
-
 def with_runtime_names(*names: str) -> list[str]:
     """A layer's names, and those of the fused module that a runtime makes it part of."""
     parent, dot, last = names[0].rpartition(".")

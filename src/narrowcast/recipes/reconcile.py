@@ -5,6 +5,7 @@ from typing import Any
 
 from narrowcast.errors import InvalidValueError, about
 from narrowcast.recipes.config import LayerConfig, QuantConfig
+from narrowcast.recipes.model_specs import is_mx_data
 from narrowcast.recipes.options import key_of
 from narrowcast.recipes.specs import build_quant_config
 
@@ -20,12 +21,14 @@ def resolve_quant_config_from_disk(config: Any, on_disk: Any) -> QuantConfig | N
         return active or disk
 
     keys = {key_of(key): value for key, value in on_disk.items()} if isinstance(on_disk, Mapping) else {}
-    is_mx = key_of(keys.get("data_type")).startswith("mx_fp")
+    is_mx = is_mx_data(keys)
     same_producer = active.layout is not None and active.layout == disk.layout
     if same_producer and disk.names_no_format and not disk.ignored:
         return active
     if not _same_formats(active, disk):
-        if same_producer and (active.names_no_format or is_mx):
+        # AutoRound's `bits` alone reads as integers, and leaves open that they are MX floats.
+        leaves_mx_open = is_mx and all(layer.format.element.integer for layer in active.layer_configs)
+        if same_producer and (active.names_no_format or leaves_mx_open):
             return disk
         raise InvalidValueError(
             f"The checkpoint's quant_method is {_formats(disk)}, but {_formats(active)} was asked for. Ask for no "
@@ -65,5 +68,5 @@ def _says_the_same(active: QuantConfig, disk: QuantConfig) -> bool:
 
 def _formats(config: QuantConfig) -> str:
     names = [layer.format.label if layer.block_size else layer.format_name for layer in config.layer_configs]
-    described = " and ".join(dict.fromkeys(names))
+    described = " and ".join(dict.fromkeys(names)) or "no format"
     return f"{config.method} ({described})" if config.method not in ("", described) else described

@@ -100,6 +100,15 @@ def test_specs(spec, format, serialized):
         ({"method": "W4A4_MXFP4", "act_quant_type": "fp8"}, "W4A8_MXFP"),
         ({"weight_quant_type": "fp4", "per_token_scale_type": "float32"}, "per_token_scale_type"),
         (7, "name or a mapping"),
+        ({"architectures": ["LlamaForCausalLM"]}, "no 'method'"),
+        ({"transformer": "fp8", "transformer.": "int8"}, "given twice"),
+        ({"method": "gptq", "version": 2}, "version 1, not 2"),
+        ({"method": "fp8", "fmt": "e5m2"}, r"recipe\.fmt: .*cannot be asked for"),
+        ({"method": "fp8", "kv_cache_scheme": {"num_bits": 8}}, "--kv-cache"),
+        ({"rules": {"a": "fp8"}, "scale_rule": "search"}, r"recipe\.scale_rule: .*Put it in a rule"),
+        ({"method": "fp8", "rules": [{"match": "a"}]}, "needs 'match' and 'method'"),
+        ({"method": "fp8", "rules": {"a": "bitsandbytes"}}, "vLLM has the method"),
+        ({"method": "W4A4_MXFP4", "activations": "mxfp8", "round_mode": "round"}, "hardware for W4A8_MXFP"),
     ],
     ids=str,
 )
@@ -162,6 +171,16 @@ def test_leading_blocks():
     assert first(build("mxfp4_dualscale", is_checkpoint_serialized=True, num_bf16_fallback_layers=5)) == 0
 
 
+@pytest.mark.parametrize("method", ["gptq", "awq", "inc"])
+def test_our_options_hold_beside_a_producers_name(tmp_path, method):
+    source, out = save_llama(tmp_path / "src", layers=2), tmp_path / "out"
+    nc.quantize_checkpoint(source, out, {"method": method, "num_bf16_fallback_layers": 1}, block_size=32)
+    quantized = [tensor for tensor in nc.inspect_checkpoint(out)["tensors"] if tensor["quantized"]]
+    assert [(tensor["name"].split(".")[2], tensor["block"]) for tensor in quantized] == [("1", [1, 32])] * 7
+    plan = nc.quantize_checkpoint(source, tmp_path / "b", {"method": method, "skip": ["nowhere"]}, dry_run=True)
+    assert any("'nowhere' matches no layer" in warning for warning in plan["warnings"])
+
+
 def disk(method, ignored=None, **keys):
     flag = "is_checkpoint_serialized" if "dual" in method else f"is_checkpoint_{method}_serialized"
     return {"quant_method": method, flag: True, **keys} | ({} if ignored is None else {"ignored_layers": ignored})
@@ -196,6 +215,13 @@ def disk(method, ignored=None, **keys):
         ("fp8-block", {"quant_method": "modelopt", "quant_algo": "FP8"}, "error"),
         ("fp8", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "error"),
         ("mxfp4", "mxfp4_dualscale", "error"),
+        ("mxfp4", {"quant_method": "mxfp4", "data_type": "mx_fp"}, "rebuilt"),
+        ({"method": "inc", "bits": 8}, {"quant_method": "inc", "bits": 8, "data_type": "mx_fp"}, "rebuilt"),
+        (
+            {"method": "inc", "bits": 8, "data_type": "mx_fp"},
+            {"quant_method": "inc", "bits": 4, "data_type": "mx_fp"},
+            "error",
+        ),
     ],
     ids=str,
 )
@@ -281,6 +307,10 @@ def test_to_dict_builds_the_same_config(spec):
     ("suffix", "text"),
     [
         (".yaml", "Method: MXFP4\r\nRULES:\r\n\t- Match: '*.DOWN_PROJ'\r\n\t  method:\tMxFp8\r\n"),
+        (".yaml", "method: mxfp4\nrules:\n\t- match: down_proj\n\t\tmethod: mxfp8\n"),
+        (".yaml", "method: mxfp4\nrules:\n      - match: down_proj\n\tmethod: mxfp8\n"),
+        (".yaml", "method:\u00a0mxfp4\nrules: {down_proj:\u00a0mxfp8}\n"),
+        (".json", '{"text_config": {"quantization_config": {"method": "mxfp4", "rules": {"down_proj": "mxfp8"}}}}'),
         (".json", '{\r\n\t"METHOD": "MXFP4",\r\n\t"Rules": [{"match": "*.down_proj", "Quant-Method": "MXFP8"}]\r\n}'),
     ],
 )
@@ -305,13 +335,14 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
     ("text", "message"),
     [
         ("", "empty"),
-        ("method: fp8\nmethod: int8", "given twice"),
+        ("method: fp8\nmethod: int8", "duplicate entry for 'method'"),
+        ("a:\n  b:\n\tc: 1", "how wide a tab is"),
         ("method: fp8\nignore: [*.proj]", "needs quotes"),
         (BOMB, "aliases expand"),
         ("a: &a [*a]", "nested too deeply"),
         ("method: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
-    ids=["empty", "twice", "star", "bomb", "cycle", "tag"],
+    ids=["empty", "twice", "tabs", "star", "bomb", "cycle", "tag"],
 )
 def test_bad_files(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
