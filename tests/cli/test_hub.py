@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import narrowcast as nc
+
 from support import file_bytes, narrowcast, save_llama
 
 COMMIT = "c" * 40
@@ -84,6 +86,17 @@ def test_only_what_is_needed_is_fetched(hub, tmp_path, closed_port):
     assert hub.sent["onnx/model.onnx"] == 0 and (tmp_path / "out/tokenizer.json").read_text() == "{}"
     offline = hub("inspect", "org/model", port=closed_port)
     assert "llama" in offline.stdout and "from the cache" in offline.stderr
+
+
+def test_a_repository_of_several_gguf_models_is_refused_before_any_download(hub, tmp_path):
+    source = save_llama(tmp_path / "wide", inner=2048)
+    hub.files.clear()
+    for format in ("q8_0", "q4_0"):
+        nc.quantize_checkpoint(source, tmp_path / f"{format}.gguf", format)
+        hub.files[f"{format}.gguf"], hub.sent[f"{format}.gguf"] = (tmp_path / f"{format}.gguf").read_bytes(), 0
+    done = hub("diff", "org/model", source)
+    assert done.returncode == 2 and "duplicate" in done.stderr
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
 
 
 @pytest.mark.parametrize(("name", "advice"), [("gated", "Accept its terms"), ("missing", "Check the spelling")])

@@ -89,6 +89,40 @@ def test_the_change_is_added_to_values_not_codes(tmp_path):
     assert report["lora"]["survives"] == 0 and any("0% of the adapters' change" in text for text in report["warnings"])
 
 
+def test_a_renamed_peft_adapter_keeps_its_alpha_or_says_that_it_is_lost(tmp_path):
+    source = save(tmp_path / "src", {"a.weight": np.zeros((2, 2), np.float32)})
+    halves = {"base_model.model.a.lora_A.weight": (1, 2), "base_model.model.a.lora_B.weight": (2, 1)}
+    adapter = save(tmp_path / "adapter", {name: np.ones(shape, np.float32) for name, shape in halves.items()})
+    (warning,) = nc.dequantize_checkpoint(source, tmp_path / "lost", lora=adapter)["warnings"]
+    assert "lora_alpha is unknown" in warning and stored(tmp_path / "lost")["a.weight"][0, 0] == 1
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 3}')
+    assert nc.dequantize_checkpoint(source, tmp_path / "kept", lora=adapter)["warnings"] == []
+    assert stored(tmp_path / "kept")["a.weight"][0, 0] == 3
+
+
+def test_a_whole_change_is_added_slab_by_slab(tmp_path):
+    base, change = weight(512, 128, dtype=np.float32), weight(512, 128, seed=1)
+    source, adapter = save(tmp_path / "src", {"a.weight": base}), save(tmp_path / "adapter", {"a.diff": change})
+    nc.dequantize_checkpoint(source, tmp_path / "out", lora=(adapter, 2), max_memory="1MB")
+    np.testing.assert_array_equal(stored(tmp_path / "out")["a.weight"], base + 2 * change.astype(np.float32))
+
+
+def test_a_nan_in_an_adapter_is_named(tmp_path):
+    with pytest.raises(nc.NarrowcastError, match=r"'a\.lora_A\.weight' holds NaN"):
+        nc.dequantize_checkpoint(
+            fp8_source(tmp_path / "src"), tmp_path / "out", lora=adapter_of(tmp_path / "a", np.nan)
+        )
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("spec", ["", "{}:0,5", "{}:nan", ("{}", "half"), 3], ids=str)
+def test_a_bad_path_or_strength(tmp_path, spec):
+    adapter = adapter_of(tmp_path / "adapter", 1)
+    spec = spec.format(adapter) if isinstance(spec, str) else spec
+    with pytest.raises(nc.NarrowcastError, match=r"PATH:0\.8"):
+        nc.dequantize_checkpoint(fp8_source(tmp_path / "src"), tmp_path / "out", lora=[spec])
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [

@@ -4,12 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from narrowcast.containers import safetensors
-from narrowcast.containers.files import DENSE_DTYPES, Entry, SourceFile, parse_json
+from narrowcast.containers.files import DENSE_DTYPES, DTYPES, Entry, SourceFile, parse_json
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
 from narrowcast.layouts.weights import Weight
@@ -56,19 +56,32 @@ class Delta:
             )
 
     def add_to(self, rows: Array, first_row: int, strip: int) -> None:
-        up, scale = self.up.read().astype(np.float32), np.float32(self.scale)
+        scale = np.float32(self.scale)
         if self.down is None:
-            rows += up.reshape(-1, rows.shape[1])[first_row : first_row + len(rows)] * scale
+            stored = np.empty(rows.shape, DTYPES[self.up.dtype])
+            rows += _finite(self.up, self.up.read_into(first_row * stored.strides[0], stored)) * scale
             return
-        up, down = up.reshape(len(up), -1), self.down.read().astype(np.float32).reshape(self.down.shape[0], -1)
+        up, down = (_finite(half, half.read()).reshape(half.shape[0], -1) for half in (self.up, self.down))
         up, down = (down.T, up.T) if self.transposed else (up, down)
         for start in range(0, len(rows), strip):
             held = rows[start : start + strip]
             held += up[first_row + start : first_row + start + len(held)] @ down * scale
 
 
-def read_adapter(location: str, strength: float) -> tuple[list[Delta], list[Path]]:
-    """An adapter's changes, and the paths that they are read from."""
+def _finite(entry: Entry, stored: Array) -> Array:
+    values = stored.astype(np.float32)
+    if not np.isfinite(values).all():
+        raise InvalidValueError(f"{entry.file}: '{entry.name}' holds NaN or infinity. Use a sound copy of the adapter.")
+    return values
+
+
+class Adapter(NamedTuple):
+    deltas: list[Delta]
+    paths: list[Path]  # those that it is read from
+    lost_alpha: bool  # PEFT saved it, and its config is gone
+
+
+def read_adapter(location: str, strength: float) -> Adapter:
     path = given = Path(location).expanduser()
     if given.is_dir():
         present = [file.name for file in given.glob("*.safetensors")]
@@ -77,7 +90,8 @@ def read_adapter(location: str, strength: float) -> tuple[list[Delta], list[Path
             raise InvalidValueError(f"{given} holds {len(names)} .safetensors files. Name the adapter's file itself.")
         path = given / names[0]
     entries, metadata = safetensors.read_header(SourceFile.local(path))
-    config = _config(path, metadata)
+    is_pefts = any(entry.name.startswith("base_model.model.") for entry in entries)
+    config = _config(path, metadata, is_pefts)
 
     halves: dict[str, dict[str, Entry]] = {}
     deltas = []
@@ -101,14 +115,16 @@ def read_adapter(location: str, strength: float) -> tuple[list[Delta], list[Path
     deltas += [_delta(layer, found, config, strength, path) for layer, found in halves.items()]
     if not deltas:
         raise InvalidValueError(f"{path} holds no adapter weights. Check the path.")
-    return deltas, [given, path]
+    has_alpha = bool(config) or any("alpha" in found for found in halves.values())
+    return Adapter(deltas, [given, path], is_pefts and not has_alpha)
 
 
-def _config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+def _config(path: Path, metadata: dict[str, str], is_pefts: bool) -> dict[str, Any]:
     beside = path.with_name("adapter_config.json")
-    if beside.is_file() and path.name.startswith("adapter_model"):
+    in_header = "lora_adapter_metadata" in metadata
+    if beside.is_file() and (path.name.startswith("adapter_model") or (is_pefts and not in_header)):
         config = SourceFile.local(beside).read_json()
-    elif path.name == _FILE_NAMES[0] and "lora_adapter_metadata" not in metadata:
+    elif path.name == _FILE_NAMES[0] and not in_header:
         raise InvalidValueError(
             f"{path}: Its adapter_config.json, which holds lora_alpha, is missing. Put it beside it."
         )
@@ -125,12 +141,13 @@ def _config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
     return config
 
 
+def _ranks_agree(up: Entry, down: Entry) -> bool:
+    return len(up.shape) > 1 and len(down.shape) > 1 and math.prod(up.shape[1:]) == down.shape[0] > 0
+
+
 def _delta(layer: str, found: dict[str, Entry], config: dict[str, Any], strength: float, path: Path) -> Delta:
     up, down = found.get("up"), found.get("down")
-    ranks_agree = (
-        up and down and min(len(up.shape), len(down.shape)) > 1 and math.prod(up.shape[1:]) == down.shape[0] > 0
-    )
-    if not (up and down and ranks_agree):
+    if not (up and down and _ranks_agree(up, down)):
         raise InvalidValueError(
             f"{path}: '{layer}' lacks its up or down matrix, or their ranks differ. Download it again."
         )

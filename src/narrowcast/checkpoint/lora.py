@@ -2,22 +2,26 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from narrowcast.checkpoint.adapters import Delta, read_adapter
+from narrowcast.checkpoint.adapters import Adapter, Delta, read_adapter
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.codec.workers import Scratch
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import Fault, InvalidValueError
 from narrowcast.formats.arrays import Array
 from narrowcast.layouts.weights import Weight, common_step
 from narrowcast.recipes.families import DENOISERS
 from narrowcast.recipes.naming import rename
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
+
+_Place: TypeAlias = tuple[Component, str]  # a weight, by its name there
+_Spellings: TypeAlias = dict[tuple[str | None, str], _Place]
 
 _STRIP_ROWS = 64  # products are taken over fixed strips, so that their rounding does not depend on the slab
 
@@ -82,42 +86,58 @@ class Merged(Weight):
         return out
 
 
-def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec]) -> list[Component]:
+def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | None) -> list[Component]:
     """Replace the weights that the adapters change, and return the components that hold them."""
-    single = isinstance(adapters, str | os.PathLike) or (
-        isinstance(adapters, tuple) and len(adapters) == 2 and isinstance(adapters[1], int | float)
-    )
-    specs: Sequence[LoraSpec] = [adapters] if single else adapters  # type: ignore[list-item, assignment]
+    specs = _listed(adapters)
     names = _spellings(source) if specs else {}
-    changes: dict[tuple[Component, str], list[Delta]] = {}
+    changes: dict[_Place, list[Delta]] = {}
     for path, strength in map(_path_and_strength, specs):
-        deltas, paths = read_adapter(path, strength)
-        source.paths += paths
-        targets = {delta: _target(delta, names) for delta in deltas}
-        if lost := [delta.key for delta, target in targets.items() if target is None]:
+        adapter = read_adapter(path, strength)
+        source.paths += adapter.paths
+        places = {delta: place for delta in adapter.deltas if (place := _target(delta, names))}
+        if lost := [delta.key for delta in adapter.deltas if delta not in places]:
             raise InvalidValueError(
-                f"{path}: {len(lost)} of its {len(deltas)} changes match no weight of {source.label}, such as "
+                f"{path}: {len(lost)} of its {len(adapter.deltas)} changes match no weight of {source.label}, such as "
                 f"'{lost[0]}'. Check that the adapter was trained on this model, or remove those keys."
             )
-        for delta, (component, name) in ((delta, target) for delta, target in targets.items() if target):
+        for delta, (component, name) in places.items():
             delta.require_fit(component.weights[name], path)
             changes.setdefault((component, name), []).append(delta)
+        changed = {component.folder for component, _ in places.values()}
+        source.components[0].bundle.faults += _doubts(path, adapter, changed, source)
     for (component, name), deltas in changes.items():
         component.weights[name] = Merged.of(component.weights[name], deltas)
     return list(dict.fromkeys(component for component, _ in changes))
 
 
-def _path_and_strength(spec: LoraSpec) -> tuple[str, float]:
-    path, strength = (os.fspath(spec[0]), spec[1]) if isinstance(spec, tuple | list) else (os.fspath(spec), 1.0)
-    head, colon, tail = path.rpartition(":")
-    if isinstance(spec, str) and colon and not os.path.exists(path) and os.path.exists(os.path.expanduser(head)):
+def _doubts(path: str, adapter: Adapter, changed: set[str], source: Source) -> Iterator[Fault]:
+    """What the adapter's file leaves open, and was settled as diffusers settles it."""
+    if adapter.lost_alpha:
+        cause = "PEFT saved this adapter, but its lora_alpha is unknown, so it is taken to equal the rank."
+        yield Fault("adapter", path, cause, "If it differs, put its adapter_config.json beside it.", fatal=False)
+    unchanged = {component.folder for component in source.components} - changed
+    if "transformer" in changed and "transformer_2" in unchanged:
+        cause = "It is merged into transformer, and not into transformer_2."
+        remedy = "If it is meant for the second, give that component's folder as the source."
+        yield Fault("adapter", path, cause, remedy, fatal=False)
+
+
+def _listed(adapters: Any) -> list[Any]:
+    is_pair = isinstance(adapters, tuple) and len(adapters) == 2 and isinstance(adapters[1], Real)
+    return [adapters] if is_pair or isinstance(adapters, str | os.PathLike) else list(adapters or ())
+
+
+def _path_and_strength(spec: Any) -> tuple[str, float]:
+    path, strength = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (spec, 1.0)
+    if isinstance(spec, str) and ":" in spec and not os.path.exists(os.path.expanduser(spec)):
+        head, _, tail = spec.rpartition(":")
         try:
             path, strength = head, float(tail)
-        except ValueError:
-            strength = math.nan
-    if not math.isfinite(strength):
-        raise InvalidValueError(f"--lora {spec}: The strength is not a number. Write it as PATH:0.8.")
-    return path, strength
+        except ValueError:  # the colon may be a drive's
+            strength = math.nan if os.path.exists(os.path.expanduser(head)) else 1.0
+    if not (isinstance(path, str | os.PathLike) and path and isinstance(strength, Real) and math.isfinite(strength)):
+        raise InvalidValueError(f"--lora {spec!r} is not a path with a number as its strength. Write it as PATH:0.8.")
+    return os.fspath(path), float(strength)
 
 
 def _flat(name: str) -> str:
@@ -125,10 +145,10 @@ def _flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _spellings(source: Source) -> dict[tuple[str | None, str], tuple[Component, str]]:
+def _spellings(source: Source) -> _Spellings:
     """Each weight under every name that an adapter may know it by, with the component's folder or None."""
     main = next((part for name in ("", *DENOISERS) for part in source.components if part.folder == name), None)
-    found: dict[tuple[str | None, str], tuple[Component, str]] = {}
+    found: _Spellings = {}
     for own_names in (True, False):  # a weight's own name beats another's alias
         for component in source.components:
             for name in component.weights:
@@ -143,7 +163,7 @@ def _spellings(source: Source) -> dict[tuple[str | None, str], tuple[Component, 
     return found
 
 
-def _target(delta: Delta, names: dict[tuple[str | None, str], tuple[Component, str]]) -> tuple[Component, str] | None:
+def _target(delta: Delta, names: _Spellings) -> _Place | None:
     keys = [(None, delta.target)]
     stripped = [
         (part, delta.target.removeprefix(text)) for text, part in _PREFIXES.items() if delta.target.startswith(text)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from narrowcast.checkpoint.folders import PIPELINE_INDEX, by_component, lone_files
 from narrowcast.codec.workers import collector_paused
 from narrowcast.containers import hub, listing
 from narrowcast.containers.bundle import Bundle, open_bundle, weight_names
@@ -107,7 +108,7 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
     lone = path.name if is_file else None
     notes: list[Fault] = []
     if is_file:
-        files = _lone_files(path)
+        files = lone_files(path)
     elif is_folder:
         files = listing.list_folder(path)
     elif (hub_id := hub.HUB_ID.fullmatch(label)) and not label.endswith((".safetensors", ".gguf")):
@@ -118,15 +119,18 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
             "or a Hugging Face id such as org/name."
         )
 
+    folders, absent = by_component(label.rstrip("/"), files)
     components, side_files, left_behind = [], {}, {}
-    for folder, members in _by_component(files).items():
+    for folder, members in folders.items():
         prefix = f"{folder}/" if folder else ""
         used: set[str | None] = set()
-        if folder or "model_index.json" not in members:
+        if folder or PIPELINE_INDEX not in members:
             names, index, _ = ([lone], None, {}) if lone else weight_names(members)
             used = {*names, index, "config.json"}
-            members = {n: _local(f) if n in used and download != "nothing" else f for n, f in members.items()}
-            bundle = open_bundle(f"{label.rstrip('/')}/{folder}" if folder else label, members, lone)
+            own_label = f"{label.rstrip('/')}/{folder}" if folder else label
+            if download != "nothing" and not _holds_several_models(own_label, members, names):
+                members = {name: _local(file) if name in used else file for name, file in members.items()}
+            bundle = open_bundle(own_label, members, lone)
             components.append(
                 _component(folder, bundle, from_layout if not folder or _looks_quantized(bundle) else None)
             )
@@ -139,7 +143,7 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
         remedy = "Download its components' safetensors files."
         raise FaultError(Fault("no-weights", label, "This pipeline has no component with weights.", remedy))
 
-    components[0].bundle.faults += notes
+    components[0].bundle.faults += notes + absent
     read = [file for component in components for file in component.bundle.own_files.values()]
     read += side_files.values()
     paths = [Path(file.location) for file in read if not isinstance(file, hub.HubFile)]
@@ -147,37 +151,14 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
     return Source(label, roots + paths, is_file, components, side_files, left_behind, len(paths) < len(read))
 
 
-def _lone_files(path: Path) -> dict[str, SourceFile]:
-    """A file, and the configs beside it if its name says that it is that folder's model."""
-    files = {path.name: SourceFile.local(path)}
-    if path.name.startswith(listing.STEMS) and path.suffix == ".safetensors":
-        if listing.missing_shards([path.name]):
-            raise InvalidValueError(f"{path} is one shard of several. Give the folder that holds them all.")
-        for name in ("config.json", "hf_quant_config.json", "quant_model_description.json"):
-            if path.with_name(name).is_file() and path.stem in listing.STEMS:
-                files[name] = SourceFile.local(path.with_name(name))
-    return files
+def _holds_several_models(label: str, files: Mapping[str, SourceFile], names: list[str]) -> bool:
+    """A hub repository often has one GGUF file per format. Its headers are enough to refuse it."""
+    remote = [name for name in names if name.endswith(".gguf") and isinstance(files.get(name), hub.HubFile)]
+    return len(remote) > 1 and any(fault.code == "duplicate-tensor" for fault in open_bundle(label, files).faults)
 
 
 def _local(file: SourceFile) -> SourceFile:
     return file.download() if isinstance(file, hub.HubFile) else file
-
-
-def _by_component(files: Mapping[str, SourceFile]) -> dict[str, dict[str, SourceFile]]:
-    """A pipeline's files by the folder of the model they belong to; the rest, and any other model's, under ''."""
-    if "model_index.json" not in files:
-        return {"": dict(files)}
-    listed = files["model_index.json"].read_json()
-    folders = {name.split("/")[0] for name in files if name.count("/") == 1 and name.endswith(".safetensors")}
-    pickled = {name.split("/")[0] for name in files if name.count("/") == 1 and name.endswith("model.bin")}
-    sorted_files: dict[str, dict[str, SourceFile]] = {"": {}}
-    for name, file in files.items():
-        folder, _, rest = name.partition("/")
-        if rest and folder in listed and folder in folders | pickled:
-            sorted_files.setdefault(folder, {})[rest] = file
-        else:
-            sorted_files[""][name] = file
-    return sorted_files
 
 
 def _component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:

@@ -31,7 +31,9 @@ def plan_components(source: Source, request: Request, merged: Collection[Compone
     for component in source.components:
         config = _config_for(component, request.config)
         outcome = _plan(component, config, request, matched, source.lone) if config and config.layer_configs else None
-        if outcome is None or (component.folder and not any(step.scheme for step in outcome.steps)):
+        if outcome is None or (component.folder and not _quantizes(outcome)):
+            if outcome and _is_asked_for(component, request.config):
+                warnings.append(f"{component.folder}: {_why_all_dense(outcome)}")
             outcome = plan_dequantizing(component, None) if component in merged else untouched(component)
         outcomes.append(outcome)
 
@@ -42,6 +44,21 @@ def plan_components(source: Source, request: Request, merged: Collection[Compone
     warnings += [f"The recipe's pattern '{pattern}' matches no layer that can be quantized." for pattern in dead]
     outcomes[0].source_warnings += warnings + request.skips.warnings()
     return outcomes
+
+
+def _quantizes(outcome: Outcome) -> bool:
+    return any(step.scheme for step in outcome.steps)
+
+
+def _is_asked_for(component: Component, config: QuantConfig) -> bool:
+    """Whether more than a recipe's `default` reaches it."""
+    named = {key.lower().split(".")[0] for key, _ in config.components}
+    return component.folder in DENOISERS or component.folder.lower() in named
+
+
+def _why_all_dense(outcome: Outcome) -> str:
+    reasons = dict.fromkeys(step.reason for step in outcome.steps if len(step.weight.shape) > 1)
+    return f"None of its layers is quantized ({'; '.join(reasons) or 'it has no matrix'})."
 
 
 def _config_for(component: Component, config: QuantConfig) -> QuantConfig | None:
@@ -79,10 +96,10 @@ def _plan(component: Component, config: QuantConfig, request: Request, matched: 
 
     layout = request.layout or default_layout(component, config, request.out, lone)
     outcome = plan_quantizing(component, layout, config_for, request.skips, request.input_maxima)
-    if config.fallback_blocks is None and config.num_bf16_fallback_layers and not any(s.scheme for s in outcome.steps):
+    if config.fallback_blocks is None and config.num_bf16_fallback_layers and not _quantizes(outcome):
         outcome = _plan(component, replace(config, fallback_blocks=0), request, matched, lone)
         outcome.warnings.append(
-            f"The model has no more than the {config.num_bf16_fallback_layers} leading blocks that dual scale leaves "
-            "dense by default, so all are quantized. Set num_bf16_fallback_layers to choose."
+            f"The model has no more than the {config.num_bf16_fallback_layers} leading blocks to quantize, which dual "
+            "scale leaves dense by default, so they are quantized. Set num_bf16_fallback_layers to choose."
         )
     return outcome

@@ -1,0 +1,53 @@
+"""Which of a source's files belong to which model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from narrowcast.containers import listing
+from narrowcast.containers.files import SourceFile
+from narrowcast.errors import Fault, InvalidValueError
+from narrowcast.recipes.families import DENOISERS
+
+PIPELINE_INDEX = "model_index.json"
+
+_WEIGHT_ENDINGS = (".safetensors", listing.INDEX, ".gguf", "model.bin", "model.bin.index.json")
+
+
+def lone_files(path: Path) -> dict[str, SourceFile]:
+    """A file, and the configs beside it if its name says that it is that folder's model."""
+    files = {path.name: SourceFile.local(path)}
+    if path.name.startswith(listing.STEMS) and path.suffix == ".safetensors":
+        if listing.missing_shards([path.name]):
+            raise InvalidValueError(f"{path} is one shard of several. Give the folder that holds them all.")
+        for name in ("config.json", "hf_quant_config.json", "quant_model_description.json"):
+            if path.with_name(name).is_file() and path.stem in listing.STEMS:
+                files[name] = SourceFile.local(path.with_name(name))
+    return files
+
+
+def by_component(label: str, files: Mapping[str, SourceFile]) -> tuple[dict[str, dict[str, SourceFile]], list[Fault]]:
+    """A pipeline's files by the folder of their model; the rest, and any other source's, under ''.
+
+    The faults name the models that the pipeline lists and that have no weights.
+    """
+    if PIPELINE_INDEX not in files:
+        return {"": dict(files)}, []
+    listed = files[PIPELINE_INDEX].read_json()
+    with_weights = {name.split("/")[0] for name in files if name.count("/") == 1 and name.endswith(_WEIGHT_ENDINGS)}
+    folders: dict[str, dict[str, SourceFile]] = {"": {}}
+    for name, file in files.items():
+        folder, _, rest = name.partition("/")
+        if rest and folder in listed and folder in with_weights:
+            folders.setdefault(folder, {})[rest] = file
+        else:
+            folders[""][name] = file
+
+    faults = []
+    for folder, entry in listed.items():
+        is_used = isinstance(entry, list) and any(entry)  # an unused component is [null, null]
+        has_config = f"{folder}/config.json" in files and not folder.startswith(("tokenizer", "processor"))
+        if is_used and folder not in folders and (folder in DENOISERS or has_config):
+            cause = f"{PIPELINE_INDEX} lists this component, but its weights are missing."
+            remedy = "Download them, or take it out of that list."
+            faults.append(Fault("no-weights", f"{label}/{folder}", cause, remedy, fatal=folder in DENOISERS))
+    return folders, faults
