@@ -41,13 +41,14 @@ class Cluster:
                 if isinstance(result, BaseException):
                     raise result
                 results[future] = result
-                for item in futures[future] if done else ():
-                    done(item)  # type: ignore[misc]
+                if done:
+                    for item in futures[future]:
+                        done(item)
         except NarrowcastError:
             raise
         except Exception as error:
             raise FileError(
-                f"The Dask cluster lost the work: {error or type(error).__name__}. Look at its workers' logs, "
+                f"The Dask cluster lost the work: {str(error) or type(error).__name__}. Look at its workers' logs, "
                 "then run the same command again to resume."
             ) from error
         finally:
@@ -81,11 +82,22 @@ def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], sta
                 f"No Dask scheduler with a worker answers at {scheduler} ({error}). "
                 "Start one, or give --scheduler local."
             ) from error
+        except RuntimeError as error:
+            raise FileError(
+                f"The Dask cluster did not start ({error}). A script that starts one needs its work under "
+                "if __name__ == '__main__'."
+            ) from error
         token = staging / f"seen-{uuid.uuid4().hex}"
         token.touch()
-        problems = client.run(_inspector(), VERSION, dict(sources), str(token))
-        token.unlink()
+        try:
+            problems = client.run(_inspector(), VERSION, dict(sources), str(token), on_error="return")
+        finally:
+            token.unlink()
         for worker, problem in problems.items():
+            if isinstance(problem, BaseException):
+                raise FileError(
+                    f"The Dask worker {worker} cannot run a task ({problem!r}). Give it this Python's version."
+                )
             if problem:
                 raise FileError(f"The Dask worker {worker} {problem}")
         yield Cluster(client, len(problems))

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from narrowcast.checkpoint.lora import Merged
 from narrowcast.errors import file_errors
@@ -29,7 +30,8 @@ def source_mark(plan: Plan) -> str:
 def fingerprint(plan: Plan) -> dict[str, object]:
     """All that decides the output's bytes, in parts that can be named when one changes."""
     recipe = hashlib.sha256()
-    recipe.update(repr((plan.documents, sorted(plan.copies))).encode())
+    read_as = [component.layout_name for component in plan.source.components]  # --from-layout changes the values
+    recipe.update(repr((read_as, plan.documents, sorted(plan.copies))).encode())
     for shard, steps in plan.shards:
         recipe.update(shard.name.encode() + shard.header)
         for step in steps:
@@ -54,23 +56,22 @@ class Journal:
 
     def __init__(self, folder: Path, mark: dict[str, object]) -> None:
         self._folder, self._path, self.mark = folder, folder.with_name("journal"), mark
-        self._finished: set[object] = set()
+        self._finished: set[str] = set()
         self.resumed = 0
         self.changed: str | None = None  # why earlier work could not be used
 
-        earlier, *names = self._lines() or [None]
+        earlier, *lines = self._lines() or [None]
         if earlier == mark:
-            self._finished = {name for name in names if isinstance(name, str)}
-        elif names:
+            self._finished = {name for name in lines if isinstance(name, str)}
+        elif lines:
             old = earlier if isinstance(earlier, dict) else {}
-            self.changed = next(
-                (key for key in ("version", "source", "recipe") if old.get(key) != mark[key]), "version"
-            )
+            differing = [key for key in ("version", "source", "recipe") if old.get(key) != mark[key]]
+            self.changed = differing[0] if differing else "version"  # of the journal itself
         if not self._finished:
             self._path.unlink(missing_ok=True)  # first, so that no journal outlives the files it lists
             shutil.rmtree(folder)
             folder.mkdir()
-            self._append(mark)
+            self._write("wb", mark)
 
     def _lines(self) -> list[object]:
         found = []
@@ -82,21 +83,28 @@ class Journal:
         return found
 
     def has(self, name: str, size: int) -> bool:
+        """Whether a file is done. One that is listed but gone is struck out, before it is written again."""
         path = self._folder / name
-        whole = name in self._finished and path.is_file() and path.stat().st_size == size
-        self.resumed += whole
-        return whole
+        if name not in self._finished:
+            return False
+        if path.is_file() and path.stat().st_size == size:
+            self.resumed += 1
+            return True
+        # A shard has its full size from the start, so a second interruption would leave this one looking finished.
+        self._finished.remove(name)
+        self._write("wb", self.mark, *sorted(self._finished))
+        return False
 
     def record(self, name: str) -> None:
-        self._append(name)
+        self._write("ab", name)
         self._finished.add(name)
 
     @property
     def is_worth_keeping(self) -> bool:
-        return any(str(name).endswith((".safetensors", ".gguf")) for name in self._finished)
+        return any(name.endswith((".safetensors", ".gguf")) for name in self._finished)
 
-    def _append(self, value: object) -> None:
-        with open(self._path, "ab") as stream:
-            stream.write(b"\n" + json.dumps(value).encode())
+    def _write(self, mode: Literal["wb", "ab"], *values: object) -> None:
+        with open(self._path, mode) as stream:
+            stream.write(b"".join(b"\n" + json.dumps(value).encode() for value in values))
             stream.flush()
             os.fsync(stream.fileno())

@@ -100,6 +100,20 @@ def test_a_change_starts_afresh_and_says_so(job, tmp_path, monkeypatch, change):
     assert file_bytes(job.out) == file_bytes(tmp_path / "unbroken")
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_finished_shard_that_vanished_is_not_trusted_again(job, tmp_path):
+    assert attempt(job, 28, ctrl_c)
+    min((tmp_path / ".out.narrowcast-partial/new").glob("model-*")).unlink()
+    if (child := os.fork()) == 0:  # killed when that shard has its full size again, and no values yet
+        try:
+            slabs.write_at = lambda *_: os.kill(os.getpid(), 9)
+            job.run()
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] != 0
+    assert job.run()["resumed_files"] > 1 and file_bytes(job.out) == job.new
+
+
 def test_a_source_that_changes_midway_is_not_published(job):
     with pytest.raises(nc.NarrowcastError, match="changed while it was being read"):
         job.run(progress=lambda *_: os.utime(job.source / "model.safetensors", (1, 1)))
