@@ -15,7 +15,7 @@ from narrowcast.torch import QuantExperts, QuantLinear, load_model, set_activati
 
 from support import FIXTURES, decoded, needs_shared, relative_error, save
 
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.filterwarnings("error:.*have no place in")]
 
 QUANTIZED = sorted(path.name.split(".")[0] for path in FIXTURES.glob("llama/*.expected.safetensors"))
 FEW, MANY = torch.tensor([[3, 9, 27]]), torch.arange(48).reshape(2, 24)

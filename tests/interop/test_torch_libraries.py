@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 
+import accelerate
 import diffusers
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ MODELS = {
     "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 64, "pad_token_id": 0} | MOE,
     "gpt_neox": {"intermediate_size": 256} | SIZES,
     "falcon": SIZES,
+    "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 16, "state_size": 16} | SIZES,  # its config holds infinity
 }
 WAN = {"attention_head_dim": 32, "num_attention_heads": 2, "ffn_dim": 128, "num_layers": 2, "text_dim": 32}
 WAN |= {"in_channels": 4, "out_channels": 4, "freq_dim": 32, "rope_max_seq_len": 32}
@@ -98,6 +100,7 @@ def assert_same_checkpoint(actual, expected):
         ("llama4_text", "fp8", None),
         ("gpt_neox", "mxfp6", None),
         ("falcon", "int8", None),
+        ("mamba2", "int8", None),
     ],
 )
 def test_every_way_of_quantizing_gives_the_tensors_of_the_command(kind, spec, layout, tmp_path):
@@ -307,3 +310,67 @@ def test_a_pipeline_is_quantized_per_component(tmp_path):
             assert counts == [20, 0, 6, 0]
             assert torch.equal(denoise(each.transformer), denoise(pipeline.transformer))
         assert "quantization_config" not in json.loads((tmp_path / f"{number}/vae/config.json").read_text())
+
+
+def test_weights_that_the_config_has_no_place_for_are_reported(tmp_path):
+    nc.quantize_checkpoint(save_llama(tmp_path / "source", layers=2), tmp_path / "q", "nvfp4")
+    with pytest.warns(UserWarning, match=r"9 weights, such as model.layers.1.* are left out") as caught:
+        model = load_model(tmp_path / "q", config=llama_config(layers=1))
+    assert not any("decoded" in str(warning.message) for warning in caught)
+    with pytest.warns(UserWarning, match="9 tensors.* are not saved"):
+        model.save_pretrained(tmp_path / "saved")
+
+    nc.quantize_checkpoint(make_wan(tmp_path / "wan"), tmp_path / "wan-q", "mxfp8")
+    config = json.loads((tmp_path / "wan/config.json").read_text()) | {"num_layers": 1}
+    with pytest.warns(UserWarning, match=r"such as blocks.1.* are left out"):
+        load_model(tmp_path / "wan-q", config=config)
+
+
+def test_no_option_of_load_model_is_ignored(tmp_path):
+    source = save_llama(tmp_path / "source")
+    assert load_model(source, use_cache=False, revision=None).config.use_cache is False
+    for options, message in [
+        ({"torch_dtype": torch.float32}, "Give it as dtype"),
+        ({"revision": "v2"}, "name@revision"),
+        ({"subfolder": "other"}, "path of that folder"),
+        ({"quantization_config": "fp8"}, "NarrowcastConfig"),
+        ({"config": llama_config(num_attention_heads=3)}, "source: transformers refuses its config.*attention heads"),
+    ]:
+        with pytest.raises(nc.NarrowcastError, match=message):
+            load_model(source, **options)
+    with pytest.raises(nc.NarrowcastError, match="no use_cache for a diffusers model"):
+        load_model(make_wan(tmp_path / "wan"), use_cache=False)
+
+
+@pytest.mark.parametrize("kind", [NarrowcastConfig, narrowcast.diffusers.NarrowcastConfig])
+def test_a_config_takes_a_recipe_file_and_either_name_for_skipping(kind, tmp_path):
+    (recipe := tmp_path / "recipe.json").write_text(json.dumps(MIXED))
+    config = kind(recipe, skip="self_attn", modules_to_not_convert=["gate_proj", "up_proj"])
+    model = AutoModelForCausalLM.from_pretrained(save_llama(tmp_path / "source"), quantization_config=config)
+    assert packed(model) == {LAYER + "mlp.down_proj"}
+    assert model.model.layers[0].mlp.down_proj.format.name == "mxfp8"
+
+
+def test_a_models_decoder_and_a_model_offloaded_afterwards_save_a_standard_layout(tmp_path):
+    nc.quantize_checkpoint(save_llama(tmp_path / "source"), tmp_path / "q", "nvfp4")
+    model = load_model(tmp_path / "q")
+    model.model.save_pretrained(tmp_path / "decoder")
+    decoder = {name.removeprefix("model."): t for name, t in stored(tmp_path / "q").items() if "lm_head" not in name}
+    assert_same_tensors(stored(tmp_path / "decoder"), decoder)
+    accelerate.disk_offload(model, tmp_path / "offload", execution_device="cpu")
+    model.save_pretrained(tmp_path / "offloaded")
+    assert_same_checkpoint(tmp_path / "offloaded", tmp_path / "q")
+
+
+def test_a_diffusers_single_file_is_quantized_and_can_be_cast(tmp_path):
+    source, kind, config = make_wan(tmp_path / "source"), diffusers.WanTransformer3DModel, NarrowcastConfig("mxfp8")
+    options = {"config": str(source), "quantization_config": narrowcast.diffusers.NarrowcastConfig("mxfp8")}
+    model = kind.from_single_file(str(source / "diffusion_pytorch_model.safetensors"), **options)
+    assert torch.equal(denoise(model), denoise(kind.from_pretrained(source, quantization_config=config)))
+    layer = model.blocks[0].attn1.to_q
+    before = layer.dequantize(torch.float32)
+    assert model.to(torch.float16).dtype == torch.float16 and torch.equal(layer.dequantize(torch.float32), before)
+
+    nc.quantize_checkpoint(source, tmp_path / "q.safetensors", "fp8-tensor", layout="comfyui")
+    with pytest.raises(nc.NarrowcastError, match=r"would misread.*load_model"):
+        kind.from_single_file(str(tmp_path / "q.safetensors"), **options)

@@ -6,7 +6,6 @@ from typing import Any
 
 from narrowcast.calibration.statistics import require_statistics_path
 from narrowcast.checkpoint.source import Location
-from narrowcast.errors import InvalidValueError
 from narrowcast.extras import require
 
 
@@ -18,11 +17,9 @@ def record_activations(model: Any, path: Location, *, overwrite: bool = False) -
     """
     torch = require("torch", "Recording activations")
     from narrowcast.calibration.recording import Recorder
+    from narrowcast.torch.quantizing import require_module
 
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidValueError(
-            f"A {type(model).__name__} is no torch module. Of a pipeline, pass one model, such as pipeline.transformer."
-        )
+    require_module(model)
     require_statistics_path(path, overwrite)
     recorder = Recorder()
     linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}

@@ -27,8 +27,16 @@ _SAMPLED_ROWS = 128
 
 def narrowest_format(layout: Layout | None) -> str:
     """Where none is named."""
+    if layout:
+        _require_mixing(layout)
     names = ("nvfp4", "mxfp4", "int4")
     return next((name for name in names if layout and storages_for(layout, FORMATS[name])), names[0])
+
+
+def _require_mixing(layout: Layout) -> None:
+    if not layout.mixes:
+        mixing = " or ".join(name for name, known in LAYOUTS.items() if known.mixes)
+        raise InvalidValueError(f"The {layout.name} layout cannot mix formats. Choose --layout {mixing}.")
 
 
 class Sensitivity(NamedTuple):
@@ -56,9 +64,7 @@ class Budget:
         """Refuses, from headers, what cannot be met."""
         layout = self.outcome.layout
         assert layout is not None
-        if not layout.mixes:
-            mixing = " or ".join(name for name, known in LAYOUTS.items() if known.mixes)
-            raise InvalidValueError(f"The {layout.name} layout cannot mix formats. Choose --layout {mixing}.")
+        _require_mixing(layout)
         self._targets = dict(_candidates(self.narrowest, layout, self.outcome.component.dtype))
         self._groups: dict[str, list[Layer]] = {}
         for name, layer in layers_of(self.outcome).items():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from narrowcast.calibration import require_torch
-from narrowcast.checkpoint.source import Location, open_source
+from narrowcast.checkpoint.source import Location, Source, open_source
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
 from narrowcast.pipeline.run import Progress
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _PASS_TOKENS = 4096  # the weights are read once for so many
 _SCORED_ROWS = 128
 _PREDICTORS = ("CausalLM", "LMHeadModel", "Generation")
+_BOOKKEEPING = ("_name_or_path", "dtype", "quantization_config", "transformers_version", "use_cache")
 
 
 def evaluate_checkpoint(
@@ -46,10 +47,14 @@ def evaluate_checkpoint(
         )
     ids = Tokens(text, source, config, trust_remote_code).windows(windows, length, 1, ("--windows", "--length"))
     sources = [open_source(src).require_sound(), open_source(quantized, from_layout).require_sound()]
+    changed = _changed_settings(config, sources[1], trust_remote_code)
     models = [StreamedModel(each, config, torch.float32, trust_remote_code) for each in sources]
+    if extra := models[1].unused_matrices() - models[0].unused_matrices():
+        raise InvalidValueError(
+            f"{sources[1].label}: It has {min(extra)}, which {source.label} lacks. Give its own source."
+        )
     for model in models:
-        model.rehearse(ids)
-        model.load_ends(head=True)
+        model.rehearse(ids, head=True)
 
     batches, scores = torch.split(ids, max(1, _PASS_TOKENS // ids.shape[1])), []
     with torch.no_grad():
@@ -61,6 +66,11 @@ def evaluate_checkpoint(
 
     schemes = [weight.scheme for weight in sources[1].components[0].weights.values() if weight.scheme]
     warnings = [str(fault) for each in sources for fault in each.faults]
+    if changed:
+        warnings.append(
+            f"The two configs differ in {', '.join(changed)}. Both models ran with that of {source.label}, "
+            f"so a runtime may do worse with {sources[1].label}."
+        )
     if any(scheme.activations != "none" for scheme in schemes) or sources[1].components[0].contents.kv_scales:
         warnings.append("These figures are for the weights. Quantized activations or KV caches will lose more.")
     return {
@@ -77,6 +87,17 @@ def evaluate_checkpoint(
         "top1_agreement": _estimate(agreements),
         "warnings": warnings,
     }
+
+
+def _changed_settings(config: Any, quantized: Source, trust_remote_code: bool) -> list[str]:
+    """A lone file has no config to compare, and that of a GGUF file holds only some settings."""
+    from narrowcast.calibration.streaming import load_config
+
+    component = quantized.components[0]
+    if "model_type" not in component.bundle.config or component.layout_name == "gguf":
+        return []
+    expected, actual = (c.get_text_config().to_dict() for c in (config, load_config(quantized, trust_remote_code)))
+    return [key for key, value in expected.items() if key not in _BOOKKEEPING and actual.get(key) != value]
 
 
 def _score(models: "list[StreamedModel]", batch: Any) -> list[list[float]]:

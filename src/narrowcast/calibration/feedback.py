@@ -62,9 +62,8 @@ class Metric:
                 break
             damping *= 4
         identity = torch.eye(len(lower), device=lower.device)
-        self._factor = torch.linalg.solve_triangular(lower, identity, upper=False).flip(
-            0, 1
-        )  # inverse = factorᵀ factor
+        # The damped matrix's inverse is factorᵀ factor.
+        self._factor = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
         self.importance = self._factor.diagonal() ** -2
         self.spread = (self._factor / self._factor.diagonal()[:, None]).contiguous()
 

@@ -25,6 +25,7 @@ from narrowcast.checkpoint.source import Location, Source
 from narrowcast.codec.workers import thread_count
 from narrowcast.containers.files import SourceFile, json_bytes
 from narrowcast.errors import InvalidValueError, choose, file_errors
+from narrowcast.formats.table import TENSOR
 from narrowcast.pipeline.activations import PENDING
 from narrowcast.pipeline.run import Progress
 from narrowcast.pipeline.steps import Outcome
@@ -33,6 +34,7 @@ from narrowcast.recipes.config import QuantConfig
 if TYPE_CHECKING:
     from narrowcast.calibration.session import Session
 
+WINDOWS, LENGTH = 32, 512
 RECIPE_FILE = "narrowcast-recipe.json"
 Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[Outcome]]  # given a recipe and input maxima
 
@@ -54,8 +56,14 @@ class Settings:
     def check(self, out: Location, overwrite: bool) -> None:
         if self.calibrate is not None and self.activation_stats is not None:
             raise InvalidValueError("--calibrate measures what --activation-stats holds. Give one of them.")
-        for flag, value in (("--calibration-level", self.calibration_level), ("--save-stats", self.save_stats)):
-            if value is not None and self.calibrate is None:
+        given = {
+            "--calibration-level": self.calibration_level is not None,
+            "--calibration-windows": self.calibration_windows != WINDOWS,
+            "--calibration-length": self.calibration_length != LENGTH,
+            "--save-stats": self.save_stats is not None,
+        }
+        for flag, is_given in given.items():
+            if is_given and self.calibrate is None:
                 raise InvalidValueError(f"{flag} needs text to run the model on. Pass --calibrate FILE too.")
         bits = self.target_bits
         if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
@@ -98,6 +106,13 @@ class Job:
         outcomes = self._planned(self._config)
         if self._session:
             self._session.require_layers(layers_of(outcomes[0]))
+            if self._changes_nothing(outcomes[0]):
+                outcomes[0].warnings.append(
+                    "The search level changes nothing here, since no row's or block's scale is searched for. "
+                    "Pass --calibration-level feedback, or --scale-rule search where the format has such scales."
+                )
+        elif self._statistics.mean_squares:
+            self._require_own_statistics(outcomes)
         if settings.target_bits is not None:
             quantized = [outcome for outcome in outcomes if not outcome.untouched]
             if len(quantized) > 1 or self._config.default is None or self._config.rules:
@@ -110,6 +125,23 @@ class Job:
                 with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
                     return self._within_budget(self._budget)
         return outcomes
+
+    def _changes_nothing(self, outcome: Outcome) -> bool:
+        settings = self._settings
+        if self._level == "feedback" or self._caches or settings.save_stats or settings.target_bits:
+            return False
+        encodings = (step.encoding for step in outcome.steps if step.encoding)
+        searches = any(encoding.search.offsets and encoding.format.block != TENSOR for encoding in encodings)
+        return not searches and not any(step.input_maximum == PENDING for step in outcome.steps)
+
+    def _require_own_statistics(self, outcomes: list[Outcome]) -> None:
+        layers = [(outcome, layer.weight) for outcome in outcomes for layer in layers_of(outcome).values()]
+        found = [mean_squares_of(outcome, weight, self._statistics) for outcome, weight in layers]
+        if layers and all(squares is None for squares in found):
+            raise InvalidValueError(
+                f"{self._settings.activation_stats}: It names layers such as {min(self._statistics.mean_squares)}, "
+                f"and none that is to be quantized, such as {layers[0][1].layer}. Measure them on this model."
+            )
 
     def _planned(self, config: QuantConfig) -> list[Outcome]:
         maxima = dict.fromkeys(self._session.model.linears, PENDING) if self._session else self._statistics.maxima
@@ -178,10 +210,16 @@ class Job:
             unreached = [name for refinement in refinements for name in refinement.finish(self._statistics, threads)]
             self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached
             if unreached:
-                outcomes[0].warnings.append(
-                    f"No token reached {len(unreached)} layers, such as {unreached[0]}. They are quantized without "
-                    "data; an expert's static scale is the widest of its siblings'. More varied text may reach them."
-                )
+                outcomes[0].warnings.append(self._warning_of(unreached))
+
+    def _warning_of(self, unreached: list[str]) -> str:
+        layers = f"{len(unreached)} layers, such as {unreached[0]}"
+        if self._session is None:
+            return f"The statistics lack {layers}. They are quantized without data."
+        return (
+            f"No token reached {layers}. They are quantized without data; an expert's static scale is the widest of "
+            "its siblings'. More varied text may reach them."
+        )
 
     def _refinements(self, outcomes: list[Outcome], scratch: Path) -> list[Refinement]:
         if not (self._session or self._statistics.mean_squares):

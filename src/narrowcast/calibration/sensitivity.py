@@ -25,7 +25,8 @@ def backpropagate(
     """Labels are drawn from the model's own predictions, so squared gradients estimate the curvature of the KL."""
 
     def watch(layer: str, _module: Any, inputs: tuple[torch.Tensor], output: Any) -> None:
-        if output.requires_grad:  # only when the block is run again, on the way back
+        # They have gradients only when the block is run again, on the way back. A router may return a tuple.
+        if isinstance(output, torch.Tensor) and output.requires_grad:
             rows = inputs[0].detach().flatten(0, -2)
             output.register_hook(lambda gradient: observe(layer, rows, gradient.flatten(0, -2)))
 

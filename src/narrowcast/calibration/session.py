@@ -18,7 +18,7 @@ from narrowcast.calibration.statistics import Statistics
 from narrowcast.calibration.streaming import StreamedModel, cannot_run, fast_dtype, load_config, pick_device
 from narrowcast.calibration.text import Tokens
 from narrowcast.checkpoint.source import Location, Source
-from narrowcast.errors import file_errors
+from narrowcast.errors import NarrowcastError, file_errors
 
 _FLAGS = ("--calibration-windows", "--calibration-length")
 
@@ -71,9 +71,9 @@ class Session:
         try:
             with file_errors(scratch, "write"):
                 backpropagate(self.model, self.ids[::2], self.model.linears, observe, scratch)
-        except (RuntimeError, TypeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # model code may raise anything
             self.sensitivities, self._grams = {}, {}
             cause = str(error).partition("\n")[0].rstrip(".")
             self.warnings.append(f"This model gives no gradients ({cause}), so only its inputs guide calibration.")

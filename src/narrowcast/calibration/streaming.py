@@ -5,10 +5,8 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
@@ -19,14 +17,17 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from narrowcast.calibration import experts
 from narrowcast.checkpoint.experts import split_experts
 from narrowcast.checkpoint.source import Component, Source
-from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError, about
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.families import TOWERS
 from narrowcast.recipes.model import stacked_experts
+from narrowcast.torch.configs import hub_arguments, transformers_config
+from narrowcast.torch.memory import read_dense
 
 _TOWER = re.compile(rf"(^|\.)({TOWERS})\.")
-_OTHERWISE = "Gather its statistics with narrowcast.record_activations, and pass them with --activation-stats."
+_OTHERWISE = (
+    "To calibrate it, give --activation-stats from narrowcast.record_activations; to judge it, use 'narrowcast diff'."
+)
 
 
 class _Finished(Exception):
@@ -56,7 +57,7 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 
 
 def load_config(source: Source, trust_remote_code: bool) -> Any:
-    settings = {k: v for k, v in source.components[0].bundle.config.items() if k != "quantization_config"}
+    settings = source.components[0].bundle.config
     kind = settings.get("model_type")
     if source.components[0].folder or not isinstance(kind, str):
         raise InvalidValueError(
@@ -71,16 +72,8 @@ def load_config(source: Source, trust_remote_code: bool) -> Any:
                 f"{source.label}: transformers does not know the model type '{kind}'. "
                 + (remedy if "auto_map" in settings else "Upgrade transformers.")
             )
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(settings))
-
-
-def hub_arguments(source: Source) -> dict[str, Any]:
-    """Where `from_pretrained` finds the files beside the weights."""
-    path = Path(source.label).expanduser()
-    if path.exists():
-        return {"pretrained_model_name_or_path": str(path.parent if source.lone else path)}
-    name, _, revision = source.label.partition("@")
-    return {"pretrained_model_name_or_path": name, "revision": revision or None}
+    with about(source.label):
+        return transformers_config(settings)
 
 
 @contextmanager
@@ -98,6 +91,17 @@ def cannot_run(label: str, cause: str) -> InvalidValueError:
     return InvalidValueError(f"{label}: This model cannot be run block by block ({cause}). {_OTHERWISE}")
 
 
+def _factory(config: Any) -> Any:
+    """A model that also takes images is run on text alone."""
+    kind = type(config)
+    if (
+        kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 class StreamedModel:
     """Making one reads headers only. Decoder blocks read their weights when called, and drop them afterwards."""
 
@@ -105,8 +109,8 @@ class StreamedModel:
         self.label, self.dtype, self.device = source.label, dtype, pick_device()
         component = source.components[0]
         with _refusing(self.label), init_empty_weights(include_buffers=False):
-            factory: Any = transformers.AutoModelForCausalLM
-            self.model = factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
+            options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+            self.model = _factory(config).from_config(copy.deepcopy(config), **options)
         self.model.eval().requires_grad_(False)
         renamings = [rule for rule in get_model_conversion_mapping(self.model) if isinstance(rule, WeightRenaming)]
         stacked = [module for module in self.model.modules() if experts.is_stacked(module)]
@@ -137,9 +141,8 @@ class StreamedModel:
 
     def _tie_head(self) -> None:
         head, table = self.model.get_output_embeddings(), self.model.get_input_embeddings()
-        tied = any(
-            getattr(c, "tie_word_embeddings", 0) for c in (self.model.config, self.model.config.get_text_config())
-        )
+        configs = self.model.config, self.model.config.get_text_config()
+        tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         if tied and head is not None and (weight := self._weights.get(f"{self._paths[table]}.weight")):
             self._weights.setdefault(f"{self._paths[head]}.weight", weight)
 
@@ -159,16 +162,9 @@ class StreamedModel:
         return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))
 
     def _read(self, name: str) -> torch.Tensor:
-        with about(self._weights[name].name):
-            stored = self._weights[name].load()
-            values = stored.dequantize() if isinstance(stored, QuantizedTensor) else stored
-        expected = self._expected[name]
+        tensor, expected = read_dense(self._weights[name]), self._expected[name]
         if not expected.is_floating_point():
-            return torch.from_numpy(values).to(self.device)
-        if values.dtype.name == "bfloat16":
-            tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(values.astype(np.float32, copy=False))
+            return tensor.to(self.device)
         return tensor.to(self.device, expected.dtype if expected.dtype == torch.float32 else self.dtype)
 
     def _assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -200,11 +196,18 @@ class StreamedModel:
         )
         self._resident.update(wanted)
 
-    def rehearse(self, ids: torch.Tensor) -> None:
+    def rehearse(self, ids: torch.Tensor, head: bool = False) -> None:
         """Run a few tokens through the first block, so that a model that cannot run is refused early."""
-        self.load_ends(head=False)
+        self.load_ends(head)
         with torch.no_grad(), _refusing(self.label):
-            self.run_blocks(ids[:2, :8], last=0)
+            output = self.run_blocks(few := ids[:2, :8], last=0)
+        if head and states_of(output).shape[:2] != few.shape:
+            raise cannot_run(self.label, "its blocks do not return one state for each token")
+
+    def unused_matrices(self) -> set[str]:
+        """Those in the files that the model has no place for, such as draft layers."""
+        names = (name for name, weight in self._weights.items() if len(weight.shape) > 1)
+        return {name for name in names if name not in self._expected and not _TOWER.search(name)}
 
     def run_blocks(self, ids: torch.Tensor, last: int = -1) -> Any:
         """What the last block returns."""

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,12 @@ from typing import Any
 import torch
 import transformers
 
-from narrowcast.calibration.streaming import hub_arguments
 from narrowcast.checkpoint.source import Location, Source
 from narrowcast.errors import InvalidValueError, about, file_errors
+from narrowcast.torch.configs import hub_arguments
 
 _PIECE_CHARACTERS = 1 << 20
+_RECORD = re.compile(r'\s*\{\s*"')
 _KINDS = "Each line needs 'text', 'messages' or 'input_ids'."
 
 
@@ -22,6 +25,8 @@ class Tokens:
     """The tokens of a file, read only as far as they are needed."""
 
     def __init__(self, path: Location, source: Source, config: Any, trust_remote_code: bool) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidValueError(f"The text is a {type(path).__name__}. Write it to a file, and give the path.")
         self._path, self._source, self._trust = Path(path).expanduser(), source, trust_remote_code
         self._config = config.get_text_config()
 
@@ -52,7 +57,7 @@ class Tokens:
         try:
             with open(self._path, encoding="utf-8-sig") as stream:
                 first = stream.readline(_PIECE_CHARACTERS)
-                if self._path.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.lstrip().startswith('{"'):
+                if self._path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _RECORD.match(first):
                     first += "" if first.endswith("\n") else stream.readline()
                     for number, line in enumerate(itertools.chain([first], stream), 1):
                         with about(f"line {number}"):
@@ -60,10 +65,11 @@ class Tokens:
                         yield ids
                     return
                 text, starts = first + stream.read(_PIECE_CHARACTERS), True
-                while text.strip():
+                while text:
                     if "\0" in text:
                         raise UnicodeError
-                    yield self._encode(text, special=starts)
+                    if text.strip():
+                        yield self._encode(text, special=starts)
                     text, starts = stream.read(_PIECE_CHARACTERS), False
         except UnicodeError:
             raise InvalidValueError("It is not UTF-8 text. Save it as plain text or JSON Lines, in UTF-8.") from None

@@ -99,12 +99,12 @@ class InputRounding:
 
 
 def _input_format(weights: Format, activations: str) -> Format:
+    """`activations` is "dynamic" or "static" for the weights' own kind, or a format's name, perhaps after "static"."""
     width = weights.block[1]
     if activations in ("dynamic", "static") and weights.element.bits >= 4:
         element = "e4m3" if weights.element.name == "e4m3fnuz" else weights.element.name
-        if weights.outer or (
-            activations == "dynamic" and weights.scale_type.powers_of_two and weights.block == (1, 32)
-        ):
+        is_mx = weights.scale_type.powers_of_two and weights.block == (1, 32)
+        if weights.outer or (is_mx and activations == "dynamic"):
             return replace(weights, zero_point=False)
         if activations == "static":
             return format_of(element, TENSOR, "float32")

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from narrowcast.torch.linear import QuantLinear
-from narrowcast.torch.weight import multiplies
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 
 
 class QuantExpert(nn.ModuleDict):
@@ -35,7 +36,7 @@ class QuantExpert(nn.ModuleDict):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(args) > 1 and isinstance(expert := args[1], cls) and multiplies(function, expert.transposed):
+        if len(args) > 1 and isinstance(expert := args[1], cls) and _multiplies(function, expert.transposed):
             bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
             return expert(args[0]) if bias is None else expert(args[0]) + bias
         return _on_decoded(cls, function, args, kwargs)
@@ -89,6 +90,11 @@ class QuantExperts(nn.Module):
         if function is torch.bmm and isinstance(stack := args[1], cls) and stack[0].transposed:
             return torch.stack([expert(inputs) for expert, inputs in zip(stack, args[0], strict=True)])
         return _on_decoded(cls, function, args, kwargs)
+
+
+def _multiplies(function: Any, transposed: bool) -> bool:
+    """Whether `function(inputs, weight)` is the layer's own product, for a weight that is [in, out] if transposed."""
+    return function in _MATMULS if transposed else function is nn.functional.linear
 
 
 def _on_decoded(kind: type[QuantExpert | QuantExperts], function: Any, args: Any, kwargs: Any) -> Any:

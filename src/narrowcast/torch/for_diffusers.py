@@ -1,26 +1,29 @@
-"""The quantizer that diffusers calls while it loads a model."""
+"""Loading a diffusers model: the quantizer that the library calls, and a loader for files that it cannot read."""
 
-import enum
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import diffusers
+import torch
 from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 
-from narrowcast.torch.session import METHOD, Session, Settings, quantize_loaded
-
-
-class _Method(enum.StrEnum):
-    NARROWCAST = METHOD
+from narrowcast.checkpoint.source import Component
+from narrowcast.errors import InvalidValueError
+from narrowcast.extras import require
+from narrowcast.recipes import naming
+from narrowcast.torch.memory import read_dense
+from narrowcast.torch.quantizing import kept_in_float32
+from narrowcast.torch.session import STRATEGIES, Session, quantize_loaded, require_complete, unknown_model
+from narrowcast.torch.settings import METHOD, Request, Settings
 
 
 class NarrowcastConfig(Settings, QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=)`: quantize each weight as it is read.
 
-    `spec` and further options are those of `narrowcast.build_quant_config`. `layout` is what `save_pretrained` writes.
+    `spec` is a recipe or its file, with the options of `build_quant_config`. `layout` is what `save_pretrained` writes.
     """
-
-    quant_method: Any = _Method.NARROWCAST
 
 
 class Quantizer(DiffusersQuantizer):
@@ -28,6 +31,16 @@ class Quantizer(DiffusersQuantizer):
     use_keep_in_fp32_modules = True
     _session: Session | None = None
     _device_map: Any = None
+    _files: Sequence[str] = ()
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Where the library reads a file itself, it takes codes for values and drops their scales."""
+        for name, tensor in state_dict.items() if self._session is None else ():
+            if tensor.ndim > 1 and tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool:
+                raise InvalidValueError(
+                    f"{name}: diffusers would misread this quantized weight. Use narrowcast.torch.load_model."
+                )
+        return state_dict
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self._keys, self._files = list(loaded_keys), checkpoint_files
@@ -48,12 +61,12 @@ class Quantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         session, self._session = self._session, None
+        model.is_quantized = False  # which would refuse `to(dtype)`, although that leaves packed layers alone
         if session is None:
             quantize_loaded(model, self.quantization_config.request)
             return
         session.finish(self._device_map)
         if session.is_dense:
-            model.is_quantized = False
             model._internal_dict = type(model.config)(
                 {k: v for k, v in model.config.items() if k != "quantization_config"}
             )
@@ -66,6 +79,63 @@ class Quantizer(DiffusersQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+
+def load(
+    component: Component, document: dict[str, Any], dtype: torch.dtype, device_map: Any, request: Request, options: Any
+) -> Any:
+    accelerate, label = require("accelerate"), component.bundle.label
+    if unknown := sorted(options.keys() - {"max_memory", "offload_folder"}):
+        raise InvalidValueError(f"{label}: load_model takes no {unknown[0]} for a diffusers model. Leave it out.")
+    max_memory, offload_folder = options.get("max_memory"), options.get("offload_folder")
+    kind = getattr(diffusers, str(document["_class_name"]), None)
+    if not isinstance(kind, type) or not issubclass(kind, diffusers.ModelMixin):
+        raise unknown_model(label, document["_class_name"], "diffusers")
+    with accelerate.init_empty_weights():
+        model = kind.from_config(document)  # type: ignore[attr-defined]
+    wide = set(kept_in_float32(model))
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype if wide.isdisjoint(name.split(".")) else torch.float32)
+
+    rename = _to_diffusers(component)
+    session = Session(model, component, request, lambda name: (rename(name), False))
+    expected = model.state_dict()
+    dense = {rename(name): weight for name, weight in component.weights.items() if name not in session.taken}
+    packed = {slot.name for slot in session.installation.slots}
+    require_complete(
+        label,
+        expected.keys() - dense.keys(),
+        [name for name in expected.keys() & dense.keys() - packed if expected[name].numel() != dense[name].size],
+    )
+    if device_map in STRATEGIES:
+        session.installation.show_sizes()
+        whole = model._get_no_split_modules(device_map)
+        device_map = accelerate.infer_auto_device_map(model, max_memory, no_split_module_classes=whole)
+    elif device_map is not None and not isinstance(device_map, Mapping):
+        device_map = {"": device_map}
+    session.installation.drop_placeholders()
+    values = {name: read_dense(dense[name]).to(old.dtype).reshape(old.shape) for name, old in expected.items()}
+    model.load_state_dict(values, assign=True)
+    if device_map is not None:
+        if "disk" in device_map.values() and offload_folder is None:
+            raise InvalidValueError(f"{label}: The device map leaves weights on disk. Give an offload_folder for them.")
+        accelerate.dispatch_model(model, dict(device_map), offload_dir=offload_folder)
+    session.finish(device_map, offload_folder)
+    session.warn_of_unused()
+    return model.eval()
+
+
+def _to_diffusers(component: Component) -> Callable[[str], str]:
+    family = component.model.family
+    if naming.naming_of(component.weights, family) != "native":
+        return str
+    if not family.names:
+        raise InvalidValueError(
+            f"{component.bundle.label}: This {family.name} model has its authors' tensor names, and narrowcast has no "
+            "map from them to those of diffusers. Start from the model's diffusers checkpoint."
+        )
+    return lambda name: naming.rename(name, family, "diffusers") or name
 
 
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = NarrowcastConfig

@@ -1,10 +1,11 @@
-"""The quantizer that transformers calls while it loads a model."""
+"""Loading a transformers model: the quantizer that the library calls, and `load_model`'s way of calling it."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -14,13 +15,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowcast.checkpoint.experts import stack_experts
 from narrowcast.checkpoint.source import Component
-from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError, about
 from narrowcast.layouts.views import Stack
 from narrowcast.layouts.weights import Weight
-from narrowcast.torch.arrays import to_torch
+from narrowcast.torch.configs import transformers_config
+from narrowcast.torch.memory import read_dense
 from narrowcast.torch.placing import Rename
-from narrowcast.torch.session import METHOD, Session, Settings, quantize_loaded
+from narrowcast.torch.session import Session, quantize_loaded, require_complete, unknown_model
+from narrowcast.torch.settings import METHOD, Request, Settings
 
 _RESTACKING = ("MergeModulelist", "Concatenate", "Transpose")
 
@@ -28,10 +30,9 @@ _RESTACKING = ("MergeModulelist", "Concatenate", "Transpose")
 class NarrowcastConfig(Settings, QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=)`: quantize each weight as it is read.
 
-    `spec` and further options are those of `narrowcast.build_quant_config`. `layout` is what `save_pretrained` writes.
+    `spec` is a recipe or its file, with the options of `build_quant_config`. `layout` is what `save_pretrained` writes.
     """
 
-    quant_method: Any = METHOD
     _handover: "Handover | None" = None
 
 
@@ -60,9 +61,7 @@ class Deferred:
         return self.weight.dtype or "F32"
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        with about(self.weight.name):
-            value = self.weight.load()
-            return to_torch(value.dequantize() if isinstance(value, QuantizedTensor) else value)[index]
+        return read_dense(self.weight)[index]
 
 
 class Quantizer(HfQuantizer):
@@ -72,7 +71,7 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: NarrowcastConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
-        self._handover = quantization_config._handover
+        self._handover = getattr(quantization_config, "_handover", None)  # that for diffusers has none
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         request, rename = self.quantization_config.request, _renaming(model)
@@ -87,19 +86,13 @@ class Quantizer(HfQuantizer):
         self._session, self._device_map = session, options.get("device_map")
         if session is None:
             return
-        component = session.component
         if self._handover:
-            dense = [weight for name, weight in component.weights.items() if name not in session.taken]
-            if component.model.family.stacked_experts:
-                dense = [_as_the_model_has_it(weight, rename) for weight in stack_experts(dense, component.model)]
-            # The loader notes which renamings it used, for saving, so it must see the packed weights' names too.
-            packed = [component.weights[name] for name in session.taken]
-            self._handover.state_dict |= {weight.name: Deferred(weight) for weight in (*dense, *packed)}
-        others = () if self._handover else component.bundle.tensors.keys() - component.weights.keys()
-        unused = {renamed[0] for name in (*session.taken, *others) if (renamed := rename(name))}
-        prefix = re.escape(f"{model.base_model_prefix}.")
-        patterns = {rf"^({prefix})?" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in unused}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+            self._handover.state_dict |= _deferred_weights(session)
+            _expect_unused(model, session.taken, rename)
+        else:
+            component = session.component
+            scales = component.bundle.tensors.keys() - component.weights.keys()
+            _expect_unused(model, session.taken | scales, rename)
         if isinstance(self._device_map, str):
             session.installation.show_sizes()
         elif parallel is None:
@@ -120,8 +113,9 @@ class Quantizer(HfQuantizer):
             quantize_loaded(model, self.quantization_config.request)
             return
         session.finish(self._device_map, handover.offload_folder if handover else None)
-        if handover:  # copies of the config still point to it
-            handover.component, handover.state_dict = None, {}
+        if handover:
+            session.warn_of_unused()
+            handover.component, handover.state_dict = None, {}  # copies of the config still point to it
         if session.is_dense:
             conversions = model._weight_conversions
             self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
@@ -134,6 +128,58 @@ class Quantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+
+def load(
+    component: Component, document: dict[str, Any], dtype: torch.dtype, device_map: Any, request: Request, options: Any
+) -> Any:
+    label = component.bundle.label
+    if document["model_type"] not in transformers.CONFIG_MAPPING:
+        raise unknown_model(label, document["model_type"], "transformers")
+    with about(label):
+        config = transformers_config(document)
+    # As in `from_pretrained`, which leaves a config object alone.
+    overrides = {name: value for name, value in options.items() if name in config.to_dict()}
+    config.update(overrides)
+    named = (getattr(transformers, str(name), None) for name in document.get("architectures") or ())
+    kind: Any = next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None:
+        raise unknown_model(label, document.get("architectures") or document["model_type"], "transformers")
+    quantization = NarrowcastConfig(None)
+    quantization.request = request
+    quantization._handover = handover = Handover(component, options.get("offload_folder"))
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=handover.state_dict,
+        quantization_config=quantization,
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # to raise an error of ours below
+        **{name: value for name, value in options.items() if name not in overrides},
+    )
+    require_complete(label, report["missing_keys"], [entry[0] for entry in report["mismatched_keys"]])
+    model.name_or_path = model.config.name_or_path = label
+    return model
+
+
+def _deferred_weights(session: Session) -> dict[str, Deferred]:
+    component = session.component
+    dense = [weight for name, weight in component.weights.items() if name not in session.taken]
+    if component.model.family.stacked_experts:
+        dense = [_as_the_model_has_it(w, session.places.rename) for w in stack_experts(dense, component.model)]
+    # The loader notes which renamings it used, for saving, so it must see the packed weights' names too.
+    packed = [component.weights[name] for name in session.taken]
+    return {weight.name: Deferred(weight) for weight in (*dense, *packed)}
+
+
+def _expect_unused(model: Any, names: set[str], rename: Rename) -> None:
+    """Keep the loader from reporting tensors that the packed layers take. It tries every pattern on every name."""
+    unused = {renamed[0] for name in names if (renamed := rename(name))}
+    prefix = re.escape(f"{model.base_model_prefix}.")
+    patterns = {rf"^({prefix})?" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in unused}
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
 
 
 def _as_the_model_has_it(weight: Weight, rename: Rename) -> Weight:

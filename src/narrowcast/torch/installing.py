@@ -66,7 +66,8 @@ class Installation:
                 self._spill = stack.enter_context(Spill(offload_folder or _offload_folder(self.model)))
             for slot in self.slots:
                 device = _device_of(slot.name, device_map or {})
-                self._fill(slot, device, device == "disk" or (str(device) == "cpu" and bool(devices - {"cpu", "disk"})))
+                waits_on_cpu = str(device) == "cpu" and bool(devices - {"cpu", "disk"})  # and runs on an accelerator
+                self._fill(slot, device, offloaded=device == "disk" or waits_on_cpu)
             for layer, receipt, step in self._spilled:
                 assert self._spill is not None
                 self._give(layer, self._spill.read(receipt), step, offloaded=True)
@@ -80,7 +81,7 @@ class Installation:
         for slot in self.slots:
             device, made = self.model.get_parameter(slot.name).device, self._encode(slot)
             self._replace_owner(slot)
-            self._fill(slot, device, False, made)
+            self._fill(slot, device, offloaded=False, made=made)
 
     def _encode(self, slot: Slot) -> dict[Piece, Packed]:
         return {piece: self._encoder.matrix(*piece) for pieces in slot.experts.values() for piece in pieces.values()}
@@ -151,6 +152,7 @@ class Installation:
 
 
 def _rows_of_piece(rows: Array, position: int, count: int, height: int, slot: Slot) -> Array:
+    """Of rows of the `count` pieces joined, those that lie in the piece at `position`, by its own numbering."""
     pieces, own = (rows % count, rows // count) if slot.interleaved else np.divmod(rows, height)
     return np.asarray(own[pieces == position])
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from narrowcast.codec.arrays import quantize
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.errors import CheckpointError, InvalidValueError, NarrowcastError
-from narrowcast.formats.table import Format
+from narrowcast.errors import CheckpointError, InvalidValueError, NarrowcastError, choose
+from narrowcast.formats.table import FORMATS, SHORT_NAMES, Format
 from narrowcast.kernels import linear
 from narrowcast.torch import products
 from narrowcast.torch.activations import SWITCH_OFF, InputRounding
@@ -41,17 +41,20 @@ class QuantLinear(nn.Module):
         if not isinstance(weight, QuantizedTensor) or len(weight.shape) != 2:
             raise InvalidValueError("QuantLinear takes one quantized [out, in] matrix, as narrowcast.quantize gives.")
         rows, cols = weight.matrix_shape
-        if bias is not None and tuple(bias.shape) != (rows,):
-            raise InvalidValueError(f"The bias is {list(bias.shape)}, but the weight has {rows} rows. Give one each.")
+        if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point() and bias.shape == (rows,)):
+            raise InvalidValueError(f"The weight has {rows} rows. Give a bias that is a torch tensor of {rows} floats.")
+        modes = ("none", "dynamic", "static", *FORMATS, *SHORT_NAMES)
         self._start(rows, cols, bias)
-        self._hold(Packed.of(weight), activations, None)
+        self._hold(Packed.of(weight), choose("activations", activations, modes), None)
         self._prepare_rounding()
 
     @classmethod
     def from_linear(cls, layer: nn.Linear, format: str, *, activations: str = "none", **options: Any) -> "QuantLinear":
         """The options are those of `narrowcast.quantize`."""
+        if not isinstance(layer, nn.Linear):
+            raise InvalidValueError(f"from_linear takes an nn.Linear, not {type(layer).__name__}.")
         made = cls(quantize(layer.weight, format, **options), layer.bias, activations=activations)
-        return made.to(layer.weight.device)
+        return made.to(layer.weight.device, layer.weight.dtype)
 
     @classmethod
     def _awaiting(cls, rows: int, cols: int, bias: Tensor | None, dtype: torch.dtype) -> "QuantLinear":
@@ -90,9 +93,7 @@ class QuantLinear(nn.Module):
             return None
         if self._rounding is None:
             rounding = InputRounding.of(self.format, self.activations, self._layout)
-            if rounding.static and not (
-                "input_scale" in self._held and _is_usable(self._packed().floats("input_scale"))
-            ):
+            if rounding.static and not _has_input_scale(self._packed()):
                 raise CheckpointError(
                     f"Its activations need a measured input scale, which is missing, zero or not finite. {SWITCH_OFF}"
                 )
@@ -114,11 +115,11 @@ class QuantLinear(nn.Module):
         if not self._held:
             placeholder = self._parameters.get("weight")
             return placeholder if placeholder is not None else torch.empty(0, dtype=self._dtype, device="meta")
-        return LazyWeight(self, self._shape, self._dtype, self._packed().parts["codes"].device)
+        return LazyWeight(self, self._shape, self._dtype, self._packed().device)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         packed, dtype = self._packed(), dtype or self._dtype
-        out = torch.empty(packed.shape, dtype=dtype, device=packed.parts["codes"].device)
+        out = torch.empty(packed.shape, dtype=dtype, device=packed.device)
         for rows, tile in products.tiles(self._form, packed, dtype):
             out[rows] = tile
         return out
@@ -143,7 +144,7 @@ class QuantLinear(nn.Module):
         packed, dtype, where = self._packed(), inputs.dtype, inputs.device
         if inputs.shape[0] == 0 or inputs.is_meta:
             return inputs.new_empty((inputs.shape[0], packed.shape[0]))
-        if packed.parts["codes"].device != where:
+        if packed.device != where:
             packed = packed.to(where)
         if "smoothing" in packed.parts:
             inputs, packed = inputs * packed.floats("smoothing"), packed.without("smoothing")
@@ -156,6 +157,7 @@ class QuantLinear(nn.Module):
             inputs = rounding.simulate(inputs if dtype in products.TYPE_INDEX else inputs.float(), scale, divides)
         is_few = inputs.is_cpu and inputs.shape[0] <= products.FUSED_TOKENS and dtype in products.TYPE_INDEX
         if is_few and self._form and (target := linear.active()):
+            bias = bias if bias is None or bias.dtype in products.TYPE_INDEX else bias.float()
             return products.fused(target, self._form, packed, inputs, bias, dtype)
         return products.tiled(self._form, packed, inputs.to(dtype), bias)
 
@@ -211,7 +213,10 @@ class _Product(torch.autograd.Function):
         return None if weights is None else gradient @ weights, gradient.sum(0) if for_bias else None, None
 
 
-def _is_usable(scale: Tensor) -> bool:
+def _has_input_scale(packed: Packed) -> bool:
+    if "input_scale" not in packed.parts:
+        return False
+    scale = packed.floats("input_scale")
     return scale.numel() == 1 and 0 < float(scale) < math.inf
 
 

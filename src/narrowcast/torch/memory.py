@@ -1,6 +1,8 @@
-"""A model in memory, presented as a checkpoint is, so that the same planning serves both."""
+"""A model in memory, presented as a checkpoint is so that the same planning serves both, and the reverse."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +14,16 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.workers import Scratch
 from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import DTYPE_NAMES
+from narrowcast.errors import about
+from narrowcast.extras import require
 from narrowcast.formats.arrays import Array
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.weights import Weight
-from narrowcast.torch.arrays import numpy_type, to_numpy
+from narrowcast.torch.arrays import numpy_type, to_numpy, to_torch
 from narrowcast.torch.linear import QuantLinear
+
+_FETCHING = threading.Lock()  # slabs of one layer are read by several threads, and fetching changes the layer
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +66,24 @@ class LayerWeight(Weight):
         )
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> QuantizedTensor:
-        return self.layers[index]._packed().rows(rows.start, rows.stop).numpy()
+        layer = self.layers[index]
+        with _FETCHING, fetched(layer):
+            packed = layer._packed()
+        return packed.rows(rows.start, rows.stop).numpy()
 
 
-def config_of(model: nn.Module) -> dict[str, Any]:
-    """What the model's config.json would say, if it is one of transformers or diffusers."""
-    config: Any = getattr(model, "config", None)
-    if hasattr(config, "to_diff_dict"):
-        document = config.to_diff_dict() | {"architectures": [type(model).__name__]}
-    elif isinstance(config, Mapping):
-        document = {**config, "_class_name": type(model).__name__}
-    else:
-        document = {}
-    return {key: value for key, value in document.items() if key != "quantization_config"}
+def fetched(module: nn.Module) -> AbstractContextManager[Any]:
+    """Inside it, a module that accelerate offloaded has its own tensors."""
+    if not any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))):
+        return nullcontext()
+    return require("accelerate").utils.align_module_device(module, "cpu")  # type: ignore[no-any-return]
+
+
+def read_dense(weight: Weight) -> torch.Tensor:
+    """A checkpoint's weight as it is stored, or in float32 if it is quantized."""
+    with about(weight.name):
+        value = weight.load()
+        return to_torch(value.dequantize() if isinstance(value, QuantizedTensor) else value)
 
 
 def component_of(label: str, config: dict[str, Any], weights: Iterable[Weight], layout: Layout | None) -> Component:

@@ -42,6 +42,10 @@ class Packed:
         }
         return Packed(matrix.format, matrix.matrix_shape, parts, matrix.divisors)
 
+    @property
+    def device(self) -> torch.device:
+        return self.parts["codes"].device
+
     def numpy(self) -> QuantizedTensor:
         parts: dict[str, Any] = {name: to_numpy(part).view(self._type(name)) for name, part in self.parts.items()}
         return QuantizedTensor(self.format, self.shape, divisors=self.divisors, **parts)

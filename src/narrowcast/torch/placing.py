@@ -53,9 +53,15 @@ class Places:
     def __init__(self, model: nn.Module, family: Family, rename: Rename = same_name) -> None:
         self._model, self._family, self.rename = model, family, rename
         self.parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._stored = set(model.state_dict(keep_vars=True))
         uses, declared = Counter(map(id, self.parameters.values())), getattr(model, "all_tied_weights_keys", None) or {}
         self.tied = {name for name, value in self.parameters.items() if uses[id(value)] > 1}
         self.tied |= {*declared, *declared.values()}
+
+    def has(self, name: str) -> bool:
+        """Whether the model takes a checkpoint's tensor at all. Single experts have no name of their own there."""
+        renamed = self.rename(name)
+        return renamed is None or renamed[0] in self._stored or single_expert(name.rpartition(".")[0]) is not None
 
     def target(self, weight: Weight) -> str | None:
         """The parameter that a weight is, or is a piece of, if that one can be held packed."""

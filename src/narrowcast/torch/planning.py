@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import CheckpointError, InvalidValueError, about
@@ -17,30 +16,11 @@ from narrowcast.pipeline.steps import Step
 from narrowcast.recipes.config import LayerConfig, QuantConfig, Rule
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.recipes.reconcile import resolve_quant_config_from_disk
-from narrowcast.recipes.specs import build_quant_config
 from narrowcast.torch.memory import source_of
 from narrowcast.torch.placing import Places, Slot
+from narrowcast.torch.settings import Request
 from narrowcast.verify.findings import ERROR
 from narrowcast.verify.skips import check_skips
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a caller asked for."""
-
-    config: QuantConfig | None
-    layout: str | None = None
-    skip: tuple[str, ...] = ()
-    quantize_activations: bool = True
-
-    @staticmethod
-    def of(
-        spec: Any, layout: str | None, skip: str | Sequence[str] | None, quantize_activations: bool, **options: Any
-    ) -> "Request":
-        patterns = (skip,) if isinstance(skip, str) else tuple(skip or ())
-        Patterns(patterns)  # refuses a bad one before anything is loaded
-        config = build_quant_config(spec, **options)
-        return Request(config, layout and get_layout(layout).name, patterns, quantize_activations)
 
 
 @dataclass
@@ -106,7 +86,7 @@ def _as_stored(component: Component, places: Places) -> Decision:
     steps = [Step(w, "repack", "", (), scheme=w.scheme) for w in component.weights.values() if w.scheme]
     slots, homeless = places.slots(steps)
     decoded = [step.weight for step in homeless] + [w for w in component.weights.values() if w.decoded]
-    if names := [weight.name for weight in decoded if len(weight.shape) > 1]:
+    if names := [weight.name for weight in decoded if len(weight.shape) > 1 and places.has(weight.name)]:
         warnings.warn(
             f"{len(names)} weights, such as {names[0]}, cannot stay packed in this model. They are decoded, and their "
             "inputs are not rounded.",

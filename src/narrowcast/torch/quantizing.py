@@ -1,18 +1,20 @@
 """Quantizing a model that is already in memory."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from narrowcast.errors import InvalidValueError, about
+from narrowcast.torch.configs import config_of
 from narrowcast.torch.installing import Installation
 from narrowcast.torch.linear import QuantLinear
-from narrowcast.torch.memory import TensorWeight, component_of, config_of
+from narrowcast.torch.memory import TensorWeight, component_of
 from narrowcast.torch.placing import Places
-from narrowcast.torch.planning import Request, decide, nothing_to_quantize
+from narrowcast.torch.planning import decide, nothing_to_quantize
 from narrowcast.torch.saving import enable_saving
+from narrowcast.torch.settings import Names, Request
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -22,26 +24,20 @@ def quantize_model(
     spec: Any,
     *,
     layout: str | None = None,
-    skip: str | Sequence[str] = (),
+    skip: Names = None,
     quantize_activations: bool = True,
     **options: Any,
 ) -> Module:
     """Quantize a model's linear layers and experts in place, as `narrowcast quantize` would its checkpoint.
 
-    `spec` and `options` are those of `narrowcast.build_quant_config`. Returns the model.
+    `spec` is a recipe or its file, and `options` are those of `narrowcast.build_quant_config`. Returns the model.
     """
-    label, request = type(model).__name__, Request.of(spec, layout, skip, quantize_activations, **options)
+    label = type(model).__name__
+    request = Request.of(spec, layout=layout, skip=skip, quantize_activations=quantize_activations, **options)
+    require_module(model)
     if isinstance(model, nn.Linear):
         raise InvalidValueError("A lone nn.Linear cannot be replaced in place. Use QuantLinear.from_linear.")
-    parameters = [(name, p) for name, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()]
-    if absent := [name for name, value in parameters if value.is_meta or hasattr(value, "placements")]:
-        raise InvalidValueError(
-            f"{absent[0]}: This weight is offloaded, sharded or not loaded. "
-            "Quantize while loading instead, with NarrowcastConfig."
-        )
-    weights = [TensorWeight.of(name, functools.partial(model.get_parameter, name)) for name, _ in parameters]
-    del parameters
-    component = component_of(label, config_of(model), weights, None)
+    component = component_of(label, config_of(model), _weights_of(model), None)
     decision = decide(component, Places(model, component.model.family), request, kept_in_float32(model))
     if request.config is None:
         return model
@@ -52,6 +48,27 @@ def quantize_model(
     return model
 
 
+def _weights_of(model: nn.Module) -> list[TensorWeight]:
+    weights = []
+    for name, value in model.named_parameters(remove_duplicate=False):
+        if not value.is_floating_point():
+            continue
+        if value.is_meta or is_lazy(value) or hasattr(value, "placements"):
+            raise InvalidValueError(
+                f"{name}: This weight is offloaded, sharded or not loaded. "
+                "Quantize while loading instead, with NarrowcastConfig."
+            )
+        weights.append(TensorWeight.of(name, functools.partial(model.get_parameter, name)))
+    return weights
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidValueError(
+            f"A {type(model).__name__} is no torch module. Of a pipeline, pass one model, such as pipeline.transformer."
+        )
+
+
 def kept_in_float32(model: nn.Module) -> list[str]:
     lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
     return [name for names in lists for name in ([names] if isinstance(names, str) else names)]
@@ -59,6 +76,7 @@ def kept_in_float32(model: nn.Module) -> list[str]:
 
 def set_activation_quantization(model: nn.Module, enabled: bool) -> None:
     """Whether layers round their inputs as their checkpoint declares. Off, only the weights are quantized."""
+    require_module(model)
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLinear):
             layer.quantize_activations = enabled

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,28 +23,33 @@ from narrowcast.pipeline import resources
 from narrowcast.pipeline.converting import plan_converting
 from narrowcast.pipeline.plan import lay_out
 from narrowcast.pipeline.run import run
+from narrowcast.torch.configs import config_of
 from narrowcast.torch.experts import QuantExperts
 from narrowcast.torch.linear import QuantLinear
-from narrowcast.torch.memory import LayerWeight, TensorWeight, component_of, config_of, source_of
+from narrowcast.torch.memory import LayerWeight, TensorWeight, component_of, fetched, source_of
 from narrowcast.torch.placing import WHOLE
 
 _WEIGHT_FILE = re.compile(rf"({'|'.join(listing.STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _MEMORY = 512 << 20
+_USUAL_OPTIONS = {"safe_serialization": True, "save_original_format": True}
+_UNUSED_OPTIONS = ("save_peft_format", "token")
 
 
-def enable_saving(model: nn.Module, layout: Layout, lost: str | None = None) -> None:
+def enable_saving(model: nn.Module, layout: Layout, lost: Sequence[str] = ()) -> None:
     """The libraries' own method would write our packed parts, and has no way to add a layout's files.
 
-    `lost` names a tensor of the source that the model has no place for.
+    Models inside it, such as its decoder, are saved alike. `lost` names tensors of the source that were not loaded.
     """
-    if hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = functools.partial(_save, model, layout.name, lost)
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(isinstance(inner, QuantLinear) for inner in module.modules()):
+            own = lost if module is model else ()
+            vars(module)["save_pretrained"] = functools.partial(_save, module, layout.name, own)
 
 
 def _save(
     model: Any,
     own_layout: str,
-    lost: str | None,
+    lost: Sequence[str],
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     *,
@@ -52,20 +57,16 @@ def _save(
     max_shard_size: int | str | None = None,
     **options: Any,
 ) -> None:
-    harmless = {"safe_serialization": True, "save_original_format": True, "save_peft_format": True}
     for name, value in options.items():
-        if value and value != harmless.get(name):
-            raise InvalidValueError(f"A quantized model cannot be saved with {name}={value!r}. Leave it out.")
+        if name not in _UNUSED_OPTIONS and value not in (None, _USUAL_OPTIONS.get(name, False)):
+            raise InvalidValueError(f"A quantized model cannot be saved with this {name}. Leave it out.")
     if not is_main_process:
         return
     if lost:
-        warnings.warn(
-            f"KV-cache and activation tensors such as {lost} were not loaded, and are not saved.", stacklevel=2
-        )
+        warnings.warn(f"{len(lost)} tensors, such as {lost[0]}, were not loaded and so are not saved.", stacklevel=2)
     folder, target = Path(save_directory), get_layout(layout or own_layout)
     weights = [*_dense_weights(model), *_packed_weights(model)]
-    config = {key: value for key, value in _config(model).items() if key != "_name_or_path"}
-    component = component_of(type(model).__name__, config, weights, get_layout(own_layout))
+    component = component_of(type(model).__name__, _config(model), weights, get_layout(own_layout))
     # GGUF keeps the tokenizer inside the weight file.
     component.bundle.files = {path.name: SourceFile.local(path) for path in folder.glob("tokenizer*")}
     outcome = plan_converting(component, target, {})
@@ -95,9 +96,8 @@ def _config(model: Any) -> dict[str, Any]:
     config = config_of(model)
     if "model_type" in config:
         config["dtype"] = str(model.dtype).removeprefix("torch.")
-    return {
-        key: value for key, value in config.items() if key not in ("_use_default_values", "_pre_quantization_dtype")
-    }
+    of_this_load = ("_name_or_path", "_use_default_values", "_pre_quantization_dtype")
+    return {key: value for key, value in config.items() if key not in of_this_load}
 
 
 def _dense_weights(model: Any) -> list[Weight]:
@@ -120,10 +120,8 @@ def _dense_weights(model: Any) -> list[Weight]:
 def _fetched(model: nn.Module, name: str, value: torch.Tensor) -> torch.Tensor:
     if not value.is_meta:
         return value
-    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
-
     path, _, attribute = name.rpartition(".")
-    with align_module_device(owner := model.get_submodule(path), "cpu"):
+    with fetched(owner := model.get_submodule(path)):
         return getattr(owner, attribute).detach()  # type: ignore[no-any-return]
 
 

@@ -1,7 +1,8 @@
-"""What the quantizers of transformers and diffusers share: their config, and the course of one load."""
+"""What the quantizers of transformers and diffusers share: the course of one load."""
 
-import json
-from collections.abc import Mapping, Sequence
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,56 +12,16 @@ from torch import nn
 from narrowcast.checkpoint.source import Component, _component
 from narrowcast.containers.bundle import open_bundle
 from narrowcast.containers.files import SourceFile
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import CheckpointError, InvalidValueError
 from narrowcast.torch.installing import Installation
 from narrowcast.torch.placing import Places, Rename, same_name
-from narrowcast.torch.planning import Request, decide, nothing_to_quantize
+from narrowcast.torch.planning import decide, nothing_to_quantize
 from narrowcast.torch.quantizing import kept_in_float32, quantize_model
 from narrowcast.torch.saving import enable_saving
+from narrowcast.torch.settings import Request
 
-METHOD = "narrowcast"
-
-
-class Settings:
-    """The body of both libraries' `NarrowcastConfig`."""
-
-    def __init__(
-        self,
-        spec: Any,
-        *,
-        layout: str | None = None,
-        modules_to_not_convert: str | Sequence[str] | None = None,
-        quantize_activations: bool = True,
-        **options: Any,
-    ) -> None:
-        options.pop("quant_method", None)  # given when a library rebuilds a config from its dict
-        self.request = Request.of(spec, layout, modules_to_not_convert, quantize_activations, **options)
-
-    @property
-    def modules_to_not_convert(self) -> list[str]:
-        return list(self.request.skip)
-
-    def to_dict(self) -> dict[str, Any]:
-        request = self.request
-        return {
-            "quant_method": METHOD,
-            "spec": request.config and request.config.to_dict(),
-            "layout": request.layout,
-            "modules_to_not_convert": self.modules_to_not_convert,
-            "quantize_activations": request.quantize_activations,
-        }
-
-    def to_diff_dict(self) -> dict[str, Any]:
-        return self.to_dict()
-
-    def __iter__(self) -> Any:
-        return iter(self.to_dict().items())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and self.to_dict() == other.to_dict()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__} {json.dumps(self.to_dict(), indent=2)}"
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # device maps that the loader works out
+_REBUILT = (r"rotary_emb\.inv_freq$", r"position_ids$")  # buffers that old checkpoints hold and models now compute
 
 
 class Session:
@@ -79,6 +40,8 @@ class Session:
         if request.config and not decision.slots and not optional:
             raise nothing_to_quantize(component.bundle.label)
         self.taken = decision.taken
+        self._unused = [name for name in component.weights if not self.places.has(name)]
+        self._declared_unused = [*_REBUILT, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         layout = decision.layout.name if decision.layout else None
         self.installation = Installation(model, decision.slots, layout, request.quantize_activations)
         self.installation.vacate()
@@ -112,9 +75,18 @@ class Session:
     def finish(self, device_map: Mapping[str, Any] | None, offload_folder: str | None = None) -> None:
         self.installation.fill(device_map, offload_folder)
         contents = self.component.contents
-        lost = next((entry.name for entry in (*contents.kv_scales.values(), *contents.extras)), None)
+        lost = [entry.name for entry in (*contents.kv_scales.values(), *contents.extras)] + self._unused
         if self._decision.slots and self._decision.layout:
             enable_saving(self.installation.model, self._decision.layout, lost)
+
+    def warn_of_unused(self) -> None:
+        """A config for a smaller model would otherwise load a part of the weights and run."""
+        if names := [name for name in self._unused if not any(re.search(p, name) for p in self._declared_unused)]:
+            warnings.warn(
+                f"{self.component.bundle.label}: {len(names)} weights, such as {names[0]}, have no place in "
+                f"{type(self.installation.model).__name__} and are left out. Check that the config belongs to them.",
+                stacklevel=2,
+            )
 
     @property
     def is_dense(self) -> bool:
@@ -124,3 +96,19 @@ class Session:
 def quantize_loaded(model: nn.Module, request: Request) -> None:
     rounds = request.quantize_activations
     quantize_model(model, request.config, layout=request.layout, skip=request.skip, quantize_activations=rounds)
+
+
+def require_complete(label: str, missing: Collection[str], mismatched: Collection[str]) -> None:
+    for names, cause in ((mismatched, "have another shape than the config gives them"), (missing, "are missing")):
+        if names:
+            raise CheckpointError(
+                f"{label}: {len(names)} of the model's weights {cause}, such as {min(names)}. "
+                "Check that the config belongs to these weights, or download the model again."
+            )
+
+
+def unknown_model(label: str, kind: object, library: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{label}: This version of {library} has no model {kind}. Upgrade it. For a model with code of its own, "
+        "use from_pretrained with NarrowcastConfig."
+    )

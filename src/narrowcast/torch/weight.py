@@ -4,12 +4,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from narrowcast.errors import NarrowcastError
-
-_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 
 
 class Holder(Protocol):
@@ -64,8 +61,3 @@ class LazyWeight(Tensor):
                 raise inference_only()
         args, kwargs = tree_map_only(cls, lambda weight: weight.holder.dequantize(weight.dtype), (args, kwargs or {}))
         return function(*args, **kwargs)
-
-
-def multiplies(function: Any, transposed: bool) -> bool:
-    """Whether `function(inputs, weight)` is the layer's own product, for a weight that is [in, out] if transposed."""
-    return function in _MATMULS if transposed else function is functional.linear

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ KINDS = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "phi3": {},
+    "phimoe": {"num_local_experts": 4},  # its router is a linear layer that returns a tuple
+    "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 16, "state_size": 16},  # its config holds infinity
 }
 
 
@@ -87,6 +90,7 @@ def test_eval_matches_the_whole_models_run_by_transformers(llama, text, tmp_path
         expected, actual = (load(path)(IDS).logits.log_softmax(-1) for path in (llama, tmp_path / "dense"))
     by_window = (expected.exp() * (expected - actual)).sum(-1).mean(-1)
     scores = nc.evaluate_checkpoint(llama, tmp_path / "q", text=text, length=64)
+    assert scores["warnings"] == []
     assert scores["kl"]["value"] == pytest.approx(float(by_window.mean()), rel=1e-3)
     assert scores["kl"]["standard_error"] == pytest.approx(float(by_window.std()) / math.sqrt(8), rel=1e-2)
     same = (expected.argmax(-1) == actual.argmax(-1)).float().mean()
@@ -193,6 +197,7 @@ def test_target_bits_is_met_and_its_recipe_makes_the_same_choice(calibrated, lla
         (b"plain words " * 999, "no tokenizer"),
         (b"\xff\xfe\x00\x01", "not UTF-8"),
         (b'{"input_ids": [1, 2, 3]}', "3 tokens, too few for 8 x 64"),
+        (b'{ "input_ids": [1, 2] }', "2 tokens, too few"),
         (b'{"input_ids": [1]}\n{"input_ids": [1.5]}', "line 2: It has no text"),
         (b'{"input_ids": [1]}\n{"input', "line 2: It is not one JSON object"),
         (json.dumps({"input_ids": [64] * 512}).encode(), "token id 64"),
@@ -214,6 +219,9 @@ def test_bad_text_is_refused_while_planning(content, message, llama, tmp_path):
         ({"target_bits": 6, "layout": "gptq"}, "cannot mix"),
         ({"format": "fp8", "kv_cache": "fp8"}, "need --calibrate"),
         ({"format": "int4", "layout": "gptq", "kv_cache": "fp8"}, "holds no KV-cache"),
+        ({"target_bits": 6, "layout": "hf-fp8"}, "cannot mix"),
+        ({"format": "fp8", "calibration_windows": 4}, "--calibration-windows needs text"),
+        ({"format": "fp8", "calibrate": ["some", "words"]}, "Write it to a file"),
         ({"format": "fp8", "save_stats": "stats.safetensors"}, "Pass --calibrate"),
     ],
 )
@@ -264,6 +272,8 @@ def test_a_models_own_code_runs_when_asked_for(text, tmp_path, monkeypatch):
 def test_eval_refuses_another_model_and_an_encoder(llama, text, tmp_path):
     with pytest.raises(nc.NarrowcastError, match=r"other.*layers\.1"):
         kl(llama, save(tmp_path / "other", llama_tensors(), config=llama_config()), text)
+    with pytest.raises(nc.NarrowcastError, match=r"It has model.layers.1.*other lacks"):
+        kl(tmp_path / "other", llama, text)
     encoder = save(tmp_path / "bert", llama_tensors(), config={"model_type": "bert", "architectures": ["BertModel"]})
     with pytest.raises(nc.NarrowcastError, match="does not predict the next token"):
         kl(encoder, encoder, text)
@@ -279,3 +289,57 @@ def test_a_diffusion_model_gets_its_maxima_from_recorded_passes(tmp_path):
     nc.quantize_checkpoint(source, tmp_path / "q", "nvfp4", layout="lightx2v", activation_stats=stats)
     maximum = load_file(stats)["blocks.0.attn1.to_q.input_absmax"]
     assert stored(tmp_path / "q")["blocks.0.self_attn.q.input_global_scale"].item() == pytest.approx(2688 / maximum)
+
+
+def test_eval_names_settings_in_which_the_configs_differ(llama, text, tmp_path):
+    other = save(tmp_path, llama_tensors(layers=2), config=llama_config(layers=2, hidden_act="relu", dtype="float16"))
+    [warning] = nc.evaluate_checkpoint(llama, other, text=text, length=64)["warnings"]
+    assert "differ in hidden_act." in warning
+
+
+def test_a_model_that_also_takes_images_is_calibrated_and_scored_on_text(text, tmp_path):
+    torch.manual_seed(0)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=COMMON | {"model_type": "llama"}, vision_config=vision)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    model.save_pretrained(source := tmp_path / "source")
+    nc.quantize_checkpoint(source, tmp_path / "plain", "mxfp4")
+    nc.quantize_checkpoint(source, tmp_path / "tuned", "mxfp4", calibrate=text, **SMALL)
+    scores = nc.evaluate_checkpoint(source, tmp_path / "tuned", text=text, length=64)
+    with torch.no_grad():
+        assert scores["source_perplexity"]["value"] == pytest.approx(math.exp(model(IDS, labels=IDS).loss), rel=1e-4)
+    assert 0 < scores["kl"]["value"] < kl(source, tmp_path / "plain", text)
+
+
+def test_text_or_statistics_that_would_change_nothing_are_reported(llama, text, tmp_path):
+    quick = {"calibrate": text, "calibration_level": "search", "dry_run": True, **SMALL}
+    for options, warns in [({}, True), ({"scale_rule": "search"}, False), ({"activations": "static"}, False)]:
+        report = nc.quantize_checkpoint(llama, tmp_path / "q", "fp8", **quick, **options)
+        assert any("changes nothing" in warning for warning in report["warnings"]) == warns
+
+    other = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    with nc.record_activations(other, stats := tmp_path / "stats.safetensors"):
+        other(torch.ones(4))
+    with pytest.raises(nc.NarrowcastError, match="none that is to be quantized"):
+        nc.quantize_checkpoint(llama, tmp_path / "q", "mxfp4", activation_stats=stats, dry_run=True)
+
+
+def test_target_bits_beats_fp8_for_random_groups_of_no_smaller_size(llama, text, tmp_path):
+    def size(folder):
+        return sum(tensor.nbytes for tensor in stored(folder).values())
+
+    nc.quantize_checkpoint(
+        llama, tmp_path / "chosen", target_bits=6, calibrate=text, calibration_level="search", **SMALL
+    )
+    groups = [("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",)]
+    groups = [[f"model.layers.{number}.*.{name}" for name in group] for number in range(2) for group in groups]
+    scores = []
+    for seed in range(3):
+        rules, out = [], tmp_path / str(seed)
+        for group in random.Random(seed).sample(groups, len(groups)):
+            rules += [{"match": name, "method": "fp8", "activations": "none"} for name in group]
+            nc.quantize_checkpoint(llama, out, {"method": "nvfp4", "rules": rules}, overwrite=True)
+            if size(out) >= size(tmp_path / "chosen"):
+                break
+        scores.append(kl(llama, out, text))
+    assert kl(llama, tmp_path / "chosen", text) < np.mean(scores)

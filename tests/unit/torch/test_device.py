@@ -14,7 +14,7 @@ import narrowcast as nc
 from narrowcast.codec.encode import tensor_scales
 from narrowcast.codec.rules import Encoding
 from narrowcast.formats.table import FORMATS
-from narrowcast.torch import QuantLinear, device, encoding, products, quantize_model
+from narrowcast.torch import QuantLinear, device, encoding, measure_error, products, quantize_model
 from narrowcast.torch.activations import InputRounding
 from narrowcast.torch.packed import Packed
 from narrowcast.torch.parallel import take
@@ -74,11 +74,17 @@ def test_a_model_is_quantized_where_it_lies(spec, where, monkeypatch):
 
 
 @everywhere
-def test_comparing_agrees_with_numpy(where):
+def test_comparing_agrees_with_numpy(where, monkeypatch):
     values = awkward()
     q = nc.quantize(values, "fp8-block")
-    slabs = device.differences(to_torch(values).to(where), Packed.of(q).to(where))
-    np.testing.assert_array_equal(torch.cat(list(slabs)).cpu(), np.abs(values - q.dequantize()))
+    dense, layer, errors = to_torch(values).to(where), QuantLinear(q).to(where), np.abs(values - q.dequantize())
+    monkeypatch.setattr(device, "_SLAB_VALUES", 1)
+    assert measure_error(dense, layer) == (errors.max(), pytest.approx(errors.mean(), rel=1e-5))
+    assert measure_error(layer, layer) == (0, 0)
+    dense[-1, 0] = np.nan
+    assert np.isnan(measure_error(dense, layer)).all()
+    with pytest.raises(nc.NarrowcastError, match="one shape"):
+        measure_error(dense[:1], layer)
 
 
 @everywhere

@@ -189,3 +189,21 @@ for library, module in [("diffusers", "diffusers"), ("transformers", "transforme
         ("transformers,", "'narrowcast[torch]'"),
         ("torch,", "'narrowcast[torch]'"),
     ]
+
+
+def test_a_layers_arguments_are_checked():
+    q = nc.quantize(weight(8, 64), "fp8")
+    assert QuantLinear(q, activations="MXFP8").activations == "mxfp8"
+    assert torch.equal(
+        QuantLinear(q, torch.ones(8).double())(inputs(1, 64)), QuantLinear(q, torch.ones(8))(inputs(1, 64))
+    )
+    assert QuantLinear.from_linear(nn.Linear(64, 8, bias=False).half(), "fp8").weight.dtype == torch.float16
+    for call, message in [
+        (lambda: QuantLinear(q, activations="dinamic"), "Did you mean 'dynamic'"),
+        (lambda: QuantLinear(q, np.zeros(8)), "torch tensor of 8 floats"),
+        (lambda: QuantLinear.from_linear(nn.Embedding(8, 64), "fp8"), "not Embedding"),
+        (lambda: quantize_model("a/path", "fp8"), "no torch module"),
+        (lambda: quantize_model(nn.Sequential(nn.LazyLinear(8)), "fp8"), "0.weight.*not loaded"),
+    ]:
+        with pytest.raises(nc.NarrowcastError, match=message):
+            call()
