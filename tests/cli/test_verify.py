@@ -27,7 +27,7 @@ def test_a_pass(models, tmp_path):
         quiet = narrowcast(*command, "--quiet")
         assert (quiet.returncode, quiet.stdout, quiet.stderr) == (0, "", "")
     exact = narrowcast("diff", source, out, "--exact", "--json")
-    assert (exact.returncode, json.loads(exact.stdout)["failed"]) == (1, 7)
+    assert (exact.returncode, json.loads(exact.stdout)["num_failed"]) == (1, 7)
 
 
 def test_a_fault_exits_1_and_is_printed_even_when_quiet(models):

@@ -22,11 +22,12 @@ from narrowcast.recipes.model import natural_order
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.torch.linear import QuantLinear
 from narrowcast.torch.packed import Packed
-from narrowcast.verify.compare import as_array, require_one_standard
-from narrowcast.verify.diff import summary
+from narrowcast.verify.compare import as_array
 from narrowcast.verify.live import Reading, Spec, find_reading
 from narrowcast.verify.matching import match_weights
-from narrowcast.verify.pairs import Held, compare_pairs, in_rows
+from narrowcast.verify.pairs import Held, in_rows
+from narrowcast.verify.report import report
+from narrowcast.verify.verdicts import Standard
 
 # A model computes these for itself, so no update brings them back.
 _DERIVED = ("cos_sin_cache", "inv_freq", "freqs_cis", "_weight_fp32")
@@ -119,15 +120,14 @@ class WeightChecker:
         }
         with torch.inference_mode():
             for tensor in chosen.values():
-                _scramble(_local(tensor)[None] if tensor.dim() == 0 else _local(tensor), generator)
+                _scramble(_local(tensor), generator)
 
     def compare(self, *, exact: bool = False, allow_tuned: bool = False) -> dict[str, Any]:
         """The model against the snapshot, as the document of `narrowcast diff --json`. Look at its "ok"."""
-        require_one_standard(exact, allow_tuned)
+        standard = Standard(exact, allow_tuned)
         if self._snapshot is None:
             raise NarrowcastError("There is nothing to compare with. Call snapshot() first.")
-        matching = match_weights(self._snapshot, self._weights(_local))
-        return summary(matching, compare_pairs(matching.pairs, exact, allow_tuned, self._threads))
+        return report(match_weights(self._snapshot, self._weights(_local)), standard, self._threads)
 
     def checksum(self) -> dict[str, Any]:
         """SHA-256 of each weight's values, and of them all. How a quantized weight encodes them does not count."""
@@ -139,14 +139,10 @@ class WeightChecker:
         for path, module in self._model.named_modules(remove_duplicate=False):
             prefix, tensors = f"{path}." if path else "", {}
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is None or any(mark in name for mark in _DERIVED) or hasattr(tensor, "_skip_weight_check"):
+                if tensor is None or _is_left_out(name, tensor) or self._skips.matching([path, prefix + name]):
                     continue
-                if self._skips.matching([path, prefix + name]):
-                    continue
-                if tensor.is_meta:
-                    raise InvalidValueError(
-                        f"{prefix}{name}: It has no values, being on the meta device. Load or skip it."
-                    )
+                if cause := _why_unreadable(tensor):
+                    raise InvalidValueError(f"{prefix}{name}: {cause}, or leave it out with skip=.")
                 tensors[name] = tensor
             yield prefix, module, tensors
 
@@ -158,6 +154,8 @@ class WeightChecker:
             for name, tensor in tensors.items():
                 tensor = tensor.view(torch.uint8) if _spec(tensor).dtype.startswith("float4") else tensor
                 weights.append(_Dense(prefix + name, tuple(tensor.shape), tensor, dtype=_spec(tensor).dtype))
+        if not weights:  # or else every comparison would pass
+            raise InvalidValueError("The model has no parameters or buffers that are not skipped. Skip less.")
         return {weight.name: weight for weight in weights}
 
     def _take_quantized(self, prefix: str, module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[Weight]:
@@ -186,6 +184,21 @@ class WeightChecker:
         return self._blocks + [(r, c) for r, c in pairs if all(type(side) is int and side > 0 for side in (r, c))]
 
 
+def _is_left_out(name: str, tensor: Tensor) -> bool:
+    return any(mark in name for mark in _DERIVED) or bool(getattr(tensor, "_skip_weight_check", False))
+
+
+def _why_unreadable(tensor: Tensor) -> str | None:
+    """Asked of every tensor before any is touched, so that `scramble` never stops halfway."""
+    if nn.parameter.is_lazy(tensor):
+        return "It has no values yet, being lazy. Run the model once"
+    if tensor.is_meta:
+        return "It has no values, being on the meta device. Load it"
+    if tensor.layout != torch.strided or tensor.is_quantized or hasattr(_local(tensor), "__tensor_flatten__"):
+        return "It is sparse, or wraps its values in a type of its own. Store them as plain tensors"
+    return None
+
+
 def _setting(holder: Any, path: str) -> Any:
     for name in path.split("."):
         holder = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
@@ -203,6 +216,8 @@ def _spec(tensor: Tensor) -> Spec:
 
 
 def _scramble(tensor: Tensor, generator: torch.Generator) -> None:
+    # An expanded axis repeats one place in memory, which can be written only once.
+    tensor = torch.atleast_1d(tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())])
     if tensor.dtype == torch.bool:
         tensor.logical_not_()
         return

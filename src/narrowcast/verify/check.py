@@ -1,18 +1,19 @@
 """`narrowcast.check_checkpoint`: what is wrong with one checkpoint, judged by itself."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from narrowcast.checkpoint.source import Component, Location, Source, open_source
+from narrowcast.checkpoint.source import Component, Location, open_source
 from narrowcast.codec.workers import Scratch, run_all, thread_count
-from narrowcast.errors import FaultError, InvalidValueError
+from narrowcast.errors import Fault, FaultError, InvalidValueError
 from narrowcast.layouts.weights import Weight
-from narrowcast.verify.findings import ERROR, Finding
+from narrowcast.verify.findings import ERROR, Finding, no_tensors
+from narrowcast.verify.progress import Meter, Progress
+from narrowcast.verify.ranks import check_ranks
 from narrowcast.verify.runtimes import check_runtime, get_runtime
 from narrowcast.verify.scan import scan_other_scales, scan_weight
 from narrowcast.verify.skips import check_skips
-from narrowcast.verify.structure import check_activations, check_fusing, check_ranks
+from narrowcast.verify.structure import check_activations, check_completeness, check_fusing
 
 # These say that we cannot judge the checkpoint, not that it is wrong.
 _REFUSALS = ("unsupported", "no-weights", "ambiguous")
@@ -25,30 +26,27 @@ def check_checkpoint(
     tp: int | None = None,
     from_layout: str | None = None,
     threads: int | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Read every tensor, and return the document that `narrowcast check --json` prints."""
     if tp is not None and (type(tp) is not int or tp < 1):
         raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
     runtime, count = None if runtime is None else get_runtime(runtime), thread_count(threads)
-    components: list[Component] = []
     try:
-        source = open_source(src, from_layout)
-        components, faults = source.components, source.faults
+        components, findings = open_source(src, from_layout).components, []
     except FaultError as error:
-        faults = [error.fault]
-    for fault in faults:
-        if fault.code in _REFUSALS or (fault.code == "not-safetensors" and "pickle" in fault.cause):
-            raise FaultError(fault)
+        components, findings = [], [_finding(error.fault)]
+    for component in components:
+        findings += _prefixed(component, map(_finding, component.faults))
+    weights = [weight for component in components for weight in component.weights.values()]
+    if not weights and not any(finding.severity == ERROR for finding in findings):
+        raise FaultError(no_tensors(str(src)))
 
-    findings = [Finding.of_fault(fault) for fault in faults]
-    if components:
-        findings += _scan(source, count, progress)
+    findings += _scan(components, count, progress)
     for component in components:
         findings += _prefixed(component, _structure(component, runtime, tp))
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != ERROR)
     errors = sum(finding.severity == ERROR for finding in findings)
-    weights = [weight for component in components for weight in component.weights.values()]
     layouts = dict.fromkeys(component.layout_name for component in components if component.layout)
     return {
         "source": str(src),
@@ -56,31 +54,38 @@ def check_checkpoint(
         "layout": ", ".join(layouts) or ("dense" if components else "unreadable"),
         "runtime": runtime,
         "tp": tp,
-        "tensors": len(weights),
-        "quantized": sum(weight.was_quantized for weight in weights),
-        "errors": errors,
-        "findings": [finding._asdict() for finding in findings],
+        "num_tensors": len(weights),
+        "num_quantized": sum(weight.was_quantized for weight in weights),
+        "num_errors": errors,
+        "num_warnings": len(findings) - errors,
+        "findings": [finding.to_dict() for finding in findings],
     }
 
 
-def _prefixed(component: Component, findings: Iterator[Finding] | list[Finding]) -> list[Finding]:
-    label = component.bundle.label
-    return [f if f.tensor.startswith(label) else f._replace(tensor=component.prefix + f.tensor) for f in findings]
+def _finding(fault: Fault) -> Finding:
+    if fault.code in _REFUSALS or (fault.code == "not-safetensors" and "pickle" in fault.cause):
+        raise FaultError(fault)
+    return Finding.of_fault(fault)
 
 
-def _scan(source: Source, threads: int, progress: Callable[[int, int], object] | None) -> list[Finding]:
-    tasks = [(component, weight) for component in source.components for weight in component.weights.values()]
-    done, total, lock = 0, sum(weight.stored_bytes for _, weight in tasks), threading.Lock()
+def _prefixed(component: Component, findings: Iterable[Finding]) -> list[Finding]:
+    """Tensors get their names in the pipeline, as `open_checkpoint` has them; a path is whole already."""
+
+    def is_path(subject: str) -> bool:
+        return subject == component.bundle.label or "/" in subject
+
+    return [f if is_path(f.tensor) else f._replace(tensor=component.prefix + f.tensor) for f in findings]
+
+
+def _scan(components: list[Component], threads: int, progress: Progress | None) -> list[Finding]:
+    tasks = [(component, weight) for component in components for weight in component.weights.values()]
+    meter = Meter(progress, sum(weight.stored_bytes for _, weight in tasks))
 
     def scan(task: tuple[Component, Weight], scratch: Scratch) -> list[Finding]:
-        nonlocal done
         component, weight = task
         powers_of_two = component.declaration is not None and component.declaration.power_of_two_scales
         found = _prefixed(component, scan_weight(weight, powers_of_two, scratch))
-        if progress:
-            with lock:
-                done += weight.stored_bytes
-                progress(done, total)
+        meter.advance(weight.stored_bytes)
         return found
 
     return [finding for found in run_all(scan, tasks, threads) for finding in found]
@@ -88,6 +93,7 @@ def _scan(source: Source, threads: int, progress: Callable[[int, int], object] |
 
 def _structure(component: Component, runtime: str | None, ranks: int | None) -> Iterator[Finding]:
     yield from scan_other_scales(component)
+    yield from check_completeness(component)
     yield from check_activations(component)
     yield from check_skips(component, runtime)
     yield from check_fusing(component)

@@ -15,12 +15,15 @@ CODES = {
     "scale-not-finite": (ERROR, _AGAIN),
     "scale-impossible": (ERROR, _AGAIN),
     "scale-underflow": (WARNING, "Those blocks decode to zero. If that matters, use a wider scale type."),
-    "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted."),
+    "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted or lost."),
     "zero-filled": (WARNING, "Unless the layer is meant to be zero, the file was not fully written: get it again."),
     "bad-code": (ERROR, _AGAIN),
     "value-not-finite": (ERROR, _AGAIN),
     "not-power-of-two": (ERROR, "Remove scale_fmt from the config, or quantize again with --scale-type ue8m0."),
     "missing-activation-scale": (ERROR, "Declare the model as weight-only, or quantize it again with --calibrate."),
+    "missing-kv-scale": (WARNING, "Runtimes then scale by 1. Unless that is meant, remove kv_cache_scheme."),
+    "orphan-scale": (ERROR, _AGAIN),
+    "missing-weight": (WARNING, "Check that no shard is missing, or correct the config."),
     "undeclared-dense": (ERROR, "Add the layer's full name to the config's skip list."),
     "declared-but-absent": (WARNING, "Check that no shard is missing, or remove the entry from the config."),
     "skip-matches-nothing": (WARNING, "Correct the entry's spelling or prefix, or remove it."),
@@ -34,7 +37,12 @@ CODES = {
     "runtime-caveat": (ERROR, _ELSEWHERE),
     "runtime-config": (ERROR, "Repair the config; 'narrowcast convert' writes a complete one."),
     "tp-indivisible": (ERROR, "Use fewer ranks, expert parallelism, or a format with smaller blocks."),
+    "tp-unknown": (WARNING, "Compare each rank's share with the blocks that 'narrowcast inspect' shows."),
 }
+
+
+def no_tensors(label: str) -> Fault:
+    return Fault("no-weights", label, "It holds no tensors.", "Give the folder or file that holds the model's weights.")
 
 
 class Finding(NamedTuple):
@@ -48,6 +56,10 @@ class Finding(NamedTuple):
     def of(code: str, tensor: str, cause: str, severity: str | None = None) -> "Finding":
         usual, remedy = CODES[code]
         return Finding(code, severity or usual, tensor, cause, remedy)
+
+    def to_dict(self) -> dict[str, str]:
+        """In documents, as in those of `diff`, "detail" is the sentence."""
+        return {"detail" if key == "cause" else key: value for key, value in self._asdict().items()}
 
     @staticmethod
     def of_fault(fault: Fault) -> "Finding":

@@ -22,7 +22,8 @@ _SCALE_TYPES = {name: name for name in ("float32", "bfloat16", "float16")} | {
 }
 _SCALES = ("_scale_inv", "_scale", "_scales")
 _OUTER_SCALES = {"_scale_2": False, "_global_scale": True}  # whether it divides
-_USUAL_BLOCKS: tuple[Block, ...] = ((128, 128), (1, 128), (1, 32), (1, 16))
+_FP4_BLOCKS: tuple[Block, ...] = ((1, 32), (1, 16))
+_USUAL_BLOCKS: tuple[Block, ...] = ((128, 128), (1, 128), *_FP4_BLOCKS)
 
 
 class Spec(NamedTuple):
@@ -63,8 +64,10 @@ def find_reading(name: str, tensors: Mapping[str, Spec], hints: Sequence[Block])
         return (
             Reading(stem, shape, format_of(element, (1, width), "float32"), parts, frozenset(), True) if width else None
         )
-    block, scale_type = _block(scale.shape, stack, rows, cols, hints), _SCALE_TYPES.get(scale.dtype)
-    if block is None or scale_type is None:
+    blocks = _FP4_BLOCKS if element == "e2m1" else hints
+    block, scale_type = _block(scale.shape, stack, rows, cols, blocks), _SCALE_TYPES.get(scale.dtype)
+    # Bytes are FP4 only under the blocks of NVFP4 or MXFP4; elsewhere they may be unsigned integers or FP6.
+    if block is None or scale_type is None or (element == "e2m1" and block not in _FP4_BLOCKS):
         return None
     outer = next((suffix for suffix in _OUTER_SCALES if stem + suffix in tensors), None)
     if outer is None:

@@ -10,7 +10,6 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes import naming
 from narrowcast.recipes.model import stacked_experts
-from narrowcast.verify.mistakes import GATE_UP
 from narrowcast.verify.pairs import Pair
 
 # What a whole file's names may start with, in one tool's export and not in another's.
@@ -61,6 +60,10 @@ def _match_components(expected: Component, actual: Component, matching: Matching
     ours, theirs = _unstacked(ours, theirs, expected), _unstacked(theirs, ours, actual)
     if "gguf" in (expected.layout_name, actual.layout_name):  # it keeps these as settings
         ours, theirs = ({n: w for n, w in s.items() if not n.endswith("rotary_emb.inv_freq")} for s in (ours, theirs))
+    our_head, their_head = _tied_head(ours, theirs, expected), _tied_head(theirs, ours, actual)
+    for component, head in ((expected, our_head), (actual, their_head)):
+        matching.warnings += [f"{component.bundle.label} ties {name}, so its embedding is compared." for name in head]
+    ours, theirs = ours | our_head, theirs | their_head
     found = match_weights(*({expected.prefix + name: w for name, w in side.items()} for side in (ours, theirs)))
     matching.pairs += found.pairs
     matching.missing |= found.missing
@@ -68,13 +71,21 @@ def _match_components(expected: Component, actual: Component, matching: Matching
     matching.components.append((expected, actual))
 
 
+def _tied_head(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:
+    """Some tools store a tied head and some do not. The side without one runs on its embedding, so that stands in."""
+    heads = [name for name in other if name.endswith("lm_head.weight") and name not in weights]
+    embeddings = [weight for name, weight in weights.items() if name.endswith("embed_tokens.weight")]
+    is_tied = component.model.setting("tie_word_embeddings") is True
+    return {heads[0]: embeddings[0]} if is_tied and len(heads) == len(embeddings) == 1 else {}
+
+
 def match_weights(expected: dict[str, Weight], actual: dict[str, Weight]) -> Matching:
     """By name alone."""
     matching = Matching(extra={name: weight for name, weight in actual.items() if name not in expected})
     for name, weight in expected.items():
         if name in actual:
-            partner = expected.get(_partner(name), weight)
-            matching.pairs.append(Pair(name, weight, actual[name], [(GATE_UP, partner)] * (partner is not weight)))
+            partner = _partner(name)
+            matching.pairs.append(Pair(name, weight, actual[name], expected.get(partner) if partner != name else None))
         else:
             matching.missing[name] = weight
     return matching

@@ -1,7 +1,7 @@
 """Naming the cause of a difference: undo each known mistake on a corner of the two tensors, and compare again."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,19 +38,18 @@ class Attempt(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def name_mistake(
-    expected: Slab, actual: Slab, kinds: Kinds, others: Sequence[tuple[Mistake, Slab]] = ()
-) -> Mistake | None:
-    """The mistake that explains the top rows of two matrices. `others` are rows that `actual` might hold instead."""
+def name_mistake(expected: Slab, actual: Slab, kinds: Kinds, partner: Slab | None = None) -> Mistake | None:
+    """The mistake that explains some rows of two matrices. `partner` is those rows of `Pair.partner`."""
     ours, theirs = side_of(expected, CORNER_COLS), side_of(actual, CORNER_COLS)
     before = _measure(ours, theirs)
     verdict = verdict_of(before, kinds)
     if passes(verdict):
         return None
-    attempts = list(_rescalings(expected, actual, before))
+    attempts = list(_rescalings(expected, actual, ours, theirs, before.gain))
     if not before.likeness > 0.9:
         attempts += _rearrangements(*(per_value(side_of(slab, _NARROW)) for slab in (expected, actual)))
-        attempts += [Attempt(mistake, side_of(other, CORNER_COLS), theirs) for mistake, other in others]
+        if partner is not None:
+            attempts.append(Attempt(GATE_UP, side_of(partner, CORNER_COLS), theirs))
     results = [(_measure(attempt.expected, attempt.actual), attempt.mistake) for attempt in attempts]
     results = [pair for pair in results if pair[0].likeness > 0.5 and not pair[0].tally.not_finite]
     results.sort(key=lambda pair: pair[0].relative_error)
@@ -90,9 +89,8 @@ def _factor_mistake(factor: float, roughly: str = "") -> Mistake:
     return Mistake("constant-factor", f"Every value is {roughly}{factor:.3g} times what it should be.")
 
 
-def _rescalings(expected: Slab, actual: Slab, before: Measure) -> Iterator[Attempt]:
+def _rescalings(expected: Slab, actual: Slab, ours: Side, theirs: Side, gain: float) -> Iterator[Attempt]:
     """Either side may be the one whose scales were misread."""
-    ours, theirs = side_of(expected, CORNER_COLS), side_of(actual, CORNER_COLS)
     if isinstance(actual, QuantizedTensor):
         yield from (Attempt(mistake, ours, side) for mistake, side in _other_scales(actual))
     if isinstance(expected, QuantizedTensor):
@@ -100,22 +98,20 @@ def _rescalings(expected: Slab, actual: Slab, before: Measure) -> Iterator[Attem
         mirrored = {SWIZZLED: NOT_SWIZZLED, NOT_SWIZZLED: SWIZZLED}
         yield from (Attempt(mirrored.get(m, m), side, theirs) for m, side in _other_scales(expected))
     if any(side.steps is not None and side.element.name in _OTHER_FP8 for side in (ours, theirs)):
-        yield Attempt(FNUZ, ours, _scaled(theirs, 0.5 if before.gain > 1 else 2))
+        yield Attempt(FNUZ, ours, _scaled(theirs, 0.5 if gain > 1 else 2))
 
 
 def _other_scales(slab: QuantizedTensor) -> Iterator[tuple[Mistake, Side]]:
     format = slab.format
     as_floats = replace(format, scale_type=replace(format.scale_type, dtype=np.dtype(np.float32)))
     scales = format.scale_type.widen(slab.scales)
-    variants = [
-        (INVERTED, replace(slab, format=as_floats, scales=1 / scales)),
-        (NOT_APPLIED, replace(slab, format=as_floats, scales=np.ones_like(scales))),
-    ]
+    unscaled = replace(slab, format=as_floats, scales=np.ones_like(scales))
+    variants = [(INVERTED, replace(slab, format=as_floats, scales=1 / scales)), (NOT_APPLIED, unscaled)]
     if slab.outer_scale is not None:
         variants += [
             (INVERTED, replace(slab, divisors=slab.divisors ^ {"outer_scale"})),
             (NOT_APPLIED, replace(slab, outer_scale=None)),
-            (NOT_APPLIED, replace(variants[1][1], outer_scale=None)),
+            (NOT_APPLIED, replace(unscaled, outer_scale=None)),
         ]
     rows, cols = slab.scales.shape
     if slab.scales.itemsize == 1 and rows % 128 == 0 and cols % 4 == 0:
@@ -184,10 +180,14 @@ def _lacks_scale(slab: Slab, side: Side, other: Side, before: Measure) -> bool:
     values, wanted = values_of(side), values_of(other)
     agrees = before.likeness > 0.1 and bool(np.mean(values * np.sign(wanted) < 0) < 0.01)
     if not isinstance(slab, QuantizedTensor):
-        return agrees and any(np.isin(values, ELEMENTS[name].values).all() for name in ("e4m3", "int8"))
+        return agrees and _are_codes(values) and not _are_codes(wanted)
     if (slab.format.scale_type.widen(slab.scales) == 1).all():
         return agrees or (slab.format.element.integer and before.relative_error > 3)  # its scales may have had signs
     return agrees and slab.outer_scale is not None and bool((slab.outer_scale == 1).all())
+
+
+def _are_codes(values: Array) -> bool:
+    return any(np.isin(values, ELEMENTS[name].values).all() for name in ("e4m3", "int8"))
 
 
 def _constant_factor(expected: Side, actual: Side, before: Measure, kinds: Kinds) -> float | None:

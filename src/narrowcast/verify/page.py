@@ -3,30 +3,29 @@
 import base64
 import hashlib
 import html
-import math
 import os
 import re
 import tempfile
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from narrowcast.checkpoint.source import Location
 from narrowcast.errors import InvalidValueError, file_errors
 from narrowcast.verify.verdicts import VERDICTS
-
-Document = dict[str, Any]
+from narrowcast.verify.wording import Document, by_cause, decibels, facts, headline, number, words
 
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BLOCK = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")
 _SHADES = 8
+_LEAST_SPAN = 3.0  # in dB, so that layers which hardly differ look alike
 _MOST_COLUMNS = 64
-_COLUMNS = {
-    "Max error": "max_abs_err",
-    "Mean error": "mean_abs_err",
-    "Past bound": "num_exceed",
-    "Clipped": "num_clipped",
+_BEYOND = 1e300  # a sort key past every figure
+_FIGURES = {
+    "max_abs_err": "Max error",
+    "mean_abs_err": "Mean error",
+    "num_exceed": "Past bound",
+    "num_clipped": "Clipped",
 }
 
 
@@ -49,27 +48,6 @@ def write(path: Path, document: Document) -> None:
         os.replace(draft, path)
 
 
-def headline(document: Document) -> str:
-    total = len(document["tensors"])
-    if document["ok"]:
-        return f"Pass: all {total:,} tensors are {words(document['verdict'])}" + " or closer" * (
-            len(document["counts"]) > 1
-        )
-    return f"Fail: {document['failed']:,} of {total:,} tensors"
-
-
-def words(verdict: str) -> str:
-    return verdict.replace("same-values", "equal in value").replace("-", " ")
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
-
-
-def decibels(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
-
-
 def render(document: Document) -> str:
     style, script = (resources.files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (style, script))
@@ -89,74 +67,70 @@ def _text(value: object) -> str:
 
 
 def _verdict(document: Document) -> str:
-    facts = {
-        "Expected": document["expected"],
-        "Actual": document["actual"],
-        "Tensors": ", ".join(f"{count:,} {words(verdict)}" for verdict, count in document["counts"].items()),
-    }
-    if document["snr_db"] is not None:
-        facts["Error"] = (
-            f"SNR {decibels(document['snr_db'])} dB, maximum {number(document['max_abs_err'])}, "
-            f"mean {number(document['mean_abs_err'])}; {document['num_exceed']:,} values past the bound, "
-            f"{document['num_clipped']:,} clipped"
-        )
-    lines = [f"<dt>{label}</dt><dd>{_text(value)}</dd>" for label, value in facts.items()]
-    lines += [f"<dt>Warning</dt><dd>{_text(warning)}</dd>" for warning in document["warnings"]]
-    causes = [
-        f"<li><b>{_text(cause)}</b> in <code>{_text(found[0]['name'])}</code>"
-        f"{f' and {len(found) - 1:,} more' * (len(found) > 1)}. "
-        f"{_text(found[0]['detail'] or '')}</li>"
-        for cause, found in by_cause(document).items()
+    labelled = [
+        ("Expected", document["expected"]),
+        ("Actual", document["actual"]),
+        *facts(document).items(),
+        *(("Warning", warning) for warning in document["warnings"]),
     ]
+    lines = "".join(f"<dt>{label}</dt><dd>{_text(value)}</dd>" for label, value in labelled)
+    causes = "".join(_cause(cause, tensors) for cause, tensors in by_cause(document).items())
     return (
-        f'<header class="{"pass" if document["ok"] else "fail"}"><h1>{_text(headline(document))}</h1>'
-        f"<ul>{''.join(causes)}</ul><dl>{''.join(lines)}</dl></header>"
+        f'<header class="{_tone(document)}"><h1>{_text(headline(document))}</h1>'
+        f"<ul>{causes}</ul><dl>{lines}</dl></header>"
     )
 
 
-def by_cause(document: Document) -> dict[str, list[Document]]:
-    """The tensors that fail, by their cause or else their verdict."""
-    groups: dict[str, list[Document]] = {}
-    for tensor in document["tensors"]:
-        if not tensor["ok"]:
-            groups.setdefault(tensor["cause"] or tensor["verdict"], []).append(tensor)
-    return groups
+def _cause(cause: str, tensors: list[Document]) -> str:
+    first, more = tensors[0], f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else ""
+    return f"<li><b>{_text(cause)}</b> in <code>{_text(first['name'])}</code>{more}. {_text(first['detail'])}</li>"
+
+
+def _tone(judged: Document) -> str:
+    return "pass" if judged["ok"] else "fail"
 
 
 def _heat_map(tensors: list[Document]) -> str:
     """A row for each repeated block and a column for each matrix in it. A cell shows the worst of its experts."""
-    cells: dict[tuple[str, str], Document] = {}
-    for tensor in sorted(tensors, key=lambda tensor: (not tensor["ok"], -_snr(tensor))):
-        if place := _place(tensor):
-            cells[place] = tensor
-    places = [place for tensor in tensors if (place := _place(tensor))]
-    layers, projections = (list(dict.fromkeys(place[axis] for place in places)) for axis in (0, 1))
-    if not cells or len(projections) > _MOST_COLUMNS:
+    placed = [(place, tensor) for tensor in tensors if (place := _place(tensor))]
+    if not placed:
         return ""
+    cells = dict(sorted(placed, key=lambda item: (not item[1]["ok"], -_snr(item[1]))))  # the last one stays
+    layers, projections = (list(dict.fromkeys(place[axis] for place, _ in placed)) for axis in (0, 1))
+    heading = "<h2>Error by layer and projection</h2>"
+    if len(projections) > _MOST_COLUMNS:
+        return f"{heading}<p>The layers have too many kinds of tensor for a map. Sort the table by SNR instead.</p>"
     # The passing tensors set the scale, so that one broken layer does not flatten the rest.
     known = [cell["snr_db"] for cell in cells.values() if cell["snr_db"] is not None and cell["ok"]]
-    best = max(known, default=40.0)
-    span = max(best - min(known, default=0.0), 3.0)
+    best = max(known, default=0.0)
+    span = max(best - min(known, default=0.0), _LEAST_SPAN)
+    blues = f"Blue darkens as the error grows, from {decibels(best)} to {decibels(best - span)}. " if known else ""
 
-    def cell(tensor: Document | None) -> str:
-        if tensor is None:
-            return "<td></td>"
-        shade = "failed" if not tensor["ok"] else "equal" if tensor["equal"] else None
-        shade = shade or f"shade{round(min(1, max(0, (best - _snr(tensor)) / span)) * (_SHADES - 1))}"
-        label = "=" if tensor["equal"] else "&#x2715; " * (not tensor["ok"]) + decibels(tensor["snr_db"])
-        title = f"{tensor['name']}: {words(tensor['verdict'])}. {tensor['detail'] or ''}"
-        return f'<td class="{shade}" title="{_text(title)}">{label}</td>'
-
-    head = "".join(f"<th>{_text(name).replace('.', '.<wbr>')}</th>" for name in projections)
+    head = "".join(f"<th><div>{_text(name).replace('.', '.<wbr>')}</div></th>" for name in projections)
     body = "\n".join(
-        f"<tr><th>{_text(layer)}</th>{''.join(cell(cells.get((layer, name))) for name in projections)}</tr>"
+        f"<tr><th><div>{_text(layer)}</div></th>"
+        f"{''.join(_cell(cells.get((layer, name)), best, span) for name in projections)}</tr>"
         for layer in layers
     )
     return (
-        "<h2>Error by layer and projection</h2><p>Signal-to-noise ratio in dB. Darker blue is more error, "
-        '&#x2715; fails, = is equal.</p><div class="wide"><table class="map">'
-        f"<thead><tr><th></th>{head}</tr></thead><tbody>\n{body}</tbody></table></div>"
+        f"{heading}<p>Signal-to-noise ratio in dB. {blues}&#x2715; fails, and = is equal.</p>"
+        f'<div class="wide"><table class="map"><thead><tr><td></td>{head}</tr></thead>'
+        f"<tbody>\n{body}</tbody></table></div>"
     )
+
+
+def _cell(tensor: Document | None, best: float, span: float) -> str:
+    if tensor is None:
+        return "<td></td>"
+    snr = "" if tensor["snr_db"] is None else decibels(tensor["snr_db"])
+    if not tensor["ok"]:
+        shade, label = "failed", f"&#x2715; {snr}"
+    elif tensor["equal"]:
+        shade, label = "equal", "="
+    else:
+        shade, label = f"shade{round(min(1, max(0, (best - _snr(tensor)) / span)) * (_SHADES - 1))}", snr
+    title = f"{tensor['name']}: {words(tensor['verdict'])}. {tensor['detail'] or ''}"
+    return f'<td class="{shade}" title="{_text(title)}">{label}</td>'
 
 
 def _place(tensor: Document) -> tuple[str, str] | None:
@@ -167,31 +141,36 @@ def _place(tensor: Document) -> tuple[str, str] | None:
 
 
 def _snr(tensor: Document) -> float:
-    return float(tensor["snr_db"]) if tensor["snr_db"] is not None else math.inf if tensor["equal"] else -math.inf
+    """For ordering: equal tensors are best, and those that could not be measured are worst."""
+    if tensor["snr_db"] is not None:
+        return float(tensor["snr_db"])
+    return _BEYOND if tensor["equal"] else -_BEYOND
 
 
 def _table(tensors: list[Document]) -> str:
-    def row(position: int, tensor: Document) -> str:
-        formats = f"{tensor['expected_format'] or '-'} \u2192 {tensor['actual_format'] or '-'}"
-        cells = [
-            (position, "name", tensor["name"]),
-            (VERDICTS.index(tensor["verdict"]), "verdict", words(tensor["verdict"])),
-            (None, "", formats),
-            (tensor["numel"], "", "\u00d7".join(map(str, tensor["shape"]))),
-            (max(-1e9, min(1e9, _snr(tensor))), "number", decibels(tensor["snr_db"])),
-            *((-1 if tensor[key] is None else tensor[key], "number", number(tensor[key])) for key in _COLUMNS.values()),
-            (None, "cause", tensor["detail"] or ""),
-        ]
-        marked = (
-            f'<td class="{kind}"' + ("" if key is None else f' data-key="{key}"') + f">{_text(text)}</td>"
-            for key, kind, text in cells
-        )
-        return f'<tr class="{"pass" if tensor["ok"] else "fail"}">{"".join(marked)}</tr>'
-
-    titles = ("Tensor", "Verdict", "Format", "Shape", "SNR (dB)", *_COLUMNS, "Cause")
+    titles = ("Tensor", "Verdict", "Format", "Shape", "SNR (dB)", *_FIGURES.values(), "Cause")
     head = "".join(f"<th><button>{title}</button></th>" for title in titles)
-    body = "\n".join(row(*item) for item in sorted(enumerate(tensors), key=lambda item: item[1]["ok"]))
+    failures_first = sorted(enumerate(tensors), key=lambda item: item[1]["ok"])
+    body = "\n".join(_row(position, tensor) for position, tensor in failures_first)
     return (
         '<h2>Every tensor</h2><p>Click a heading to sort.</p><div class="wide"><table id="tensors">'
         f"<thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table></div>"
     )
+
+
+def _row(position: int, tensor: Document) -> str:
+    cells = [
+        _datum("name", tensor["name"], position),
+        _datum("verdict", words(tensor["verdict"]), VERDICTS.index(tensor["verdict"])),
+        _datum("format", f"{tensor['expected_format'] or '-'} \u2192 {tensor['actual_format'] or '-'}"),
+        _datum("shape", "\u00d7".join(map(str, tensor["shape"])), tensor["numel"]),
+        _datum("number", decibels(tensor["snr_db"]), _snr(tensor)),
+        *(_datum("number", number(tensor[key]), _BEYOND if tensor[key] is None else tensor[key]) for key in _FIGURES),
+        _datum("cause", tensor["detail"] or ""),
+    ]
+    return f'<tr class="{_tone(tensor)}">{"".join(cells)}</tr>'
+
+
+def _datum(kind: str, text: str, sort_key: float | None = None) -> str:
+    key = "" if sort_key is None else f' data-key="{sort_key}"'
+    return f'<td class="{kind}"{key}>{_text(text)}</td>'

@@ -3,19 +3,25 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from narrowcast.checkpoint.source import Component
-from narrowcast.errors import choose
+from narrowcast.errors import CheckpointError, choose
 from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.fields import Field
 from narrowcast.layouts.layout import Layout
-from narrowcast.layouts.runtimes import Layer, caveats_met
+from narrowcast.layouts.runtimes import caveats_met
 from narrowcast.layouts.storage import Storage
 from narrowcast.layouts.vllm_omni import is_flagged
 from narrowcast.layouts.weights import PackedWeight, Weight
-from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD
-from narrowcast.recipes.model import fused_group, looks_like_experts, single_expert
+from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD, layer_of
+from narrowcast.recipes.model import fused_group, single_expert
 from narrowcast.verify.findings import WARNING, Finding
 
 _SERVERS = ("vLLM", "SGLang")
+_DIFFUSION_RUNTIMES = ("ComfyUI", "ComfyUI-GGUF", "LightX2V", "MindIE", "vllm-omni")
+_GGUF_ONLY = ("llama.cpp", "ComfyUI-GGUF")
+_THROUGH_VLLM = ("modelopt", "auto-round")  # vllm-omni loads a diffusion model in these layouts with vLLM's code
 _OMNI_KEYS = {
     *("quant_method", "activation_scheme", "ignored_layers", "weight_block_size", "num_bf16_fallback_layers"),
     *("w4a8_fallback_steps", "w4a8_fallback_layers", "require_smooth_scale", "mxfp4_scale_alg"),
@@ -108,52 +114,77 @@ _CONFIG_RULES = (
 def check_runtime(component: Component, runtime: str) -> Iterator[Finding]:
     layout, label = component.layout, component.bundle.label
     quantized = [weight for weight in component.weights.values() if weight.scheme]
-    if layout is None or not quantized:
-        return
-    layers = [
-        Layer(w.layer, w.scheme, w.matrix_shape, looks_like_experts(w) or single_expert(w.layer) is not None)
-        for w in quantized
-        if w.scheme
-    ]
-    caveats = {caveat: layer for caveat, layer in caveats_met(layout, layers).items() if caveat.runtime == runtime}
-    for caveat, layer in caveats.items():
-        cause = f"{runtime} {caveat.text} ({layer.scheme.format.label})."
-        yield Finding.of("runtime-caveat", layer.name, cause, WARNING if caveat.text.startswith("may ") else None)
+    if cause := _wrong_kind(component, runtime):
+        yield Finding.of("runtime-unsupported", label, cause)
+    elif layout and quantized:
+        yield from _caveats(component, layout, quantized, runtime)
+        borrows = runtime == "vllm-omni" and layout.name in _THROUGH_VLLM and component.model.is_diffusion
+        # One weight stands for all that are stored alike, and each cause is given once, with its first tensor.
+        kinds = {(weight.scheme, _fields(weight), weight.matrix_shape): weight for weight in reversed(quantized)}
+        unloaded = (_unloaded(layout, weight, runtime, "vLLM" if borrows else runtime) for weight in kinds.values())
+        yield from {finding.cause: finding for finding in unloaded if finding}.values()
+        config = layout.config_of(component.bundle)
+        for rule in _CONFIG_RULES:
+            if rule.layout == layout.name and runtime in rule.runtimes and rule.broken(config, component):
+                yield Finding.of("runtime-config", label, f"{runtime} {rule.text}.")
 
-    kinds = {(weight.scheme, _fields(weight), weight.matrix_shape): weight for weight in reversed(quantized)}
-    unloaded: dict[str, Finding] = {}
-    for weight in kinds.values():
-        if finding := _unloaded(layout, weight, runtime):
-            unloaded[finding.cause] = finding
-    yield from unloaded.values()
 
-    config, family = layout.config_of(component.bundle), component.model.family
-    for rule in _CONFIG_RULES:
-        if rule.layout == layout.name and runtime in rule.runtimes and rule.broken(config, component):
-            yield Finding.of("runtime-config", label, f"{runtime} {rule.text}.")
+def _wrong_kind(component: Component, runtime: str) -> str | None:
+    """Why the runtime would not load it, whatever the formats of its layers."""
+    layout = component.layout
+    if runtime in _GGUF_ONLY and component.layout_name != "gguf":
+        return f"{runtime} loads only GGUF files."
+    if layout is None or not component.is_quantized:
+        return None
+    if component.model.is_diffusion and runtime not in _DIFFUSION_RUNTIMES:
+        return f"{runtime} is not known to load a quantized diffusion model."
+    has_rows = any(weight.scheme for weight in component.weights.values())  # K-quants and unscaled FP8 have none
+    if not has_rows and not any(runtime in row.runtimes for row in layout.storages):
+        return f"{runtime} is not known to load the {layout.name} layout."
+    return None
+
+
+def _caveats(component: Component, layout: Layout, quantized: list[Weight], runtime: str) -> Iterator[Finding]:
+    layers = [layer_of(w, w.scheme)._replace(reordered=_is_reordered(w)) for w in quantized if w.scheme]
+    family = component.model.family
+    for caveat, layer in caveats_met(layout, layers).items():
+        if caveat.runtime == runtime:
+            cause = f"{runtime} {caveat.text} ({layer.scheme.format.label})."
+            yield Finding.of("runtime-caveat", layer.name, cause, WARNING if caveat.text.startswith("may ") else None)
     single = next((layer.name for layer in layers if single_expert(layer.name)), None)
     if single and family.stacked_experts and (family.unserved_experts or runtime == "transformers"):
         yield Finding.of("runtime-caveat", single, f"{runtime} does not load {family.name} experts one by one.")
-    packed = any(field.suffix == ".weight_packed" for weight in kinds.values() for field in _fields(weight))
+    packed = any(field.suffix == ".weight_packed" for weight in quantized for field in _fields(weight))
     if packed and family.reads_weight and runtime == "transformers":
         cause = f"transformers loads {family.name} with packed codes only when given {DEQUANTIZE_ON_LOAD}."
-        yield Finding.of("runtime-caveat", label, cause, WARNING)
+        yield Finding.of("runtime-caveat", component.bundle.label, cause, WARNING)
 
 
-def _fields(weight: Weight) -> tuple[Any, ...]:
+def _is_reordered(weight: Weight) -> bool:
+    """GPTQ files have a group index even where it only counts upward."""
+    if "group_index" not in weight.parts:
+        return False
+    try:
+        return bool((np.diff(next(weight.scan({"group_index"}))["group_index"]) < 0).any())
+    except CheckpointError:  # the scan reports it
+        return False
+
+
+def _fields(weight: Weight) -> tuple[Field, ...]:
     return tuple(field for field, _ in weight.stored) if isinstance(weight, PackedWeight) else ()
 
 
-def _unloaded(layout: Layout, weight: Weight, runtime: str) -> Finding | None:
+def _unloaded(layout: Layout, weight: Weight, runtime: str, listed_as: str) -> Finding | None:
+    """`listed_as` is the name to look for in the layout's table."""
     assert weight.scheme is not None
     format, rows = weight.scheme.format, _rows_of(layout, weight)
     what = f"{format.label} in the {layout.name} layout"
-    if able := [row for row in rows if runtime in row.runtimes]:
+    if able := [row for row in rows if listed_as in row.runtimes]:
         misfits = [row.misfit(format, *weight.matrix_shape) for row in able if row.multiple != (1, 1)]
         if len(misfits) == len(able) and all(misfits):
             return Finding.of("runtime-caveat", weight.name, f"{runtime} cannot take this {what}: its {misfits[0]}.")
         return None
-    if not any(row.runtimes for row in rows) and any(runtime in row.runtimes for row in layout.storages):
+    if not any(row.runtimes for row in rows) and any(listed_as in row.runtimes for row in layout.storages):
         return Finding.of("runtime-unknown", weight.name, f"Whether {runtime} loads this form of {what} is not known.")
     return Finding.of("runtime-unsupported", weight.name, f"{runtime} is not known to load {what}.")
 

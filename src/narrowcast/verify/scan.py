@@ -13,11 +13,12 @@ from narrowcast.containers.files import DTYPES
 from narrowcast.errors import CheckpointError, FaultError
 from narrowcast.formats.arrays import DENSE_TYPES, Array
 from narrowcast.layouts.weights import PackedWeight, Weight
-from narrowcast.verify.findings import WARNING, Finding
+from narrowcast.verify.findings import ERROR, WARNING, Finding
 from narrowcast.verify.pairs import in_rows
 
 # Trained weights stay far below this; an inverted FP8 or NVFP4 scale takes them far above.
 _PLAUSIBLE = 1e4
+_PLAUSIBLE_UNSCALED = 100  # under scales of 1, 8-bit codes that fill their range have lost the real ones
 _SCALE_PARTS = ("scales", "outer_scale", "input_scale", "smoothing")
 
 
@@ -41,7 +42,7 @@ def scan_weight(weight: Weight, powers_of_two: bool, scratch: Scratch) -> list[F
     except FaultError as error:
         return [*found.values(), Finding.of_fault(error.fault)]
     except CheckpointError as error:
-        return [*found.values(), Finding("bad-code", "error", weight.name, *_cause_and_remedy(str(error)))]
+        return [*found.values(), Finding("bad-code", ERROR, weight.name, *_cause_and_remedy(str(error)))]
     return list(found.values())
 
 
@@ -53,7 +54,7 @@ def _cause_and_remedy(message: str) -> tuple[str, str]:
 def scan_other_scales(component: Component) -> Iterator[Finding]:
     """KV-cache scales, and activation scales that no scheme asked for."""
     for entry in (*component.contents.kv_scales.values(), *component.contents.extras):
-        if entry.name.endswith("scale") or entry.name.endswith("scale_input"):
+        if entry.name.endswith(("scale", "scale_input")):
             values = entry.read().astype(np.float32)
             for code, bad in (("scale-not-finite", ~np.isfinite(values)), ("scale-impossible", values <= 0)):
                 if bad.any():
@@ -118,13 +119,16 @@ def _units(slab: QuantizedTensor, part: str = "codes") -> Array:
 def _codes(
     weight: Weight, slab: QuantizedTensor, index: int, top: int, scratch: Scratch, scales_sound: bool
 ) -> Iterator[Finding]:
-    if not np.ascontiguousarray(slab.scales).view(np.uint8).any():
-        cause = f"Its bytes are all zero for {slab.shape[0]:,} rows of the weight, from row {top}."
-        yield Finding.of("zero-filled", stored_name(weight, "scales"), cause)
     values = scratch.array("decoded", slab.shape, np.float32)
     largest = slab.decode_into(values)
+    rows = f"{slab.shape[0]:,} rows of the weight, from row {top}"
+    if not np.ascontiguousarray(slab.scales).view(np.uint8).any():
+        yield Finding.of("zero-filled", stored_name(weight, "scales"), f"Its bytes are all zero for {rows}.")
+    elif largest == 0 and scales_sound and np.ptp(slab.format.scale_type.widen(slab.scales)) > 0:
+        # Blocks that really are zero would all have the same placeholder for a scale.
+        yield Finding.of("zero-filled", stored_name(weight, "codes"), f"Its codes are all zero for {rows}.")
     if math.isfinite(largest):
-        if largest > _PLAUSIBLE:
+        if largest > _PLAUSIBLE or (largest > _PLAUSIBLE_UNSCALED and (slab.steps() == 1).all()):
             yield Finding.of("scale-implausible", weight.name, f"It decodes to values as large as {largest:.3g}.")
     elif (bad := ~np.isfinite(units := _units(slab))).any():
         yield Finding.of(

@@ -10,6 +10,7 @@ from narrowcast.layouts.vllm_omni import runtime_name
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes import families
 from narrowcast.verify.findings import ERROR, WARNING, Finding
+from narrowcast.verify.wording import counted
 
 Rule: TypeAlias = Callable[[str, str], object]  # whether an entry matches a layer
 
@@ -98,35 +99,47 @@ def check_skips(component: Component, runtime: str | None) -> Iterator[Finding]:
         near = [layer for layer in weights if entry in layer] if plain else list(weights)
         matched = [layer for layer in near if rule(entry, layer)]
         skipped.update(matched)
-        if hit := next((layer for layer in matched if weights[layer].scheme and kind.needed), None):
+        if kind.needed and (hit := _first_quantized(matched, weights)):
             cause = f"It is quantized, but the skip entry '{entry}' makes {runtime or 'a loader'} take it for dense."
-            yield Finding.of("skip-matches-quantized", weights[hit].name, cause)
-        elif plain and not runtime and (hit := next((layer for layer in near if weights[layer].scheme), None)):
+            yield Finding.of("skip-matches-quantized", hit, cause)
+        elif plain and not runtime and (hit := _first_quantized(near, weights)):
             cause = f"It is quantized, but loaders that match by substring would skip it for the entry '{entry}'."
-            yield Finding.of("skip-matches-by-substring", weights[hit].name, cause)
+            yield Finding.of("skip-matches-by-substring", hit, cause)
         if is_whole and not matched and not _is_excused(entry, rule, near, kind):
             yield Finding.of("skip-matches-nothing", entry, "This entry of the skip list matches no layer.")
 
     named = {name for name, _ in declaration.rules if not name.startswith("re:")}
-    patterns = [name for name, _ in declaration.rules if name.startswith("re:")]
     if is_whole and (absent := sorted(name for name in named if name.removesuffix(".linear") not in weights)):
-        cause = f"The config quantizes {len(absent):,} layers that the checkpoint lacks, such as this one."
+        cause = f"The config quantizes {counted(len(absent), 'layer')} that the checkpoint lacks, such as this one."
         yield Finding.of("declared-but-absent", absent[0], cause)
-    if not (layout.config_of(component.bundle) or declaration.rules):
-        return
+    if layout.config_of(component.bundle) or declaration.rules:
+        unlisted = [weight for layer, weight in weights.items() if layer not in skipped]
+        yield from _undeclared(component, unlisted, named, kind, runtime)
+
+
+def _first_quantized(layers: list[str], weights: Mapping[str, Weight]) -> str | None:
+    return next((weights[layer].name for layer in layers if weights[layer].scheme), None)
+
+
+def _undeclared(
+    component: Component, unlisted: list[Weight], named: set[str], kind: SkipList, runtime: str | None
+) -> Iterator[Finding]:
+    """Dense layers that the config quantizes: by name, by pattern or by default."""
+    declaration = component.declaration
+    assert declaration is not None
+    patterns = [name for name, _ in declaration.rules if name.startswith("re:")]
     within = tuple(declaration.within) or ("",)
-    by_default = kind.needed and (declaration.usual is not None or layout.name == "ascend")
-    for layer, weight in weights.items():
-        if weight.was_quantized or layer in skipped or len(weight.shape) != 2 or not weight.name.endswith(".weight"):
+    by_default = kind.needed and (declaration.usual is not None or component.layout_name == "ascend")
+    cause = f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
+    for weight in unlisted:
+        if weight.was_quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight"):
             continue
-        targeted = layer in named or any(_exact_or_regex(pattern, layer) for pattern in patterns)
-        if targeted or (by_default and layer.startswith(within)):
-            severity = ERROR if layer in named else _severity(component, weight, kind, runtime)
-            if severity:
-                cause = (
-                    f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
-                )
-                yield Finding.of("undeclared-dense", weight.name, cause, severity)
+        by_pattern = any(_exact_or_regex(pattern, weight.layer) for pattern in patterns)
+        is_target = by_pattern or (by_default and weight.layer.startswith(within))
+        if weight.layer in named:
+            yield Finding.of("undeclared-dense", weight.name, cause)
+        elif is_target and (severity := _severity(component, weight, kind, runtime)):
+            yield Finding.of("undeclared-dense", weight.name, cause, severity)
 
 
 def _is_excused(entry: str, rule: Rule, near: list[str], kind: SkipList) -> bool:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from narrowcast import kernels
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.formats.arrays import DENSE_TYPES, Array, ceil_div
 from narrowcast.kernels.compare import SUMS, Side, Tally, spread, tally_rows
@@ -15,6 +16,7 @@ Slab: TypeAlias = Array | QuantizedTensor
 
 _COLUMN = {name: index for index, name in enumerate(Tally._fields)}
 _RECIPROCAL_ERROR = 2.0**-22
+_HIGHEST_FLOOR = 2.0**-16  # that producers put under a scale: AutoRound and AWQ use 1e-5
 
 
 @dataclass(frozen=True)
@@ -90,24 +92,65 @@ def _total(rows: Array) -> Tally:
 
 def measure_slabs(expected: Slab, actual: Slab, first_row: int = 0) -> Measure:
     identical, cols = _identical(expected, actual), expected.shape[1]
-    if isinstance(expected, QuantizedTensor):
-        if isinstance(actual, QuantizedTensor):
-            actual = _without_reciprocal_error(actual, expected)
-    elif not isinstance(actual, QuantizedTensor) and not {expected.dtype, actual.dtype} <= set(DENSE_TYPES.values()):
-        return Measure.of(_exact_rows(expected, actual), cols, identical, first_row)
-    return Measure.of(tally_rows(side_of(expected), side_of(actual)), cols, identical, first_row)
+    if isinstance(expected, QuantizedTensor) and isinstance(actual, QuantizedTensor):
+        actual = _without_reciprocal_error(actual, expected)
+    dense = [slab for slab in (expected, actual) if not isinstance(slab, QuantizedTensor)]
+    unusual = next((slab for slab in dense if slab.dtype not in DENSE_TYPES.values()), None)
+    if unusual is not None and (len(dense) == 2 or unusual.dtype.kind == "c"):
+        return Measure.of(_exact_rows(_values(expected), _values(actual)), cols, identical, first_row)
+    rows = _rounded_rows(expected, actual)
+    if unusual is not None:  # the kernel saw it as float32, and no code decodes to what float32 cannot hold
+        lost = (side_of(unusual).data != unusual).sum(axis=1)
+        rows[:, _COLUMN["unequal"]] = np.maximum(rows[:, _COLUMN["unequal"]], lost)
+    return Measure.of(rows, cols, identical, first_row)
+
+
+def _values(slab: Slab) -> Array:
+    if not isinstance(slab, QuantizedTensor):
+        return slab
+    values = np.empty(slab.shape, np.float32)
+    slab.decode_into(values)
+    return values
+
+
+def _rounded_rows(expected: Slab, actual: Slab) -> Array:
+    slabs = expected, actual
+    sides = [side_of(slab) for slab in slabs]
+    rows = tally_rows(*sides)
+    doubted = [_has_idle_step(side, rows) for side in sides]
+    if not any(doubted):
+        return rows
+    return tally_rows(*(side_of(slab, strict=doubt) for slab, doubt in zip(slabs, doubted, strict=True)))
 
 
 @np.errstate(all="ignore")
-def side_of(slab: Slab, cols: int | None = None) -> Side:
-    """A slab as the kernel takes it, or its first `cols` columns."""
+def _has_idle_step(side: Side, rows: Array) -> bool:
+    """Whether a row that differs has a step so large that a whole block could have vanished within it."""
+    if side.steps is None:
+        return False
+    largest = np.abs(side.steps).max(axis=1).repeat(min(side.block[0], len(rows)))[: len(rows)]
+    return bool(((2 * largest > rows[:, _COLUMN["peak"]]) & (rows[:, _COLUMN["unequal"]] > 0)).any())
+
+
+def _earned_steps(slab: QuantizedTensor) -> Array:
+    """A block of zeros gets a placeholder for a scale, often 1, which must not excuse the loss of its values."""
+    steps = slab.steps()
+    if slab.format.block[0] is None or slab.group_index is not None:  # the slab shows only part of a block
+        return steps
+    empty = kernels.active().maxima(_values(slab), slab.format.block_shape(*slab.matrix_shape)) == 0
+    return np.where(empty, np.clip(steps, -_HIGHEST_FLOOR, _HIGHEST_FLOOR), steps)
+
+
+@np.errstate(all="ignore")
+def side_of(slab: Slab, cols: int | None = None, strict: bool = False) -> Side:
+    """A slab as the kernel takes it, or its first `cols` columns. `strict` costs a decoding: see `_earned_steps`."""
     rows, cols = slab.shape[0], min(cols or slab.shape[1], slab.shape[1])
     if not isinstance(slab, QuantizedTensor):
         values = slab[:, :cols]
         return Side(values if slab.dtype in DENSE_TYPES.values() else values.real.astype(np.float32), cols)
 
     format, block = slab.format, slab.format.block_shape(*slab.matrix_shape)
-    grids = [slab.steps(), slab.zero_points]
+    grids = [_earned_steps(slab) if strict else slab.steps(), slab.zero_points]
     if slab.group_index is not None or slab.smoothing is not None:
         groups = np.arange(cols) // block[1] if slab.group_index is None else slab.group_index[0, :cols]
         grids, block = [None if grid is None else grid[:, groups] for grid in grids], (block[0], 1)

@@ -1,5 +1,6 @@
-"""Whether a component's layers fit together: their activation scales, their fused groups, their split among ranks."""
+"""Whether a component's layers fit together: that all are there, with their activation scales, and fusable."""
 
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,30 +10,54 @@ from narrowcast.errors import CheckpointError
 from narrowcast.formats.arrays import Array
 from narrowcast.formats.table import TENSOR
 from narrowcast.layouts.weights import Weight
-from narrowcast.recipes.model import fused_group, module_group, stacked_experts
+from narrowcast.recipes.model import fused_group, module_group
 from narrowcast.verify.findings import Finding
 from narrowcast.verify.scan import stored_name
 
-# The axis of [out, in] along which tensor parallelism splits a layer, by how its name ends. Others are replicated.
-_KEYS_AND_VALUES = ("k_proj", "v_proj", "wk", "wv")
-_SPLIT_AXIS = dict.fromkeys(
-    (
-        *_KEYS_AND_VALUES,
-        *("q_proj", "wq", "qkv_proj", "query_key_value", "q_b_proj", "kv_b_proj", "wq_b", "wkv_b"),
-        *("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "dense_h_to_4h"),
-        *("to_q", "to_k", "to_v", "q", "k", "v", "net.0.proj", "ffn.0"),
-    ),
-    0,
-) | dict.fromkeys(
-    ("o_proj", "out_proj", "wo", "down_proj", "w2", "fc2", "dense_4h_to_h", "to_out.0", "o", "net.2", "ffn.2"), 1
-)
+_DECODER_LAYER = re.compile(r"((?:model\.)?(?:language_model\.)?(?:model\.)?layers)\.(\d+)\.")
+_INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale")
+
+
+def check_completeness(component: Component) -> Iterator[Finding]:
+    """Blocks and the output head, which a language model's config promises. Loaders may fill them with noise."""
+    names, model = component.weights.keys(), component.model
+    if any(fault.fatal for fault in component.faults) or not any(n.endswith("embed_tokens.weight") for n in names):
+        return
+    blocks = [match for name in names if (match := _DECODER_LAYER.match(name))]
+    depth, present = model.setting("num_hidden_layers"), {int(match[2]) for match in blocks}
+    if blocks and type(depth) is int and (lacking := depth - sum(number < depth for number in present)) > 0:
+        first = next(number for number in range(depth) if number not in present)
+        cause = f"The config has {depth:,} layers, and the checkpoint lacks {lacking:,} of them, such as this one."
+        yield Finding.of("missing-weight", f"{blocks[0][1]}.{first}", cause)
+    is_untied = model.setting("tie_word_embeddings") is False
+    has_head = any("head" in name or name.startswith("output") for name in names)
+    if is_untied and not has_head and "ForCausalLM" in str(model.config.get("architectures")):
+        yield Finding.of("missing-weight", "lm_head.weight", "It is absent, and the config does not tie it.")
 
 
 def check_activations(component: Component) -> Iterator[Finding]:
-    for weight in component.weights.values():
+    if component.layout is None:
+        return
+    modules = {module for name in component.weights if not name.endswith(_INPUT_SCALES) for module in _modules(name)}
+    for name, weight in component.weights.items():
         if weight.scheme and weight.scheme.activations.startswith("static") and "input_scale" not in weight.parts:
             cause = "The config declares static activations, but the layer has no input scale."
-            yield Finding.of("missing-activation-scale", weight.name, cause)
+            yield Finding.of("missing-activation-scale", name, cause)
+        elif name.endswith(_INPUT_SCALES) and name.rpartition(".")[0] not in modules:
+            yield Finding.of("orphan-scale", name, "It is the input scale of a layer that has no weight.")
+    kv_cache = component.layout.config_of(component.bundle).get("kv_cache_scheme")
+    if isinstance(kv_cache, dict) and not kv_cache.get("dynamic") and not _has_kv_scales(component):
+        cause = "The config declares a static KV-cache scheme, but no layer has KV-cache scales."
+        yield Finding.of("missing-kv-scale", component.bundle.label, cause)
+
+
+def _modules(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def _has_kv_scales(component: Component) -> bool:
+    return bool(component.contents.kv_scales) or any(n.endswith(("k_scale", "kv_scale")) for n in component.weights)
 
 
 def check_fusing(component: Component) -> Iterator[Finding]:
@@ -84,21 +109,3 @@ def _unequal_scales(first: Weight, others: list[Weight]) -> Iterator[Finding]:
 
 def _tensor_scale(weight: Weight) -> Array:
     return next(weight.scan({"outer_scale"}))["outer_scale"]
-
-
-def check_ranks(component: Component, ranks: int) -> Iterator[Finding]:
-    heads = component.model.setting("num_key_value_heads")
-    for weight in component.weights.values():
-        ending = next((name for name in _SPLIT_AXIS if f".{weight.layer}".endswith(f".{name}")), None)
-        if weight.scheme is None or ending is None or ranks == 1:
-            continue
-        axis = _SPLIT_AXIS[ending]
-        size, block, pieces = weight.matrix_shape[axis], weight.scheme.format.block[axis] or 1, ranks
-        if ending in _KEYS_AND_VALUES and type(heads) is int and 0 < heads < ranks and ranks % heads == 0:
-            pieces = heads  # ranks then share whole heads
-        if ending == "gate_up_proj" and not (stacked_experts(weight) and component.model.family.interleaved):
-            size //= 2
-        if pieces > 1 and size % (pieces * block):
-            share = f"{size / pieces:g}, which is no multiple of its block's {block}"
-            cause = f"Its {('height', 'width')[axis]} of {size} gives each of {ranks} ranks "
-            yield Finding.of("tp-indivisible", weight.name, f"{cause}{share if block > 1 else 'an unequal share'}.")

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from narrowcast.errors import InvalidValueError
 from narrowcast.verify.slabs import Measure
 
 IDENTICAL, SAME_VALUES, WITHIN_ROUNDING = "identical", "same-values", "within-rounding"
@@ -75,10 +76,25 @@ def _looks_tuned(measure: Measure, kinds: Kinds) -> bool:
     )
 
 
-def passes(verdict: str, exact: bool = False, allow_tuned: bool = False) -> bool:
-    return VERDICTS.index(verdict) <= VERDICTS.index(
-        SAME_VALUES if exact else TUNED if allow_tuned else WITHIN_ROUNDING
-    )
+@dataclass(frozen=True)
+class Standard:
+    """Which verdicts pass."""
+
+    exact: bool = False
+    allow_tuned: bool = False
+
+    def __post_init__(self) -> None:
+        if self.exact and self.allow_tuned:
+            raise InvalidValueError(
+                "--exact passes only equal values, so it cannot allow tuned ones. Give one of the two."
+            )
+
+    def passes(self, verdict: str) -> bool:
+        worst = SAME_VALUES if self.exact else TUNED if self.allow_tuned else WITHIN_ROUNDING
+        return VERDICTS.index(verdict) <= VERDICTS.index(worst)
+
+
+passes = Standard().passes
 
 
 @dataclass(frozen=True)
@@ -99,7 +115,9 @@ class Comparison:
     detail: str | None = None
 
     @staticmethod
-    def of(measure: Measure, kinds: Kinds, verdict: str, ok: bool, mistake: Mistake | None) -> "Comparison":
+    def of(
+        measure: Measure, kinds: Kinds, verdict: str, ok: bool, cause: str | None, detail: str | None
+    ) -> "Comparison":
         tally = measure.tally
         spoilt = math.nan if tally.not_finite else 0.0
         return Comparison(
@@ -112,8 +130,9 @@ class Comparison:
             int(tally.clipped),
             measure.misrounded if kinds == Kinds(1) else 0,
             measure.size,
-            decibels(tally.expected_energy, tally.noise) + spoilt,
-            *(mistake or (None, None)),
+            snr_db(tally.expected_energy, tally.noise) + spoilt,
+            cause,
+            detail,
         )
 
     def __bool__(self) -> bool:
@@ -124,7 +143,7 @@ class Comparison:
         return {key: finite(value) if isinstance(value, float) else value for key, value in vars(self).items()}
 
 
-def decibels(signal: float, noise: float) -> float:
+def snr_db(signal: float, noise: float) -> float:
     if not noise:
         return math.inf
     return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf

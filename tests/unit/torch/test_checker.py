@@ -153,7 +153,43 @@ def test_what_no_update_restores_is_left_alone():
     model["embed"](torch.tensor([1])).sum().backward()  # it can still be trained
 
 
+def test_bytes_are_taken_for_fp4_only_under_fp4_blocks():
+    layer = module(weight=np.full((4, 64), 0x22, np.uint8), weight_scale=np.ones((4, 1), np.float32))
+    checker = WeightChecker(layer)
+    checker.snapshot()
+    layer.weight[0, 0] += 16  # one step of a 4-bit code, and sixteen of an 8-bit one
+    assert verdicts(checker.compare()) == {"weight": "different", "weight_scale": "identical"}
+
+
+def test_gate_and_up_exchanged_in_an_engines_experts():
+    values = weight(2, 512, 128)
+    model = nn.ModuleDict({"experts": module(**fp8(values, "w13_weight"))})
+    checker = WeightChecker(model)
+    checker.snapshot()
+    model["experts"] = module(**fp8(np.roll(values, 256, axis=1), "w13_weight"))
+    assert checker.compare()["tensors"][0]["cause"] == "gate-up-exchanged"
+
+
+def test_odd_tensors_are_scrambled_too():
+    model = module(wide=torch.arange(8).expand(4, -1), turned=torch.ones(4, 8).T, one=torch.tensor(True))
+    model.turned._skip_weight_check = False
+    checker = WeightChecker(model)
+    checker.snapshot()
+    checker.scramble()
+    assert verdicts(checker.compare()) == dict.fromkeys(("wide", "turned", "one"), "different")
+
+
+@pytest.mark.parametrize("odd", [module(weight=torch.eye(2).to_sparse()), nn.LazyLinear(2)], ids=["sparse", "lazy"])
+def test_a_tensor_that_cannot_be_read_is_refused_before_any_is_scrambled(odd):
+    model = nn.Sequential(module(first=torch.ones(2)), odd)
+    with pytest.raises(nc.NarrowcastError, match=r"1\.weight: .* skip="):
+        WeightChecker(model).scramble()
+    assert model[0].first.eq(1).all()
+
+
 def test_misuse():
+    with pytest.raises(nc.NarrowcastError, match="no parameters"):
+        WeightChecker(nn.Linear(2, 2), skip="*").snapshot()
     with pytest.raises(nc.NarrowcastError, match="snapshot"):
         WeightChecker(nn.Linear(2, 2)).compare()
     with pytest.raises(nc.NarrowcastError, match=r"weight: .* meta"):

@@ -35,8 +35,9 @@ def spoiled(sources, tmp_path):
 def findings(path, **options):
     found = nc.check_checkpoint(path, **options)
     assert json.loads(json.dumps(found, allow_nan=False)) == found
+    assert found["num_errors"] + found["num_warnings"] == len(found["findings"])
     assert found["ok"] == all(finding["severity"] == "warning" for finding in found["findings"])
-    assert all(finding["cause"].endswith(".") and finding["remedy"] for finding in found["findings"])
+    assert all(finding["detail"].endswith(".") and finding["remedy"] for finding in found["findings"])
     return {(finding["severity"], finding["code"], finding["tensor"]) for finding in found["findings"]}
 
 
@@ -83,7 +84,7 @@ def test_a_finding_gives_the_index_even_past_the_first_slab(tmp_path):
     tensors["conv.weight"] = weight(8, 8, 3, 3)
     tensors["conv.weight"][7, 1, 2, 0] = np.inf
     found = nc.check_checkpoint(save(tmp_path, tensors, config={"quantization_config": FP8_CONFIG}))["findings"]
-    assert [finding["cause"] for finding in found] == ["It holds inf at [7, 1, 2, 0].", "It holds NaN at [9, 5]."]
+    assert [finding["detail"] for finding in found] == ["It holds inf at [7, 1, 2, 0].", "It holds NaN at [9, 5]."]
 
 
 def test_an_inverted_scale_is_implausible(spoiled):
@@ -94,6 +95,39 @@ def test_an_inverted_scale_is_implausible(spoiled):
 def test_a_layer_that_was_never_written(spoiled):
     out = spoiled("mxfp4", lambda t, _: [t[f"{DOWN}.weight_{part}"].fill(0) for part in ("packed", "scale")])
     assert findings(out) == {("warning", "zero-filled", f"{DOWN}.weight_scale")}
+
+
+def test_codes_that_were_never_written(spoiled):
+    out = spoiled("nvfp4", lambda tensors, _: tensors[f"{DOWN}.weight_packed"].fill(0))
+    assert findings(out) == {("warning", "zero-filled", f"{DOWN}.weight_packed")}
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-tensor", "int8"])
+def test_scales_that_were_left_at_one(format, spoiled):
+    out = spoiled(format, lambda tensors, _: tensors[f"{DOWN}.weight_scale"].fill(1))
+    assert findings(out) == {("warning", "scale-implausible", f"{DOWN}.weight")}
+
+
+def test_an_input_scale_without_a_layer_and_a_kv_scheme_without_scales(spoiled):
+    def damage(tensors, config):
+        tensors["model.ghost.input_global_scale"] = np.float32([1])
+        config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+
+    out = spoiled("nvfp4", damage)
+    assert findings(out) == {
+        ("error", "orphan-scale", "model.ghost.input_global_scale"),
+        ("warning", "missing-kv-scale", str(out)),
+    }
+
+
+def test_a_pipeline_names_the_component_of_every_finding(tmp_path):
+    part = fp8_model(tmp_path / "transformer", {DOWN: (128, 128)})
+    save(part, stored(part) | {"ghost.weight_scale_inv": np.float32([1]), "norm.weight": np.float32([np.nan])})
+    (tmp_path / "model_index.json").write_text(json.dumps({"transformer": ["a", "b"]}))
+    assert findings(tmp_path) == {
+        ("error", "orphan-scale", "transformer.ghost.weight_scale_inv"),
+        ("error", "value-not-finite", "transformer.norm.weight"),
+    }
 
 
 def test_one_expert_with_an_infinite_input_scale(spoiled):
@@ -163,8 +197,20 @@ def test_a_stale_ignore_name_and_the_weight_that_it_misses(spoiled):
     }
 
 
-def test_a_tied_head_is_not_missing(spoiled):
-    assert findings(spoiled("nvfp4", lambda tensors, _: tensors.pop("lm_head.weight"))) == set()
+@pytest.mark.parametrize(
+    ("tied", "wanted"), [(True, set()), (False, {("warning", "missing-weight", "lm_head.weight")})]
+)
+def test_only_an_untied_head_is_missing(tied, wanted, tmp_path):
+    tensors = {name: value for name, value in llama_tensors().items() if name != "lm_head.weight"}
+    source = save(tmp_path / "source", tensors, config=llama_config(tie_word_embeddings=tied))
+    nc.quantize_checkpoint(source, tmp_path / "out", "nvfp4")
+    assert findings(tmp_path / "out") == wanted
+
+
+def test_a_lost_layer_with_no_index_to_tell(tmp_path):
+    tensors = {name: value for name, value in llama_tensors(layers=3).items() if ".1." not in name}
+    out = save(tmp_path, tensors, config=llama_config(layers=3))
+    assert findings(out) == {("warning", "missing-weight", "model.layers.1")}
 
 
 def test_a_skip_entry_that_matches_too_much(spoiled):
@@ -229,7 +275,34 @@ def test_blocks_among_ranks(tmp_path):
     out = fp8_model(tmp_path, {up: (1536, 128), down: (128, 1536), K: (256, 128)})
     assert findings(out, tp=4) == set()  # the two key heads are shared, not cut
     assert findings(out, tp=8) == {("error", "tp-indivisible", f"{name}.weight") for name in (up, down)}
-    assert "192" in nc.check_checkpoint(out, tp=8)["findings"][0]["cause"]
+    assert "192" in nc.check_checkpoint(out, tp=8)["findings"][0]["detail"]
+
+
+def test_ranks_that_divide_nothing_or_meet_unknown_names(tmp_path):
+    found = nc.check_checkpoint(fp8_model(tmp_path / "odd", {DOWN: (128, 256)}), tp=3)["findings"]
+    assert [finding["detail"] for finding in found] == ["Its width of 256 does not divide among 3 ranks."]
+    unknown = fp8_model(tmp_path / "unknown", {f"{LAYER}mixer.widen": (128, 128)})
+    assert findings(unknown, tp=2) == {("warning", "tp-unknown", str(unknown))}
+
+
+@pytest.mark.parametrize(("format", "layout"), [("nvfp4", "modelopt"), ("int4", "auto-round"), ("q8_0", "gguf")])
+def test_check_agrees_with_the_summary_on_who_loads_a_diffusion_model(format, layout, sources, tmp_path):
+    written = nc.quantize_checkpoint(sources["wan"], tmp_path / "out", format, layout=layout)
+    runtimes = ("vllm-omni", "ComfyUI-GGUF", "vLLM", "transformers", "llama.cpp")
+    passing = [runtime for runtime in runtimes if nc.check_checkpoint(tmp_path / "out", runtime=runtime)["ok"]]
+    assert passing and passing == written["components"][0]["runtimes"]
+
+
+def test_vllm_refuses_groups_only_if_they_really_are_reordered(spoiled):
+    def reorder(tensors, config):
+        tensors[f"{DOWN}.g_idx"], config["desc_act"] = tensors[f"{DOWN}.g_idx"][::-1], True
+
+    assert findings(spoiled("int4", lambda *_: None, layout="gptq"), runtime="vllm") == set()
+    assert findings(spoiled("int4", reorder, layout="gptq"), runtime="vllm") == {("error", "runtime-caveat", DOWN)}
+
+
+def test_llama_cpp_loads_no_safetensors(sources):
+    assert findings(sources["llama"], runtime="llama.cpp") == {("error", "runtime-unsupported", str(sources["llama"]))}
 
 
 def test_a_runtime_has_rules_of_its_own(sources, tmp_path):
@@ -288,6 +361,7 @@ def test_what_cannot_be_judged_is_refused(sources, tmp_path):
     for path, options, words in (
         (unknown, {}, "bitsandbytes"),
         (tmp_path / "pickled", {}, "pickle"),
+        (save(tmp_path / "empty", {}), {}, "no tensors"),
         (sources["llama"], {"runtime": "vlm"}, "Did you mean 'vLLM'"),
         (sources["llama"], {"tp": 0}, "--tp"),
     ):

@@ -183,6 +183,39 @@ def test_the_last_value_of_any_shape_counts(shape):
     assert (found.num_exceed, found.max_abs_err, found.numel) == (1, 2, expected.size)
 
 
+def test_wide_types_lose_nothing_against_a_quantized_weight():
+    q = nc.quantize(W, "fp8")
+    values = q.dequantize().astype(np.float64)
+    assert nc.compare_weights(values, q).equal
+    assert not nc.compare_weights(values * (1 + 1e-12), q, exact=True).ok
+    assert nc.compare_weights(q, values + 1j).verdict == "different"
+
+
+def test_a_failure_says_no_more_than_is_known():
+    wide = weight(64, 64, dtype=np.float32)
+    assert nc.compare_weights(wide, wide.astype(BF16)).cause == "narrowed"
+    assert nc.compare_weights(wide, (wide * 1.002).astype(BF16)).cause == "changed"
+    assert nc.compare_weights(np.arange(9), np.arange(9)[::-1]).cause == "changed"  # both look like bare codes
+    vector = np.ones(3 << 20, BF16)
+    other = vector.copy()
+    other[-1] = 3
+    assert nc.compare_weights(vector, other).detail.startswith("1 of 3,145,728 values differ")  # it has no rows
+
+
+def test_a_verdict_that_a_flag_decides_names_the_flag():
+    values = W[:64, :256]
+    assert "--exact" in nc.compare_weights(values, nc.quantize(values, "fp8"), exact=True).detail
+    assert "--allow-tuned" in nc.compare_weights(values, gptq(values, "int4")).detail
+
+
+def test_no_false_alarm_under_a_producers_least_scale():
+    values = W.astype(np.float32)
+    values[5, :128] = 4e-6
+    q = nc.quantize(values, "int4", scale_type="float32")
+    q.scales[5, 0], q.codes[5, :64] = 1e-5, nc.quantize(values * 0, "int4").codes[5, :64]
+    assert nc.compare_weights(values, q).ok
+
+
 def test_nan_and_zeros_are_named():
     q = nc.quantize(W, "fp8-block")
     assert nc.compare_weights(W, replace(q, codes=q.codes * 0, scales=q.scales * 1e9)).cause == "zeros"

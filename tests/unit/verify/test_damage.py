@@ -126,6 +126,36 @@ def test_one_wrong_block_and_a_stale_layer(name):
     assert not nc.compare_weights(w, stale(w, q)).ok
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("rows", [slice(200, 201), slice(128, 256), slice(0, 256)], ids=["row", "third", "most"])
+def test_values_lost_before_quantizing_hide_behind_no_placeholder_scale(name, rows):
+    w = source(1)
+    holed = w.copy()
+    holed[rows] = 0
+    q, wrong = nc.quantize(w, name), nc.quantize(holed, name)
+    assert nc.compare_weights(holed, wrong).ok
+    for sides in ((w, wrong), (wrong, w), (q, wrong), (wrong, q)):
+        assert nc.compare_weights(*sides, allow_tuned=True).verdict == "different", sides
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "int4", "q4_0"])
+def test_one_block_lost_before_quantizing(name):
+    w = source(1)
+    holed = w.copy()
+    holed[200, 128 : 128 + FORMATS[name].block[1]] = 0
+    assert nc.compare_weights(w, nc.quantize(holed, name), allow_tuned=True).detail == "It differs only in row 200."
+
+
+@pytest.mark.parametrize("mistake", ["nibbles-swapped", "scales-swizzled", "qk-permuted"])
+def test_a_mistake_in_only_the_last_part_of_a_fused_weight(mistake):
+    w = source(5)
+    q = nc.quantize(w, "mxfp4")
+    wrong = MISTAKES[mistake][1](w, q)
+    codes, scales = np.vstack([q.codes, wrong.codes]), np.vstack([q.scales, wrong.scales])
+    fused = replace(q, shape=(2 * SIZE, SIZE), codes=codes, scales=scales)
+    assert nc.compare_weights(np.vstack([w, w]), fused).cause == mistake
+
+
 @pytest.mark.parametrize("mistake", [mistake for mistake in MISTAKES if not mistake.startswith("fnuz")])
 def test_a_decoder_that_made_the_mistake_is_found_out(mistake):
     w = source(3)

@@ -31,7 +31,7 @@ def failures(a, b, **options):
     found = nc.diff_checkpoints(a, b, **options)
     assert json.loads(json.dumps(found, allow_nan=False)) == found
     failed = {t["name"]: t["cause"] or t["verdict"] for t in found["tensors"] if not t["ok"]}
-    assert (found["ok"], found["failed"]) == (not failed, len(failed))
+    assert (found["ok"], found["num_failed"]) == (not failed, len(failed))
     return failed
 
 
@@ -105,6 +105,28 @@ def test_nibbles_swapped_in_gguf(format, scale_bytes, block, sources, tmp_path):
     assert failures(sources["llama"], out) == {f"{DOWN}.weight": "nibbles-swapped"}
 
 
+@pytest.mark.parametrize(
+    ("format", "layout", "suffix", "edit", "cause"),
+    [
+        ("nvfp4", "compressed-tensors", "weight_global_scale", np.reciprocal, "scale-inverted"),
+        ("nvfp4", "modelopt", "weight_scale_2", np.reciprocal, "scale-inverted"),
+        ("nvfp4", "modelopt", "weight_scale_2", np.ones_like, "scale-not-applied"),
+        ("fp8-block", "hf-fp8", "weight_scale_inv", np.reciprocal, "scale-inverted"),
+        ("fp8-block", "hf-fp8", "weight_scale_inv", lambda scales: scales * 2, "fnuz"),
+        ("int4", "awq", "scales", lambda scales: scales * 1.05, "constant-factor"),
+        ("mxfp4", "compressed-tensors", "weight_scale", nc.swizzle, "scales-swizzled"),
+        ("mxfp8", "comfyui", "weight_scale", lambda scales: nc.unswizzle(scales, 128, 8), "scales-not-swizzled"),
+    ],
+)
+def test_scales_mistaken_on_disk(format, layout, suffix, edit, cause, sources, tmp_path):
+    def spoil(tensors):
+        scales = tensors[f"{DOWN}.{suffix}"]
+        scales[...] = np.reshape(edit(scales), scales.shape)
+
+    out = change(made(sources["llama"], tmp_path / "out", format, layout=layout), spoil)
+    assert failures(sources["llama"], out, allow_tuned=True) == {f"{DOWN}.weight": cause}
+
+
 def test_stacked_experts_meet_single_ones(sources, tmp_path):
     out = made(sources["moe"], tmp_path / "out", "fp8-block")
     assert f"{LAYER}mlp.experts.1.up_proj.weight" in nc.open_checkpoint(out)
@@ -154,6 +176,38 @@ def test_a_changed_activation_scale_is_not_passed_over(sources, tmp_path):
     assert found["verdict"] == "same-values" and DOWN in found["warnings"][0]
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tied_head_may_be_stored_on_one_side_only(tied, tmp_path):
+    tensors, config = llama_tensors(), llama_config(tie_word_embeddings=tied)
+    own_head = save(tmp_path / "own", tensors, config=config)
+    copied = save(
+        tmp_path / "copied", tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, config=config
+    )
+    del tensors["lm_head.weight"]
+    headless = save(tmp_path / "headless", tensors, config=config)
+    assert failures(copied, headless) == ({} if tied else {"lm_head.weight": "missing"})
+    assert failures(headless, own_head) == {"lm_head.weight": "unrelated" if tied else "extra"}
+    assert len(nc.diff_checkpoints(copied, headless)["warnings"]) == tied
+
+
+def test_right_codes_under_absurd_scales_get_a_warning(sources, tmp_path):
+    def coarsen(tensors):
+        values = llama_tensors()[f"{DOWN}.weight"].astype(np.float32)
+        tensors[f"{DOWN}.weight_scale"][:] = np.abs(values).max(axis=1, keepdims=True)
+        tensors[f"{DOWN}.weight"][:] = np.rint(values / tensors[f"{DOWN}.weight_scale"].astype(np.float32))
+
+    found = nc.diff_checkpoints(sources["llama"], change(made(sources["llama"], tmp_path / "out", "int8"), coarsen))
+    assert found["ok"] and found["worst"][0] == f"{DOWN}.weight" and DOWN in found["warnings"][0]
+
+
+def test_what_cannot_be_compared_is_refused(sources, tmp_path):
+    empty = save(tmp_path, {})
+    with pytest.raises(nc.NarrowcastError, match="no tensors"):
+        nc.diff_checkpoints(empty, empty)
+    with pytest.raises(nc.NarrowcastError, match="Did you mean 'modelopt'"):
+        nc.diff_checkpoints(sources["llama"], sources["llama"], from_layout="modelop")
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -174,7 +228,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     nc.diff_checkpoints(a, b, html=tmp_path / "diff.html")
     page = Page(tmp_path / "diff.html")
     assert page.tags.count("script") == 1 and page.tags.count("table") == 2 and "img" not in page.tags
-    assert page.tags.index("h1") < page.tags.index("table") and "Fail: 1 of 1 tensors" in page.text
+    assert page.tags.index("h1") < page.tags.index("table") and "Fail: 1 of 1 tensor" in page.text
     assert name.replace("\u202e", "\\u202e") in page.text and str(a) in page.text
     assert page.attributes.isdisjoint({"src", "href", "onerror"})
 

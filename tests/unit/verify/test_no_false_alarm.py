@@ -20,7 +20,7 @@ CELLS = [(layout, name) for name, format in FORMATS.items() for layout in layout
 
 def assert_passes(source, out, **options):
     found = nc.check_checkpoint(out, threads=1, **options)
-    assert found["findings"] == [] and found["ok"] and found["quantized"]
+    assert found["findings"] == [] and found["ok"] and found["num_quantized"]
     compared = nc.diff_checkpoints(source, out, threads=1)
     assert [tensor for tensor in compared["tensors"] if not tensor["ok"]] == []
     assert (compared["verdict"], compared["warnings"]) == ("within-rounding", [])
@@ -58,7 +58,7 @@ def test_fixture_against_a_source_five_percent_larger(folder):
 
 @pytest.mark.parametrize("folder", sorted((DATA / "producers").glob("*/")), ids=lambda path: path.name)
 def test_kept_samples(folder):
-    assert nc.check_checkpoint(folder)["errors"] == 0
+    assert nc.check_checkpoint(folder)["num_errors"] == 0
 
 
 @pytest.mark.parametrize(("layout", "name"), CELLS)

@@ -28,8 +28,10 @@ def check(
                 src, runtime=runtime, tp=tp, from_layout=from_layout, threads=threads, progress=progress
             )
 
-    # Findings are the warnings and errors that --quiet still prints.
-    return finish(work, lambda found: render_verify.checked(found) * bool(found["findings"] or not quiet), json, False)
+    def render(found: Document) -> list[str]:
+        return [] if quiet and not found["findings"] else render_verify.checked(found)
+
+    return finish(work, render, json, quiet=False)  # --quiet still prints what was found
 
 
 def diff(
@@ -58,4 +60,7 @@ def diff(
                 progress=progress,
             )
 
-    return finish(work, lambda found: render_verify.compared(found) * (not quiet or not found["ok"]), json, False)
+    def render(found: Document) -> list[str]:
+        return [] if quiet and found["ok"] else render_verify.compared(found)
+
+    return finish(work, render, json, quiet=False)  # --quiet still prints a failure
