@@ -15,6 +15,7 @@ ACTIVATION_MODES = ("none", "dynamic", "static")
 DEFAULT = "default"  # in a per-component recipe: everything that no other key covers
 DUAL_SCALE_FALLBACK_BLOCKS = 5
 
+_WHOLE_NAME_LAYOUTS = ("compressed-tensors", "vllm-omni", "ascend")  # their runtimes match skip lists exactly
 _BLOCK_NUMBER = re.compile(r"(?:^|\.)(?:(?:transformer_|double_)?blocks?|layers?|h)\.(\d{1,9})\.")
 
 
@@ -133,6 +134,9 @@ class QuantConfig:
         ignored_patterns, rule_patterns = self.compiled
         names = with_runtime_names(layer, *other_names) if self.ignored or self.rules else []
         ignored = [self.ignored[index] for index in ignored_patterns.matching(names)]
+        if self.serialized and self.layout in _WHOLE_NAME_LAYOUTS:
+            # Flux lists its final `proj_out`, and has a quantized one in each single block.
+            ignored = [pattern for pattern in ignored if not _is_namesake(pattern, layer)]
         # A fused module's name would let `*up_proj` reach gate_proj, so rules see only the layer's own.
         rules = [self.rules[index] for index in rule_patterns.matching((layer, *other_names))]
         matched = (*ignored, *(rule.match for rule in rules))
@@ -175,6 +179,12 @@ class QuantConfig:
         }
         head = {"version": RECIPE_VERSION} | (self.default.to_dict() if self.default else {"method": "none"})
         return head | {key: value for key, value in options.items() if value is not None}
+
+
+def _is_namesake(pattern: str, layer: str) -> bool:
+    """Whether a layer inside a block merely ends in a top-level layer's name."""
+    *parents, last = layer.split(".")
+    return pattern == last and any(map(str.isdigit, parents))
 
 
 def _block_number(layer: str) -> float:

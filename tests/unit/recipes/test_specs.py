@@ -268,6 +268,17 @@ def test_the_config_that_we_write_makes_the_same_checkpoint_again(tmp_path, form
     assert nc.inspect_checkpoint(tmp_path / "b")["tensors"] == nc.inspect_checkpoint(tmp_path / "a")["tensors"]
 
 
+@pytest.mark.parametrize("layout", ["compressed-tensors", "vllm-omni", "ascend"])
+def test_a_stored_skip_list_does_not_reach_namesakes_in_the_blocks(tmp_path, layout):
+    layers = ["proj_out", "single_transformer_blocks.0.proj_out"]
+    tensors = {f"{layer}.weight": weight(64, 64) for layer in layers}
+    source = save(tmp_path / "src", tensors, config={"_class_name": "FluxTransformer2DModel"})
+    nc.quantize_checkpoint(source, tmp_path / "out", "mxfp8", layout=layout)
+    document = "quant_model_description.json" if layout == "ascend" else "config.json"
+    config = build(load_recipe(tmp_path / "out" / document))
+    assert [name_of(config, layer) for layer in layers] == [None, "mxfp8"]
+
+
 patterns = st.sampled_from(["down_proj", "*.q_proj", "re:.*\\.0\\.", "blocks.1"])
 
 
