@@ -1,6 +1,7 @@
 """Two Dask workers on loopback give the bytes of one process."""
 
 import os
+import socket
 import sys
 
 import numpy as np
@@ -94,6 +95,21 @@ def test_a_local_cluster_from_the_command_line(source, tmp_path):
     assert (done.returncode, done.stderr) == (0, "") and file_bytes(tmp_path / "dask") == file_bytes(
         tmp_path / "threads"
     )
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:8787", "127.0.0.1", "tcp://127.0.0.1:port"])
+def test_a_malformed_address(source, tmp_path, address):
+    with pytest.raises(nc.NarrowcastError, match="is no Dask address"):
+        nc.quantize_checkpoint(source, tmp_path / "out", "fp8", scheduler=address)
+    assert os.listdir(tmp_path) == ["src"]
+
+
+def test_a_scheduler_that_does_not_answer(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 0.5)
+    with socket.socket() as held:  # bound, so that nothing else can be there, and not listening
+        held.bind(("127.0.0.1", 0))
+        with pytest.raises(nc.NarrowcastError, match="No Dask scheduler with a worker answers"):
+            nc.quantize_checkpoint(source, tmp_path / "out", "fp8", scheduler=f"127.0.0.1:{held.getsockname()[1]}")
 
 
 def test_a_missing_extra(source, tmp_path, monkeypatch):

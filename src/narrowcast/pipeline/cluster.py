@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.codec.workers import Item, Result, Scratch, thread_count
-from narrowcast.errors import FileError, NarrowcastError
+from narrowcast.errors import FileError, InvalidValueError, NarrowcastError
 from narrowcast.extras import require
 from narrowcast.version import VERSION
 
@@ -72,6 +72,8 @@ class _Task:
 def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], staging: Path) -> Iterator[Cluster]:
     """A cluster whose workers all have this version and see these files, given with their sizes."""
     distributed = require("distributed", "--scheduler")
+    if scheduler != "local":
+        _require_address(distributed, scheduler)
     with ExitStack() as stack:
         try:
             address = stack.enter_context(_local(distributed, threads)) if scheduler == "local" else scheduler
@@ -101,6 +103,16 @@ def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], sta
             if problem:
                 raise FileError(f"The Dask worker {worker} {problem}")
         yield Cluster(client, len(problems))
+
+
+def _require_address(distributed: Any, scheduler: str) -> None:
+    # A client that fails on its address hangs for a minute when Python exits.
+    try:
+        distributed.comm.get_address_host_port(scheduler, strict=False)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InvalidValueError(
+            f"--scheduler '{scheduler}' is no Dask address ({error}). Write it as tcp://HOST:8786, or give 'local'."
+        ) from None
 
 
 def _local(distributed: Any, threads: int | None) -> Any:
