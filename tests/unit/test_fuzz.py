@@ -21,7 +21,7 @@ from narrowcast.formats.table import FORMATS, grid
 from narrowcast.kernels.spec import Coding
 from narrowcast.recipes.files import load_recipe
 
-from support import DATA, ROOT, save_llama
+from support import DATA, LAYER, ROOT, save, save_llama, weight
 
 EFFORT = int(os.environ.get("NARROWCAST_FUZZ", "1"))
 ODDITIES = [
@@ -120,6 +120,24 @@ def test_checkpoints(tmp_path, sample):
             outcome(
                 nc.convert_checkpoint, folder, tmp_path / "out", rng.choice(["modelopt", "gptq", "gguf"]), dry_run=True
             )
+        path.write_bytes(clean)
+    assert seen["refused"] and seen["done"]
+
+
+def test_pipelines_and_adapters(tmp_path):
+    root, rng, seen = tmp_path / "pipeline", random.Random(0), collections.Counter()
+    save_llama(root / "transformer")
+    (root / "model_index.json").write_text(json.dumps({"transformer": ["a", "b"], "unet": [None, None]}))
+    shapes = {"lora_A.weight": (2, 128), "lora_B.weight": (256, 2), "alpha": (1,), "diff": (256, 128)}
+    adapter = save(tmp_path / "adapter", {f"{LAYER}mlp.up_proj.{key}": weight(*s) for key, s in shapes.items()})
+    (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "lora_alpha": 4, "alpha_pattern": {"up_proj": 2}, "fan_in_fan_out": False}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    for _ in range(150 * EFFORT):
+        path = rng.choice([root / "model_index.json", *sorted(adapter.iterdir())])
+        clean = path.read_bytes()
+        path.write_bytes(damaged(clean, path.name, rng))
+        seen[outcome(nc.quantize_checkpoint, root, tmp_path / "out", "fp8", lora=adapter, dry_run=True)] += 1
         path.write_bytes(clean)
     assert seen["refused"] and seen["done"]
 

@@ -64,7 +64,8 @@ def series_of(name: str) -> tuple[str, str] | None:
 
 def missing_shards(names: Iterable[str]) -> list[str]:
     """Shards that the numbering of the others calls for."""
-    present, missing = set(names), []
+    present = set(names)
+    missing: list[str] = []
     matches = (_SHARD.fullmatch(name) for name in sorted(present))
     for head, digits, tail, total in {(m[1], len(m[2]), m[3], int(m[4])) for m in matches if m}:
         first = 0 if f"{head}{0:0{digits}}{tail}" in present else 1
