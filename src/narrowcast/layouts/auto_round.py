@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.fields import EXPONENTS, Scheme, codes
+from narrowcast.layouts.fields import EXPONENTS, Field, Scheme, codes
 from narrowcast.layouts.integer_words import awq_row, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.layout import (
     GROUP_CAVEATS,
@@ -19,7 +19,7 @@ from narrowcast.layouts.layout import (
     parse_config,
     unsupported,
 )
-from narrowcast.layouts.storage import DECODED, standard
+from narrowcast.layouts.storage import DECODED, SERVERS, Storage, standard
 
 
 class _Settings(msgspec.Struct):
@@ -39,8 +39,12 @@ class _Config(_Settings):
 
 
 _GPTQ, _AWQ, _TRUE_ZEROS, _MX = (f"auto_round{end}" for end in (":auto_gptq", ":auto_awq", "", ":llm_compressor"))
-_SHOWN: dict[str, Any] = {"runtimes": ("transformers", "vLLM", "SGLang"), "evidence": DECODED.format("auto-round")}
-_MX_SHOWN = _SHOWN | {"tag": _MX, "runtimes": ("transformers", "vLLM")}
+_DECODED = DECODED.format("auto-round")
+_SHOWN: dict[str, Any] = {"runtimes": ("transformers", *SERVERS, "vllm-omni"), "evidence": _DECODED}
+
+
+def _mx(name: str, stored: Field, *runtimes: str) -> Storage:
+    return standard(name, stored, EXPONENTS, activations=("dynamic",), tag=_MX, runtimes=runtimes, evidence=_DECODED)
 
 
 class AutoRound(Layout):
@@ -50,8 +54,8 @@ class AutoRound(Layout):
         *gptq_rows(_GPTQ, 1, False, writes_zero_points=False, **_SHOWN),
         awq_row(_AWQ, **_SHOWN),
         *gptq_rows(_TRUE_ZEROS, 0, False, writes=False),
-        standard("mxfp8", codes(".weight", "F8_E4M3"), EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
-        standard("mxfp4", codes(".weight_packed", "U8"), EXPONENTS, activations=("dynamic",), **_MX_SHOWN),
+        _mx("mxfp8", codes(".weight", "F8_E4M3"), "transformers", "vLLM", "vllm-omni"),
+        _mx("mxfp4", codes(".weight_packed", "U8"), "transformers", "vLLM"),
     )
     caveats = GROUP_CAVEATS
 
@@ -72,9 +76,10 @@ class AutoRound(Layout):
                 rules.append((pattern, _scheme(own, config, subject)))
         blocks = config.block_name_to_quantize
         prefixes = [name.strip() for name in blocks.split(",")] if isinstance(blocks, str) else blocks or []
-        return Declaration.of(
-            subject, [_scheme(config, config, subject)], rules, ignored, tags=(tag, _MX), within=prefixes
-        )
+        usual = [_scheme(config, config, subject)]
+        if not given:
+            usual += [Scheme(FORMATS[name], "dynamic") for name in ("mxfp8", "mxfp4")]
+        return Declaration.of(subject, usual, rules, ignored, tags=(tag, _MX), within=prefixes)
 
     def describe(self, manifest: Manifest) -> Description:
         ((scheme, storage),) = manifest.groups

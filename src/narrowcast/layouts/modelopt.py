@@ -20,7 +20,7 @@ from narrowcast.layouts.layout import (
     unsupported,
 )
 from narrowcast.layouts.packing import SCALAR, VECTOR, Reshaped
-from narrowcast.layouts.storage import DECODED, Storage, standard
+from narrowcast.layouts.storage import DECODED, SERVERS, Storage, standard
 
 
 class _Layer(msgspec.Struct):
@@ -51,6 +51,7 @@ _ALGORITHMS = {
 }
 _IMPLIED = {"modelopt": "FP8", "modelopt-fp4": "NVFP4", "modelopt-mxfp8": "MXFP8", "modelopt-mixed": "MIXED_PRECISION"}
 
+_ALL = (*SERVERS, "TensorRT-LLM", "vllm-omni")
 _FP8, _FP4 = codes(".weight", "F8_E4M3"), codes(".weight", "U8")
 _INPUT = Field(".input_scale", "input_scale", packing=SCALAR)
 _NVFP4 = (
@@ -82,11 +83,11 @@ class ModelOpt(Layout):
     kv_scales: ClassVar = {".k_scale": ".k_proj.k_scale", ".v_scale": ".v_proj.v_scale"}
     extras = (".input_scale", ".output_scale")
     storages = (
-        _fp8("tensor", SCALAR, _options("FP8", "vLLM", "SGLang", "TensorRT-LLM")),
-        _fp8("channel", VECTOR, _options("FP8_PER_CHANNEL_PER_TOKEN", "vLLM")),
+        _fp8("tensor", SCALAR, _options("FP8", *_ALL)),
+        _fp8("channel", VECTOR, _options("FP8_PER_CHANNEL_PER_TOKEN", "vLLM", "vllm-omni")),
         _fp8((128, 128), Reshaped(_four_axes), _options("FP8_PB_WO", "vLLM")),
         standard("nvfp4", *_NVFP4, **_options("W4A16_NVFP4", "vLLM")),
-        standard("nvfp4", *_NVFP4, **_options("NVFP4", "vLLM", "SGLang", "TensorRT-LLM")),
+        standard("nvfp4", *_NVFP4, **_options("NVFP4", *_ALL)),
         standard("mxfp8", _FP8, EXPONENTS, **_options("MXFP8", "vLLM")),
         standard("mxfp4", _FP4, EXPONENTS, **_options("MXFP4")),
     )
@@ -94,6 +95,7 @@ class ModelOpt(Layout):
         Caveat("vLLM", ("fp8-channel",), "experts", "has no per-channel FP8 for experts in this layout"),
         Caveat("vLLM", ("fp8-block",), "experts", "may refuse FP8 blocks for experts in this layout"),
         Caveat("vLLM", ("mxfp4",), "always", "has no MXFP4 in this layout; use compressed-tensors"),
+        Caveat("vllm-omni", ("nvfp4",), "weights only", "needs input scales with NVFP4; give --activation-stats"),
     )
 
     def claims(self, config: Mapping[str, Any]) -> bool:

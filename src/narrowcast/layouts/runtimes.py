@@ -25,6 +25,7 @@ CONDITIONS: dict[str, Callable[[Layer], bool]] = {
     "experts": lambda layer: layer.expert,
     "experts with zero points": lambda layer: layer.expert and layer.scheme.format.zero_point,
     "zero points": lambda layer: layer.scheme.format.zero_point,
+    "weights only": lambda layer: layer.scheme.activations == "none",
     "reordered groups": lambda layer: layer.reordered,
     "under four bits": lambda layer: layer.scheme.format.element.bits < 4,
     "partial blocks": lambda layer: layer.is_partial(0) or layer.is_partial(1),

@@ -6,21 +6,13 @@ from collections.abc import Iterator
 from narrowcast.containers.files import DTYPES
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.runtimes import Layer, caveats_met
-from narrowcast.layouts.storage import MODEL
+from narrowcast.layouts.storage import MODEL, SERVERS
 from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.recipes.model import looks_like_experts, single_expert
 
-_LANGUAGE_RUNTIMES = (
-    "transformers",
-    "vLLM",
-    "SGLang",
-    "TensorRT-LLM",
-    "llama.cpp",
-    "GPTQModel",
-    "AutoAWQ",
-    "vllm-ascend",
-)
+_LANGUAGE_RUNTIMES = {"transformers", *SERVERS, "TensorRT-LLM", "llama.cpp", "GPTQModel", "AutoAWQ", "vllm-ascend"}
+_DIFFUSION_RUNTIMES = {"ComfyUI-GGUF", "vllm-omni"}
 DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 
 
@@ -29,17 +21,15 @@ def runtimes_of(outcome: Outcome) -> tuple[list[str], list[str]]:
     storages = list(dict.fromkeys(step.storage for step in outcome.steps if step.storage))
     if not storages:
         return [], []
-    able = [name for name in storages[0].runtimes if all(name in storage.runtimes for storage in storages)]
-    if outcome.component.model.family.transformers_only and "transformers" in able:
+    assert outcome.layout is not None
+    model = outcome.component.model
+    unsuited = _LANGUAGE_RUNTIMES if model.is_diffusion else _DIFFUSION_RUNTIMES - {outcome.layout.name}
+    able = [name for name in storages[0].runtimes if name not in unsuited and all(name in s.runtimes for s in storages)]
+    if model.family.transformers_only and "transformers" in able:
         able = ["transformers"]
-    if outcome.component.model.is_diffusion:
-        able = [name for name in able if name not in _LANGUAGE_RUNTIMES]
-        able += ["vllm-omni"] * (outcome.layout is not None and outcome.layout.name in ("modelopt", "auto-round"))
-    else:
-        able = [name for name in able if name != "ComfyUI-GGUF"]
-    failures = dict.fromkeys(_failures(outcome, able))
+    failures = [(runtime, text) for runtime, text in _failures(outcome, able) if runtime not in unsuited]
     warnings = [*(f"{runtime} {text}." for runtime, text in failures), *_cautions(outcome)]
-    return [name for name in able if name not in dict(failures.keys())], list(dict.fromkeys(warnings))
+    return [name for name in able if name not in dict(failures)], list(dict.fromkeys(warnings))
 
 
 def lacks_plain_weights(outcome: Outcome) -> bool:

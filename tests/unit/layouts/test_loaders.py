@@ -74,7 +74,7 @@ def test_the_way_out_of_gpt_oss_is_one_that_works(tmp_path):
 def test_a_dense_name_inside_a_quantized_one_is_warned_of(tmp_path):
     names = ["proj_out", "single_transformer_blocks.0.proj_out"]
     source = save(tmp_path / "src", {f"{name}.weight": weight(32, 32) for name in names})
-    (warning,) = nc.quantize_checkpoint(source, tmp_path / "out", "nvfp4", layout="modelopt")["warnings"]
+    (warning,) = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")["warnings"]
     assert f"would take {names[1]} for the dense proj_out" in warning
 
 
@@ -134,3 +134,23 @@ def test_fp8_blocks_that_are_mxfp8_are_called_so(tmp_path):
     options = {"block_size": "1x32", "scale_type": "ue8m0"}
     report = nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", "fp8-block", **options)
     assert (report["components"][0]["quantized"][0]["format"], report["warnings"]) == ("mxfp8", [])
+
+
+@pytest.mark.parametrize(
+    ("format", "runtimes", "warned"),
+    [("fp8-channel", ["vllm-omni"], []), ("nvfp4", [], ["vllm-omni"]), ("mxfp4", [], [])],
+)
+def test_a_diffusion_model_hears_only_of_runtimes_that_serve_it(tmp_path, format, runtimes, warned):
+    source = save(tmp_path / "src", {"blocks.0.ff.weight": weight(32, 32)}, config={"_class_name": "SomeTransformer"})
+    report = nc.quantize_checkpoint(source, tmp_path / "out", format, layout="modelopt")
+    assert report["components"][0]["runtimes"] == runtimes
+    assert [warning.split()[0] for warning in report["warnings"]] == warned
+    found = nc.check_checkpoint(tmp_path / "out", runtime="vllm-omni")["findings"]
+    assert bool(found) != bool(runtimes)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "mxfp8"])
+def test_auto_round_without_its_config(tmp_path, format):
+    nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", format, layout="auto-round")
+    bare = save(tmp_path / "bare", stored(tmp_path / "out"))
+    assert_same_tensors(decoded(bare, from_layout="auto-round"), decoded(tmp_path / "out"))
