@@ -1,0 +1,66 @@
+"""Measure every figure in docs/performance.md, and rewrite its tables and the charts."""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import commands
+import inference
+import kernels
+import peers
+import quality
+import scale
+from setting import DOCS, MissingInputError, Setting
+
+SECTIONS = {
+    "copy": commands.against_copy,
+    "llmcompressor": peers.llmcompressor,
+    "llama-quantize": peers.llama_quantize,
+    "start-up": commands.starting,
+    "verify": commands.verifying,
+    "kernels": kernels.against_memory,
+    "torch-compile": kernels.against_torch_compile,
+    "planning": scale.planning,
+    "growth": scale.growth,
+    "layers": inference.layers,
+    "generation": inference.generation,
+    "quality": quality.against_llmcompressor,
+}
+
+
+def rewrite(section: str, text: str) -> None:
+    page = DOCS / "performance.md"
+    between = re.compile(f"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page.write_text(between.sub(lambda _: text + "\n", page.read_text(), count=1))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, metavar="SECTION", help="%(choices)s")
+    parser.add_argument("--work", type=Path, help="a folder on the disk to measure, with 40 GB free")
+    parser.add_argument("--source", type=Path, help="a BF16 Llama checkpoint, in place of the generated one")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--calibration-text", type=Path)
+    parser.add_argument("--evaluation-text", type=Path)
+    parser.add_argument("--scorer", type=Path, help="a script to judge in place of 'narrowcast eval'; see quality.py")
+    options = vars(parser.parse_args())
+    sections, missing = options.pop("only"), False
+    with tempfile.TemporaryDirectory(dir=options.pop("work")) as work:
+        setting = Setting(Path(work), **options)
+        for name in sections:
+            try:
+                text = SECTIONS[name](setting)
+            except MissingInputError as error:
+                print(f"'{name}' was not measured: {error}.", file=sys.stderr)
+                missing = True
+            else:
+                print(f"{name}\n\n{text}\n", flush=True)
+                rewrite(name, text)
+    return int(missing)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+"""What every benchmark is given."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from synthetic import llama_shaped
+
+DOCS = Path(__file__).parents[1] / "docs"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Setting:
+    work: Path
+    threads: int
+    rounds: int
+    source: Path | None
+    calibration_text: Path | None
+    evaluation_text: Path | None
+    scorer: Path | None
+
+    @functools.cached_property
+    def checkpoint(self) -> Path:
+        if self.source is None:
+            llama_shaped(self.work / "source")
+            os.sync()
+        return self.source or self.work / "source"
+
+    @functools.cached_property
+    def smollm2(self) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+class MissingInputError(Exception):
+    """A benchmark lacks a program or a file, and is left as it was last measured."""
