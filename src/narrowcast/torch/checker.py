@@ -216,8 +216,9 @@ def _spec(tensor: Tensor) -> Spec:
 
 
 def _scramble(tensor: Tensor, generator: torch.Generator) -> None:
+    tensor = tensor if tensor.dim() else tensor[None]
     # An expanded axis repeats one place in memory, which can be written only once.
-    tensor = torch.atleast_1d(tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())])
+    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
     if tensor.dtype == torch.bool:
         tensor.logical_not_()
         return

@@ -3,25 +3,21 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import CheckpointError, choose
 from narrowcast.layouts.catalogue import LAYOUTS
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.runtimes import caveats_met
-from narrowcast.layouts.storage import Storage
+from narrowcast.layouts.storage import SERVERS, Storage
 from narrowcast.layouts.vllm_omni import is_flagged
 from narrowcast.layouts.weights import PackedWeight, Weight
 from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD, layer_of
 from narrowcast.recipes.model import fused_group, single_expert
 from narrowcast.verify.findings import WARNING, Finding
 
-_SERVERS = ("vLLM", "SGLang")
 _DIFFUSION_RUNTIMES = ("ComfyUI", "ComfyUI-GGUF", "LightX2V", "MindIE", "vllm-omni")
 _GGUF_ONLY = ("llama.cpp", "ComfyUI-GGUF")
-_THROUGH_VLLM = ("modelopt", "auto-round")  # vllm-omni loads a diffusion model in these layouts with vLLM's code
 _OMNI_KEYS = {
     *("quant_method", "activation_scheme", "ignored_layers", "weight_block_size", "num_bf16_fallback_layers"),
     *("w4a8_fallback_steps", "w4a8_fallback_layers", "require_smooth_scale", "mxfp4_scale_alg"),
@@ -64,22 +60,22 @@ def _catch_all_wins(_: Mapping[str, Any], component: Component) -> bool:
 
 
 _CONFIG_RULES = (
-    ConfigRule("hf-fp8", _SERVERS, lambda config, _: "activation_scheme" not in config, "needs activation_scheme"),
+    ConfigRule("hf-fp8", SERVERS, lambda config, _: "activation_scheme" not in config, "needs activation_scheme"),
     ConfigRule(
         "hf-fp8",
-        _SERVERS,
+        SERVERS,
         lambda config, c: _has_blocks(c) and not config.get("weight_block_size"),
         "expects one scale per tensor, since weight_block_size is absent",
     ),
     ConfigRule(
         "hf-fp8",
-        _SERVERS,
+        SERVERS,
         lambda config, c: _has_blocks(c) and config.get("activation_scheme") == "static",
         "takes blocks only with dynamic activations",
     ),
     ConfigRule(
         "hf-fp8",
-        _SERVERS,
+        SERVERS,
         lambda _, c: _has_blocks(c) and _stores(c, "scales", "U8"),
         "copies these exponent bytes into float32 by value",
     ),
@@ -118,10 +114,9 @@ def check_runtime(component: Component, runtime: str) -> Iterator[Finding]:
         yield Finding.of("runtime-unsupported", label, cause)
     elif layout and quantized:
         yield from _caveats(component, layout, quantized, runtime)
-        borrows = runtime == "vllm-omni" and layout.name in _THROUGH_VLLM and component.model.is_diffusion
         # One weight stands for all that are stored alike, and each cause is given once, with its first tensor.
         kinds = {(weight.scheme, _fields(weight), weight.matrix_shape): weight for weight in reversed(quantized)}
-        unloaded = (_unloaded(layout, weight, runtime, "vLLM" if borrows else runtime) for weight in kinds.values())
+        unloaded = (_unloaded(layout, weight, runtime) for weight in kinds.values())
         yield from {finding.cause: finding for finding in unloaded if finding}.values()
         config = layout.config_of(component.bundle)
         for rule in _CONFIG_RULES:
@@ -161,11 +156,11 @@ def _caveats(component: Component, layout: Layout, quantized: list[Weight], runt
 
 
 def _is_reordered(weight: Weight) -> bool:
-    """GPTQ files have a group index even where it only counts upward."""
+    """GPTQ files have a group index even where it only counts upward. Reading drops such a one."""
     if "group_index" not in weight.parts:
         return False
     try:
-        return bool((np.diff(next(weight.scan({"group_index"}))["group_index"]) < 0).any())
+        return "group_index" in next(weight.scan({"group_index"}))
     except CheckpointError:  # the scan reports it
         return False
 
@@ -174,17 +169,16 @@ def _fields(weight: Weight) -> tuple[Field, ...]:
     return tuple(field for field, _ in weight.stored) if isinstance(weight, PackedWeight) else ()
 
 
-def _unloaded(layout: Layout, weight: Weight, runtime: str, listed_as: str) -> Finding | None:
-    """`listed_as` is the name to look for in the layout's table."""
+def _unloaded(layout: Layout, weight: Weight, runtime: str) -> Finding | None:
     assert weight.scheme is not None
     format, rows = weight.scheme.format, _rows_of(layout, weight)
     what = f"{format.label} in the {layout.name} layout"
-    if able := [row for row in rows if listed_as in row.runtimes]:
+    if able := [row for row in rows if runtime in row.runtimes]:
         misfits = [row.misfit(format, *weight.matrix_shape) for row in able if row.multiple != (1, 1)]
         if len(misfits) == len(able) and all(misfits):
             return Finding.of("runtime-caveat", weight.name, f"{runtime} cannot take this {what}: its {misfits[0]}.")
         return None
-    if not any(row.runtimes for row in rows) and any(listed_as in row.runtimes for row in layout.storages):
+    if not any(row.runtimes for row in rows) and any(runtime in row.runtimes for row in layout.storages):
         return Finding.of("runtime-unknown", weight.name, f"Whether {runtime} loads this form of {what} is not known.")
     return Finding.of("runtime-unsupported", weight.name, f"{runtime} is not known to load {what}.")
 

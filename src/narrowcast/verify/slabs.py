@@ -128,7 +128,8 @@ def _has_idle_step(side: Side, rows: Array) -> bool:
     """Whether a row that differs has a step so large that a whole block could have vanished within it."""
     if side.steps is None:
         return False
-    largest = np.abs(side.steps).max(axis=1).repeat(min(side.block[0], len(rows)))[: len(rows)]
+    sizes = np.abs(side.steps) if side.element.integer else side.steps  # only integer codes take negative scales
+    largest = sizes.max(axis=1).repeat(min(side.block[0], len(rows)))[: len(rows)]
     return bool(((2 * largest > rows[:, _COLUMN["peak"]]) & (rows[:, _COLUMN["unequal"]] > 0)).any())
 
 

@@ -285,7 +285,7 @@ def test_ranks_that_divide_nothing_or_meet_unknown_names(tmp_path):
     assert findings(unknown, tp=2) == {("warning", "tp-unknown", str(unknown))}
 
 
-@pytest.mark.parametrize(("format", "layout"), [("nvfp4", "modelopt"), ("int4", "auto-round"), ("q8_0", "gguf")])
+@pytest.mark.parametrize(("format", "layout"), [("fp8", "modelopt"), ("int4", "auto-round"), ("q8_0", "gguf")])
 def test_check_agrees_with_the_summary_on_who_loads_a_diffusion_model(format, layout, sources, tmp_path):
     written = nc.quantize_checkpoint(sources["wan"], tmp_path / "out", format, layout=layout)
     runtimes = ("vllm-omni", "ComfyUI-GGUF", "vLLM", "transformers", "llama.cpp")
