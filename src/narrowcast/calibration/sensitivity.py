@@ -28,7 +28,7 @@ def backpropagate(
         # They have gradients only when the block is run again, on the way back. A router may return a tuple.
         if isinstance(output, torch.Tensor) and output.requires_grad:
             rows = inputs[0].detach().flatten(0, -2)
-            output.register_hook(lambda gradient: observe(layer, rows, gradient.flatten(0, -2)))
+            output.register_hook(lambda slope: observe(layer, rows, slope.flatten(0, -2)))  # type: ignore[no-untyped-call]
 
     def rerun_later(forward: Callable[..., Any], states: torch.Tensor, *arguments: Any, **named: Any) -> Any:
         def run(given: torch.Tensor) -> Any:

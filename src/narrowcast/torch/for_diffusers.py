@@ -92,7 +92,7 @@ def load(
     if not isinstance(kind, type) or not issubclass(kind, diffusers.ModelMixin):
         raise unknown_model(label, document["_class_name"], "diffusers")
     with accelerate.init_empty_weights():
-        model = kind.from_config(document)  # type: ignore[attr-defined]
+        model = kind.from_config(document)  # type: ignore[no-untyped-call]
     wide = set(kept_in_float32(model))
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():

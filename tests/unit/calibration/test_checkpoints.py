@@ -187,6 +187,8 @@ def test_target_bits_is_met_and_its_recipe_makes_the_same_choice(calibrated, lla
     assert 5.7 < 8 * sum(tensor.nbytes for tensor in tensors.values()) / count <= 6
     nc.quantize_checkpoint(llama, tmp_path / "again", recipe=tmp_path / "q/narrowcast-recipe.json", **data)
     assert file_bytes(tmp_path / "again").items() < file_bytes(tmp_path / "q").items()
+    nc.quantize_checkpoint(tmp_path / "q", tmp_path / "requantized", "fp8")
+    assert not (tmp_path / "requantized/narrowcast-recipe.json").exists()
 
 
 @pytest.mark.parametrize(
