@@ -1,9 +1,12 @@
 """The errors narrowcast raises. Each message names the file or tensor, the cause and the way out."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class NarrowcastError(Exception):
@@ -40,6 +43,11 @@ class FaultError(CheckpointError):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault)
         self.fault = fault
+
+
+def plain(text: object) -> str:
+    """Text from a file or a user, with whatever could steer a terminal or reorder a line spelled out."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def canonical(name: str) -> str:

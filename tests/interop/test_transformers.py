@@ -241,3 +241,21 @@ def test_gpt2_is_refused_with_the_reason(tmp_path):
     with pytest.raises(nc.NarrowcastError, match="Conv1D"):
         nc.quantize_checkpoint(tmp_path / "src", tmp_path / "out", "fp8")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("inner", [32, 64, 96], ids=["square gate and up", "square down", "oblong"])
+def test_dequantized_qwen3_vl_experts_lie_the_right_way(tmp_path, inner):
+    text = {"hidden_size": 64, "moe_intermediate_size": inner, "num_experts": 2, "num_experts_per_tok": 1}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    torch.manual_seed(0)
+    original = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    original.save_pretrained(tmp_path / "src")
+    nc.quantize_checkpoint(tmp_path / "src", tmp_path / "int8", "int8")
+    nc.dequantize_checkpoint(tmp_path / "int8", tmp_path / "dense")
+    loaded = type(original).from_pretrained(tmp_path / "dense").state_dict()
+    stacks = {name: value for name, value in original.state_dict().items() if ".experts." in name}
+    assert len(stacks) == 2
+    for name, expected in stacks.items():
+        assert relative_error(loaded[name].float(), expected) < 0.02, name

@@ -96,7 +96,6 @@ class Job:
 
     def decide(self, source: Source) -> list[Outcome]:
         settings, self._source = self._settings, source
-        source.side_files.pop(RECIPE_FILE, None)  # it tells how the source was made, and not the output
         if settings.calibrate is not None:
             from narrowcast.calibration.session import Session
 

@@ -73,6 +73,8 @@ def stack_experts(weights: Iterable[Weight], model: Model) -> list[Weight]:
     gate, up, down = model.family.expert_names
     for module, found in modules.items():
         count = 1 + max(number for number, _ in found)
+        inner, hidden = next(weight.shape[:: -1 if name == down else 1] for (_, name), weight in found.items())
+        in_by_out = not (model.family.turned_by_shape and hidden in (inner, 2 * inner))
         for stacked, names in (("gate_up_proj", (gate, up)), ("down_proj", (down,))):
             shapes = {weight.shape for (_, name), weight in found.items() if name in names}
             if len(found) != 3 * count or len(shapes) != 1:
@@ -81,5 +83,5 @@ def stack_experts(weights: Iterable[Weight], model: Model) -> list[Weight]:
                     "Download the model again."
                 )
             members = [[found[number, name] for name in names] for number in range(count)]
-            result.append(Stack.of(f"{module}.{stacked}", members, model.family.interleaved, transposed=True))
+            result.append(Stack.of(f"{module}.{stacked}", members, model.family.interleaved, transposed=in_by_out))
     return result

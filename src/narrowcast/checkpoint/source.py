@@ -102,6 +102,8 @@ class Source:
 @collector_paused()
 def open_source(src: Location, from_layout: str | None = None, download: Download = "weights") -> Source:
     """Read a source's headers. Faults are collected, not raised: call `require_sound` before trusting it."""
+    if not isinstance(src, str | os.PathLike):
+        raise InvalidValueError(f"The source is a {type(src).__name__}. Give a path or a Hugging Face id.")
     label, path = os.fspath(src), Path(src).expanduser()
     with file_errors(label, "read"):
         is_file, is_folder = path.is_file(), bool(label) and path.is_dir()
@@ -132,7 +134,7 @@ def open_source(src: Location, from_layout: str | None = None, download: Downloa
                 members = {name: _local(file) if name in used else file for name, file in members.items()}
             bundle = open_bundle(own_label, members, lone)
             components.append(
-                _component(folder, bundle, from_layout if not folder or _looks_quantized(bundle) else None)
+                read_component(folder, bundle, from_layout if not folder or _looks_quantized(bundle) else None)
             )
         for name in [name for name in members if name not in used]:
             if reason := listing.why_left_behind(name):
@@ -161,7 +163,7 @@ def _local(file: SourceFile) -> SourceFile:
     return file.download() if isinstance(file, hub.HubFile) else file
 
 
-def _component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:
+def read_component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:
     layout = detect_layout(bundle, from_layout)
     declaration = layout.declaration(bundle) if layout else None
     if declaration and from_layout:

@@ -2,21 +2,14 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from narrowcast.errors import NarrowcastError
+from narrowcast.errors import NarrowcastError, plain
 
 FAULT_FOUND, FAILED, INTERRUPTED = 1, 2, 130
-
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: object) -> str:
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:

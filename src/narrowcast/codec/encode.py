@@ -20,8 +20,6 @@ Group = TypeVar("Group")
 # Applies a function to every slab of each group, and returns the results by group.
 Survey: TypeAlias = Callable[[Sequence[Group], Callable[[Group, Array], Array]], list[list[Array]]]
 
-_SMALLEST_OUTER_SCALE = SMALLEST_OUTER_SCALE
-
 
 class NotFiniteError(InvalidValueError):
     """A slab holds NaN or infinity. Whoever cut the slab knows where it lies, and says so with `at`."""
@@ -51,7 +49,7 @@ def tensor_scales(
     for index, group in enumerate(groups):
         search = encoding_of(group).search
         if encoding_of(group).format.block == TENSOR:
-            _require_scale_range(results[index], encoding_of(group))
+            require_scale_range(results[index], encoding_of(group))
             plain = reference.plain_scales(np.array([results[index]], np.float32), search)
             results[index] = float(plain[0])
             if search.offsets:
@@ -89,22 +87,22 @@ def encode_rows(
         largest = kernels.active().quantize_nested(values, coding, search, format.outer[1], codes, scales, outer)
     else:
         if tensor_scale is not None:
-            outer = np.full((1, 1), _outer_scale(tensor_scale, encoding, outer_divides), np.float32)
+            outer = np.full((1, 1), outer_scale_for(tensor_scale, encoding, outer_divides), np.float32)
             search = search._replace(outer=float(outer[0, 0]), outer_divides=outer_divides)
         largest = kernels.active().quantize(values, coding, search, codes, scales)
     if not math.isfinite(largest):
         raise NotFiniteError(values)
     if outer is None:
-        _require_scale_range(largest, encoding)
+        require_scale_range(largest, encoding)
     divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
     return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
 
 
-def _outer_scale(largest: float, encoding: Encoding, divides: bool) -> float:
+def outer_scale_for(largest: float, encoding: Encoding, divides: bool) -> float:
     if largest == 0:
         return 1.0
     reach = encoding.format.element.highest * encoding.format.scale_type.largest
-    largest = max(largest, _SMALLEST_OUTER_SCALE * reach)
+    largest = max(largest, SMALLEST_OUTER_SCALE * reach)
     return reach / largest if divides else largest / reach
 
 
@@ -122,7 +120,7 @@ def _row_errors(values: Array, encoding: Encoding, scales: list[float]) -> Array
     return np.hstack(errors).T
 
 
-def _require_scale_range(largest: float, encoding: Encoding) -> None:
+def require_scale_range(largest: float, encoding: Encoding) -> None:
     scale_type = encoding.format.scale_type
     if largest > scale_type.largest * encoding.search.divisor:
         raise InvalidValueError(

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from numbers import Integral
 from typing import TypeVar
 
 import numpy as np
@@ -39,9 +40,9 @@ class Scratch:
 def thread_count(asked: int | None) -> int:
     if asked is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if asked < 1:
-        raise InvalidValueError(f"Cannot work on {asked} threads. Give 1 or more, or leave it out to use every core.")
-    return asked
+    if not isinstance(asked, Integral) or asked < 1:
+        raise InvalidValueError(f"Cannot work on {asked!r} threads. Give 1 or more, or leave it out to use every core.")
+    return int(asked)
 
 
 @contextmanager

@@ -24,7 +24,8 @@ _LEFT_BEHIND = {
         r"([-.][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot|xml|index[^/]*\.json)"
     ),
     "describes the source's quantization": re.compile(
-        r"(hf_quant_config|quant(ize|ization)?_config|quant_model_description[^/]*)\.json|recipe\.yaml"
+        r"(hf_quant_config|quant(ize|ization)?_config|quant_model_description[^/]*|narrowcast-recipe)\.json"
+        r"|recipe\.yaml"
     ),
 }
 

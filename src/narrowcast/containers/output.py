@@ -27,8 +27,10 @@ class Destination:
 
     @staticmethod
     def of(out: str | os.PathLike[str], overwrite: bool) -> "Destination":
-        if not str(out):
-            raise InvalidValueError("The output path is empty. Name a new folder or file.")
+        if not isinstance(out, str | os.PathLike) or not str(out):
+            raise InvalidValueError(
+                f"The output path is {'empty' if out == '' else repr(out)}. Name a new folder or file."
+            )
         path = Path(out).expanduser()
         suffix = path.suffix.lower()
         return Destination(Path(os.path.realpath(path)), suffix if suffix in LONE_SUFFIXES else None, overwrite)

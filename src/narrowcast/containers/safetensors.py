@@ -8,7 +8,6 @@ from typing import Any, TypeGuard
 from narrowcast.containers import headers
 from narrowcast.containers.files import DTYPES, Container, Entry, SourceFile, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_HEADER_BYTES
-from narrowcast.containers.headers import MAX_AXES as MAX_AXES
 from narrowcast.errors import FaultError
 
 _CONVERT = (

@@ -1,9 +1,12 @@
 """Laying tensors out in output files."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from narrowcast.containers.files import TensorSpec, json_bytes
+import msgspec
+
+from narrowcast.containers.files import TensorSpec
 from narrowcast.containers.listing import INDEX
 
 
@@ -36,4 +39,6 @@ def index_document(files: Mapping[str, Sequence[TensorSpec]], stem: str) -> dict
         return {}
     total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
     weight_map = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
-    return {stem + INDEX: json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})}
+    # The standard library indents in Python, which is slow for a million names.
+    text = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map})
+    return {stem + INDEX: msgspec.json.format(text.encode(), indent=2) + b"\n"}

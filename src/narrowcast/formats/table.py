@@ -34,6 +34,10 @@ class Format:
     signed_scale: bool = field(default=False, compare=False)  # encoding gives the extreme the negative end
     fixed: bool = field(default=False, compare=False)  # a standard sets the block and the scale type
 
+    def __hash__(self) -> int:
+        """Plans hash a format for every tensor, and its fields' own hashes are slow."""
+        return hash((self.element.name, self.block))
+
     def __str__(self) -> str:
         return self.name
 

@@ -30,8 +30,8 @@ def round_panel(panel: Panel, coding: Coding, search: ScaleSearch, steps: Array 
     if (target := kernels.active_name()) == "reference":
         _round_panel(panel, group, coding, search, scales, codes)
     else:
-        element, rounding = native._element(coding.element), ROUNDINGS.index(coding.rounding)
-        _feedback.round_panel(target, *panel, group, element, rounding, native._search(search), scales, codes)
+        element, rounding = native.element_fields(coding.element), ROUNDINGS.index(coding.rounding)
+        _feedback.round_panel(target, *panel, group, element, rounding, native.search_fields(search), scales, codes)
     return codes, scales
 
 

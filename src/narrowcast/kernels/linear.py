@@ -12,7 +12,7 @@ from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.formats.table import TENSOR, Format
 from narrowcast.kernels._linear import Target as Target
 from narrowcast.kernels._linear import targets
-from narrowcast.kernels.native import _element
+from narrowcast.kernels.native import element_fields
 
 PARTS = ("codes", "scales", "outer_scale", "zero_points")  # in the order that the kernels take them
 
@@ -50,4 +50,4 @@ def form_of(format: Format, rows: int, cols: int, outer_divides: bool) -> Form |
             return None
         span = width // block_cols
     scale_type = list(SCALE_TYPES).index(format.scale_type.name)
-    return Form(_element(format.element), rows, cols, block_rows, block_cols, scale_type, span, outer_divides)
+    return Form(element_fields(format.element), rows, cols, block_rows, block_cols, scale_type, span, outer_divides)

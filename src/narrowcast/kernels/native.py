@@ -26,15 +26,15 @@ def _dense(values: Array) -> tuple[Array, int]:
 
 
 @functools.cache
-def _element(e: Element) -> tuple[object, ...]:
+def element_fields(e: Element) -> tuple[object, ...]:
     return e.bits, e.integer, e.mantissa_bits, e.bias, e.lowest, e.highest, e.highest_code, e.infinity_code, e.nan_code
 
 
 def _coded(values: Array, coding: Coding) -> tuple[Array, int, tuple[int, int], tuple[object, ...], int]:
-    return *_dense(values), coding.block, _element(coding.element), ROUNDINGS.index(coding.rounding)
+    return *_dense(values), coding.block, element_fields(coding.element), ROUNDINGS.index(coding.rounding)
 
 
-def _search(search: ScaleSearch) -> tuple[object, ...]:
+def search_fields(search: ScaleSearch) -> tuple[object, ...]:
     kind = search.scale_type
     scale_type = kind.dtype.itemsize, kind.mantissa_bits, kind.bias, kind.smallest, search.largest
     plain = search.follows_sign, search.divisor, search.bump_above, search.outer, search.outer_divides
@@ -79,7 +79,7 @@ class NativeKernels:
 
     @_checked
     def quantize(self, values: Array, coding: Coding, search: ScaleSearch, codes: Array, scales: Array) -> float:
-        return self.target.quantize(*_coded(values, coding), _search(search), codes, scales.view(np.uint8))
+        return self.target.quantize(*_coded(values, coding), search_fields(search), codes, scales.view(np.uint8))
 
     @_checked
     def quantize_nested(
@@ -87,11 +87,11 @@ class NativeKernels:
     ) -> float:
         outputs = codes, scales.view(np.uint8), outer
         return self.target.quantize_nested(
-            *_coded(values, coding), _search(search), width, SMALLEST_OUTER_SCALE, *outputs
+            *_coded(values, coding), search_fields(search), width, SMALLEST_OUTER_SCALE, *outputs
         )
 
     @_checked
     def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
         if coding.element.bits < 4:
             return reference.decode(codes, coding, steps, zero_points, out)
-        return self.target.decode(codes, coding.block, _element(coding.element), steps, zero_points, *_dense(out))
+        return self.target.decode(codes, coding.block, element_fields(coding.element), steps, zero_points, *_dense(out))

@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 from narrowcast.formats.arrays import Array
 from narrowcast.formats.elements import Element, ScaleType
 
-
 # Keeps every block's step, and its reciprocal, a normal float32.
 SMALLEST_OUTER_SCALE = 2.0**-116
 

@@ -8,7 +8,7 @@ import msgspec
 
 from narrowcast.formats.table import FORMATS
 from narrowcast.layouts.fields import EXPONENTS, Field, Scheme, codes
-from narrowcast.layouts.integer_words import awq_row, gptq_rows, integer_config, integer_scheme
+from narrowcast.layouts.integer_words import FIRST_ZERO_POINTS, awq_row, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.layout import (
     GROUP_CAVEATS,
     Declaration,
@@ -79,7 +79,8 @@ class AutoRound(Layout):
         usual = [_scheme(config, config, subject)]
         if not given:
             usual += [Scheme(FORMATS[name], "dynamic") for name in ("mxfp8", "mxfp4")]
-        return Declaration.of(subject, usual, rules, ignored, tags=(tag, _MX), within=prefixes)
+        assumed = None if given else FIRST_ZERO_POINTS
+        return Declaration.of(subject, usual, rules, ignored, tags=(tag, _MX), within=prefixes, assumed=assumed)
 
     def describe(self, manifest: Manifest) -> Description:
         ((scheme, storage),) = manifest.groups

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from narrowcast.layouts.integer_words import gptq_rows, integer_config, integer_scheme
+from narrowcast.layouts.integer_words import FIRST_ZERO_POINTS, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.layout import (
     GROUP_CAVEATS,
     Caveat,
@@ -67,7 +67,9 @@ class Gptq(Layout):
             scheme = integer_scheme(own.bits or config.bits, own.group_size or config.group_size, symmetric, subject)
             rules.append((f"re:{key.removeprefix('+:')}", scheme))
         usual = integer_scheme(config.bits, config.group_size, config.sym, subject)
-        return Declaration.of(subject, [usual], rules, ignored, tags=(tag,))
+        return Declaration.of(
+            subject, [usual], rules, ignored, tags=(tag,), assumed=None if given else FIRST_ZERO_POINTS
+        )
 
     def describe(self, manifest: Manifest) -> Description:
         ((scheme, _),) = manifest.groups

@@ -15,6 +15,7 @@ from narrowcast.layouts.storage import Storage
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the column that each nibble of a word holds, lowest first
 _STRAIGHT = ()
+FIRST_ZERO_POINTS = "zero points are stored less one, as in GPTQ's first version"
 
 
 def _words_across(values: Array, bits: int, order: tuple[int, ...]) -> Array:

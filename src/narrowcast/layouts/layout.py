@@ -36,6 +36,7 @@ class Declaration:
     tags: Sequence[str] = ()  # if given, only these rows of the table apply
     consumed: Sequence[str] = ()  # tensors that were read as config
     way_to_choose: str = "Put the model's config.json beside it, or pass --from-layout to take the usual blocks."
+    assumed: str | None = None  # what was taken for granted for want of a config, though it decides the values
     unscaled_fp8: bool = False  # an FP8 tensor with no scale is meant as it is
 
     @staticmethod

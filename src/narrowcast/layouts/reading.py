@@ -28,6 +28,10 @@ def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaratio
     contents, rest = Contents(), dict(bundle.tensors)
     if layout and declaration:
         _take_layers(contents, rest, layout, declaration)
+        if declaration.assumed and any("zero_points" in weight.parts for weight in contents.weights.values()):
+            cause = f"It has no config, so narrowcast assumes that {declaration.assumed}."
+            remedy = "If they are not, every weight is off by one step: put its config.json beside it."
+            contents.faults.append(Fault("assumed-config", bundle.label, cause, remedy, fatal=False))
         for name in declaration.consumed:
             rest.pop(name, None)
         stored_kv = tuple(layout.kv_scales.values())
@@ -47,20 +51,28 @@ def read_contents(bundle: Bundle, layout: Layout | None, declaration: Declaratio
 
 
 def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, declaration: Declaration) -> None:
-    by_dtype: dict[str, list[Storage]] = {}
+    # For each type of codes: the rows that have it, with the endings of their codes and of their scales.
+    by_dtype: dict[str, list[tuple[Storage, str, str]]] = {}
     for storage in layout.storages:
         if declaration.tags and storage.tag not in declaration.tags:
             continue
-        others = _OTHER_FP8 if storage.element == "e4m3" and "F8_E4M3" in storage.fields[0].dtypes else ()
-        for dtype in (*storage.fields[0].dtypes, *others):
-            by_dtype.setdefault(dtype, []).append(storage)
+        codes = storage.fields[0]
+        scales = next((known for known in storage.fields if known.part == "scales"), codes)
+        others = _OTHER_FP8 if storage.element == "e4m3" and "F8_E4M3" in codes.dtypes else ()
+        for dtype in (*codes.dtypes, *others):
+            by_dtype.setdefault(dtype, []).append((storage, codes.suffix, scales.suffix))
 
+    seen: dict[object, tuple[str, PackedWeight]] = {}
     for entry in list(rest.values()):
-        storages = [s for s in by_dtype.get(entry.dtype, ()) if _may_be_codes(entry, s, rest)]
+        storages = [
+            storage
+            for storage, codes_end, scales_end in by_dtype.get(entry.dtype, ())
+            if entry.name.endswith(codes_end) and entry.name.removesuffix(codes_end) + scales_end in rest
+        ]
         if not storages or entry.name not in rest:
             continue
         try:
-            weight = _best_reading(entry, storages, rest, declaration)
+            weight = _reading_like_others(entry, storages, rest, declaration, seen)
         except FaultError as error:
             contents.faults.append(error.fault)
             for storage in storages:
@@ -80,10 +92,30 @@ def _layer(entry: Entry, storage: Storage) -> str:
     return entry.name.removesuffix(storage.fields[0].suffix)
 
 
-def _may_be_codes(entry: Entry, storage: Storage, tensors: dict[str, Entry]) -> bool:
-    """Whether the tensor is named as this storage's codes, with a scale of its beside it."""
-    scales = next((known for known in storage.fields if known.part == "scales"), storage.fields[0])
-    return entry.name.endswith(storage.fields[0].suffix) and _layer(entry, storage) + scales.suffix in tensors
+def _reading_like_others(
+    entry: Entry,
+    storages: list[Storage],
+    tensors: dict[str, Entry],
+    declaration: Declaration,
+    seen: dict[object, tuple[str, PackedWeight]],
+) -> PackedWeight:
+    """Thousands of experts differ only in name, so each kind of layer is worked out once."""
+    kind: list[object] = []
+    for storage in storages:
+        layer = _layer(entry, storage)
+        found = [tensors.get(layer + known.suffix) for known in storage.fields]
+        kind += (storage, *declaration.schemes(layer), *[part and (part.dtype, part.shape) for part in found])
+    if (key := tuple(kind)) not in seen:
+        first = _best_reading(entry, storages, tensors, declaration)
+        seen[key] = first.name.removeprefix(entry.name.removesuffix(first.stored[0][0].suffix)), first
+    ending, first = seen[key]
+    layer = entry.name.removesuffix(first.stored[0][0].suffix)
+    stored = tuple([(known, tensors[layer + known.suffix]) for known, _ in first.stored])
+    assert first.scheme is not None
+    format, cols = first.scheme.format, first.matrix_shape[1]
+    if any(known.true_width(part, format, cols) != cols for known, part in stored):  # only the data shows this
+        return _best_reading(entry, storages, tensors, declaration)
+    return PackedWeight(**vars(first) | {"name": layer + ending, "stored": stored})
 
 
 def _best_reading(

@@ -1,6 +1,5 @@
 """Which runtimes load a planned component, and what to tell the user about those that would not."""
 
-import re
 from collections.abc import Iterator
 
 from narrowcast.containers.files import DTYPES
@@ -9,7 +8,7 @@ from narrowcast.layouts.runtimes import Layer, caveats_met
 from narrowcast.layouts.storage import MODEL, SERVERS
 from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.steps import Outcome
-from narrowcast.recipes.model import looks_like_experts, single_expert
+from narrowcast.recipes.model import as_first_expert, looks_like_experts, single_expert
 
 _LANGUAGE_RUNTIMES = {"transformers", *SERVERS, "TensorRT-LLM", "llama.cpp", "GPTQModel", "AutoAWQ", "vllm-ascend"}
 _DIFFUSION_RUNTIMES = {"ComfyUI-GGUF", "vllm-omni"}
@@ -78,6 +77,6 @@ def _caught_by_substring(outcome: Outcome) -> tuple[str, str] | None:
     """A dense layer, and a quantized one whose name contains it."""
     matrices = [step for step in outcome.steps if len(step.weight.shape) > 1 and step.weight.name.endswith(".weight")]
     # One expert stands for all of its block, which keeps the pairs few.
-    layers = {re.sub(r"experts\.\d+", "experts.0", step.weight.layer): step.scheme for step in matrices}
+    layers = {as_first_expert(step.weight.layer): step.scheme for step in matrices}
     dense = [layer for layer, scheme in layers.items() if scheme is None]
     return next(((part, layer) for layer, scheme in layers.items() if scheme for part in dense if part in layer), None)

@@ -106,7 +106,7 @@ def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> list
     format, (rows, cols) = step.scheme.format, step.weight.matrix_shape
     tensor = step.weight.read(slab.matrix, slab.rows, scratch)
     if step.encoding:
-        tensor = _encoded(slab, tensor, tensor_scale, scratch)
+        tensor = encoded(slab, tensor, tensor_scale, scratch)
     assert isinstance(tensor, QuantizedTensor)
     tensor = conformed(tensor, step)
 
@@ -139,7 +139,7 @@ def conformed(tensor: QuantizedTensor, step: Step) -> QuantizedTensor:
     return tensor
 
 
-def _encoded(slab: Slab, source: Array | QuantizedTensor, scale: float | None, scratch: Scratch) -> QuantizedTensor:
+def encoded(slab: Slab, source: Array | QuantizedTensor, scale: float | None, scratch: Scratch) -> QuantizedTensor:
     step, values = slab.step, dense_values(source, slab.start, scratch)
     assert step.encoding is not None
     format, (rows, cols) = step.encoding.format, values.shape

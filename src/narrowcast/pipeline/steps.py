@@ -1,5 +1,7 @@
 """A step says what becomes of one weight."""
 
+import functools
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +10,7 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.codec.rules import Encoding
 from narrowcast.containers import safetensors
 from narrowcast.containers.files import Container, TensorSpec
+from narrowcast.formats.arrays import Shape
 from narrowcast.layouts.fields import Field, Scheme
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.storage import Storage
@@ -26,6 +29,7 @@ class Step:
     storage: Storage | None = None
     encoding: Encoding | None = None
     scale_group: str | None = None  # steps with the same one share a tensor scale
+    fields_row_step: int = 1  # what the fields ask of a slab's first row
     input_maximum: float | None = None  # measured, and to be written as the static input scale
 
     @property
@@ -35,13 +39,11 @@ class Step:
 
     @property
     def row_step(self) -> int:
-        if self.scheme is None:
-            return self.weight.row_step
-        return common_step([self.weight.row_step, *(known.row_step(self.scheme.format) for known in self.fields)])
+        return math.lcm(self.weight.row_step, self.fields_row_step)
 
     @property
     def output_bytes(self) -> int:
-        return sum(output.nbytes for output in self.outputs)
+        return sum([output.nbytes for output in self.outputs])
 
 
 @dataclass
@@ -87,8 +89,19 @@ def quantized_step(
     scale_group: str | None = None,
 ) -> Step:
     """Write a weight quantized: encoded anew if there is an encoding, else with the codes it has."""
-    fields = storage.fields_for(scheme, frozenset() if encoding else weight.parts)
+    parts = frozenset() if encoding else weight.parts
+    fields, specs, row_step = _form(storage, scheme, scheme.format.name, parts, weight.shape[:-2], weight.matrix_shape)
     layer = weight.name.removesuffix(storage.weight_suffix)
-    outputs = tuple(known.spec(layer, scheme.format, weight.shape[:-2], weight.matrix_shape) for known in fields)
+    outputs = tuple([TensorSpec(layer + spec.name, *spec[1:]) for spec in specs])
     action: Literal["quantize", "repack"] = "quantize" if encoding else "repack"
-    return Step(weight, action, reason, outputs, fields, scheme, storage, encoding, scale_group)
+    return Step(weight, action, reason, outputs, fields, scheme, storage, encoding, scale_group, row_step)
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(
+    storage: Storage, scheme: Scheme, _format_name: str, parts: frozenset[str], stack: Shape, matrix: tuple[int, int]
+) -> tuple[tuple[Field, ...], list[TensorSpec], int]:
+    """What all layers of one kind and size share. Equal formats may differ in name, so that is part of the key."""
+    fields = storage.fields_for(scheme, parts)
+    specs = [known.spec("", scheme.format, stack, matrix) for known in fields]
+    return fields, specs, common_step(known.row_step(scheme.format) for known in fields)

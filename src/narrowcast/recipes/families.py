@@ -65,6 +65,7 @@ class Family:
     dense: tuple[tuple[str, str], ...] = ()  # reason and pattern
     expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     stacked_experts: bool = False  # transformers loads its experts only as stacks of [in, out] matrices
+    turned_by_shape: bool = False  # but it turns a stack only where the shape shows the need, so never a square one
     interleaved: bool = False  # gate and up alternate, row by row
     unserved_experts: bool = False  # no runtime is known to load its experts one by one
     reads_weight: bool = False  # transformers touches `.weight` while loading, which packed codes do not have
@@ -177,7 +178,7 @@ FAMILIES = (
     Family("StarCoder", ("gpt_bigcode",), reads_weight=True),
     Family("nanochat", ("nanochat",), reads_weight=True),
     Family("Llama 4", ("llama4", "llama4_text"), stacked_experts=True),
-    Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True),
+    Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True, turned_by_shape=True),
     Family("Mixtral", ("mixtral", "phimoe", "minimax", "minimax_m2"), expert_names=("w1", "w3", "w2")),
 )
 

@@ -12,6 +12,7 @@ from narrowcast.recipes import families
 _NUMBERED = re.compile(r"\.\d+\.")
 _DECODER_LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.([^.]+)")
+_EXPERT_NUMBER = re.compile(r"experts\.\d+")
 _STACKED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up_proj|gate_proj|up_proj|down_proj)")
 _FUSED_WITH = {member: group for group in families.FUSED for member in group}
 _TOWER = re.compile(rf"(?:^|\.)({families.TOWERS})\.")
@@ -55,7 +56,7 @@ class Model:
 
     def _named_reason(self, layer: str) -> str | None:
         # Thousands of experts share a few answers.
-        key = re.sub(r"experts\.\d+", "experts.0", layer)
+        key = as_first_expert(layer)
         if key not in self._reasons:
             self._reasons[key] = next((why for why, pattern in self._dense if pattern.search(f".{key}.")), None)
         return self._reasons[key]
@@ -127,6 +128,10 @@ def single_expert(layer: str) -> tuple[str, int, str] | None:
     """The experts module, the expert's number and the projection."""
     match = _EXPERT.fullmatch(layer)
     return (match[1], int(match[2]), match[3]) if match else None
+
+
+def as_first_expert(layer: str) -> str:
+    return _EXPERT_NUMBER.sub("experts.0", layer)
 
 
 def fused_group(layer: str) -> str:

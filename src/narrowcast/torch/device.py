@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from narrowcast.codec.encode import _SMALLEST_OUTER_SCALE, NotFiniteError, _outer_scale, _require_scale_range
+from narrowcast.codec.encode import NotFiniteError, outer_scale_for, require_scale_range
 from narrowcast.codec.rules import Encoding
 from narrowcast.codec.tensor import part_block
 from narrowcast.codec.workers import row_ranges
 from narrowcast.formats.arrays import ceil_div, round_up
 from narrowcast.formats.elements import Element, ScaleType
 from narrowcast.formats.table import TENSOR, block_shape
-from narrowcast.kernels.spec import Coding, ScaleSearch
+from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 from narrowcast.torch.arrays import to_numpy
 from narrowcast.torch.packed import Packed
 
@@ -84,9 +84,9 @@ def quantize(values: Tensor, encoding: Encoding, tensor_scale: float | None, out
         assert tensor_scale is not None
         shared["scales"] = _stored(number(tensor_scale, values), format.scale_type)
     elif format.outer is None:
-        _require_scale_range(largest, encoding)
+        require_scale_range(largest, encoding)
     elif tensor_scale is not None:
-        outer = float(np.float32(_outer_scale(tensor_scale, encoding, outer_divides)))
+        outer = float(np.float32(outer_scale_for(tensor_scale, encoding, outer_divides)))
         search = search._replace(outer=outer, outer_divides=outer_divides)
         shared["outer_scale"] = number(outer, values).view(torch.uint8)
 
@@ -110,7 +110,7 @@ def quantize(values: Tensor, encoding: Encoding, tensor_scale: float | None, out
 
 def take_out_outer_scales(values: Tensor, block: tuple[int, int], element: Element) -> tuple[Tensor, Tensor]:
     maxima = _blocks(values, block).abs().amax((2, 3))
-    outer = (maxima / number(element.highest, values)).clamp(min=_SMALLEST_OUTER_SCALE)
+    outer = (maxima / number(element.highest, values)).clamp(min=SMALLEST_OUTER_SCALE)
     outer = torch.where(maxima == 0, 1.0, outer).contiguous()
     return (values / spread(outer, block, values.shape)).clamp(element.lowest, element.highest), outer
 

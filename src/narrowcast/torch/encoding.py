@@ -16,7 +16,7 @@ from narrowcast.formats.table import TENSOR
 from narrowcast.layouts.views import Rows, Transposed
 from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.run import Group
-from narrowcast.pipeline.slabs import Slab, _encoded, cut, naming
+from narrowcast.pipeline.slabs import Slab, cut, encoded, naming
 from narrowcast.pipeline.steps import Step
 from narrowcast.torch import device
 from narrowcast.torch.memory import TensorWeight
@@ -57,7 +57,7 @@ def _encode(step: Step, index: int, encoding: Encoding, scale: float | None) -> 
 
     def encode(slab: Slab, scratch: Scratch) -> frozenset[str]:
         with naming(slab):
-            done = _encoded(slab, step.weight.read(index, slab.rows, scratch), scale, scratch)
+            done = encoded(slab, step.weight.read(index, slab.rows, scratch), scale, scratch)
         for name, part in out.rows(slab.rows).parts.items():
             part[:] = getattr(done, name)
         return done.divisors

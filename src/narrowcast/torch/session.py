@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from narrowcast.checkpoint.source import Component, _component
+from narrowcast.checkpoint.source import Component, read_component
 from narrowcast.containers.bundle import open_bundle
 from narrowcast.containers.files import SourceFile
 from narrowcast.errors import CheckpointError, InvalidValueError
@@ -60,7 +60,7 @@ class Session:
             for number, file in enumerate(files, 1)
         }
         members |= {path.name: SourceFile.local(path) for path in folder.glob("*.json") if "index" not in path.name}
-        component = _component("", open_bundle(str(folder), members), None)
+        component = read_component("", open_bundle(str(folder), members), None)
         in_pipeline = (folder.parent / "model_index.json").is_file()
         if in_pipeline and request.config:
             request = replace(request, config=request.config.for_component(folder.name))

@@ -11,11 +11,10 @@ from importlib import resources
 from pathlib import Path
 
 from narrowcast.checkpoint.source import Location
-from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.errors import InvalidValueError, file_errors, plain
 from narrowcast.verify.verdicts import VERDICTS
 from narrowcast.verify.wording import Document, by_cause, decibels, facts, headline, number, words
 
-_INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BLOCK = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")
 _SHADES = 8
 _LEAST_SPAN = 3.0  # in dB, so that layers which hardly differ look alike
@@ -63,7 +62,7 @@ def render(document: Document) -> str:
 
 
 def _text(value: object) -> str:
-    return html.escape(_INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value)))
+    return html.escape(plain(value))
 
 
 def _verdict(document: Document) -> str:

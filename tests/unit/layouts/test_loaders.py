@@ -154,3 +154,20 @@ def test_auto_round_without_its_config(tmp_path, format):
     nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", format, layout="auto-round")
     bare = save(tmp_path / "bare", stored(tmp_path / "out"))
     assert_same_tensors(decoded(bare, from_layout="auto-round"), decoded(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("layout", ["gptq", "auto-round"])
+def test_guessing_how_zero_points_are_stored_is_a_warning(tmp_path, layout):
+    nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", "int4", layout=layout)
+    assert not nc.inspect_checkpoint(tmp_path / "out")["warnings"]
+    (warning,) = nc.inspect_checkpoint(save(tmp_path / "bare", stored(tmp_path / "out")), from_layout=layout)[
+        "warnings"
+    ]
+    assert "zero points are stored less one" in warning
+
+
+def test_layers_that_differ_only_in_their_padding_keep_their_widths(tmp_path):
+    source = save(tmp_path / "src", {"a.weight": weight(8, 64), "b.weight": weight(8, 62), "c.weight": weight(8, 64)})
+    nc.quantize_checkpoint(source, tmp_path / "out", "int4-channel", layout="compressed-tensors")
+    assert {tensor.shape for name, tensor in stored(tmp_path / "out").items() if "packed" in name} == {(8, 8)}
+    assert [values.shape for values in decoded(tmp_path / "out").values()] == [(8, 64), (8, 62), (8, 64)]

@@ -193,3 +193,20 @@ def test_a_nan_leaves_no_output(tmp_path, out, format):
     with pytest.raises(nc.NarrowcastError, match=r"^model\.layers\.0\.mlp\.up_proj\.weight: .*\[200, 5\]"):
         nc.quantize_checkpoint(save(tmp_path / "src", tensors), out, format, max_memory="1MB")
     assert os.listdir(tmp_path) == ["src"]
+
+
+def test_arguments_of_the_wrong_type(tmp_path):
+    source = save_llama(tmp_path / "src")
+    for src, out, threads, words in (
+        (None, tmp_path / "out", 1, "source is a NoneType"),
+        (source, None, 1, "output path is None"),
+        (source, tmp_path / "out", "2", "'2' threads"),
+    ):
+        with pytest.raises(nc.NarrowcastError, match=words):
+            nc.quantize_checkpoint(src, out, "fp8", threads=threads)
+
+
+def test_the_recipe_of_a_size_target_is_not_carried_to_a_dense_copy(tmp_path):
+    nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "mixed", target_bits=6)
+    assert (tmp_path / "mixed/narrowcast-recipe.json").exists()
+    assert "narrowcast-recipe.json" in nc.dequantize_checkpoint(tmp_path / "mixed", tmp_path / "dense")["left_behind"]

@@ -27,7 +27,7 @@ def eval_(
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:
-    """Measure how far quantizing moved a language model's predictions."""
+    """Measure how far quantizing moved a model's predictions."""
 
     def work() -> dict[str, Any]:
         from narrowcast.calibration.evaluate import evaluate_checkpoint

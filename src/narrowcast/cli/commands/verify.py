@@ -20,7 +20,7 @@ def check(
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:
-    """Find damage in a checkpoint, and where its config and tensors disagree."""
+    """Find damage in a checkpoint and its config."""
 
     def work() -> Document:
         with progress_bar("Checking", quiet) as progress:
@@ -45,7 +45,7 @@ def diff(
     json: Json = False,
     quiet: Quiet = False,
 ) -> int:
-    """Compare two checkpoints by value, and name the cause of a difference."""
+    """Compare two checkpoints, and say why they differ."""
 
     def work() -> Document:
         with progress_bar("Comparing", quiet) as progress:

@@ -11,7 +11,7 @@ import numpy as np
 from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import Entry
 from narrowcast.containers.gguf import value_shape
-from narrowcast.containers.safetensors import MAX_AXES
+from narrowcast.containers.headers import MAX_AXES
 from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.arrays import Shape
 from narrowcast.formats.table import FORMATS
