@@ -1,0 +1,53 @@
+"""What a release stored opens, whole, in every later one. The files in data/released are never made again."""
+
+import hashlib
+import json
+
+import pytest
+
+import narrowcast as nc
+from narrowcast.layouts.catalogue import LAYOUTS
+
+from support import DATA, decoded
+from support import stored as tensors
+
+RELEASED = DATA / "released"
+MEASURED = (".input_scale", ".k_scale", ".v_scale")
+EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+
+
+def digests(path):
+    weights = decoded(path).items()
+    return {
+        name: f"{list(values.shape)} {hashlib.sha256(values.tobytes()).hexdigest()[:16]}" for name, values in weights
+    }
+
+
+def test_every_layout_has_a_sample():
+    assert {nc.inspect_checkpoint(RELEASED / name)["layout"] for name in EXPECTED} == set(LAYOUTS)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_decodes_to_the_same_values(name):
+    assert digests(RELEASED / name) == EXPECTED[name]
+    assert nc.check_checkpoint(RELEASED / name)["ok"]
+
+
+def test_a_saved_recipe_gives_the_same_formats(tmp_path):
+    stored = RELEASED / "target-bits"
+    nc.quantize_checkpoint(stored, tmp_path / "out", recipe=stored / "narrowcast-recipe.json")
+    again, then = (
+        {t["name"]: t["format"] for t in nc.inspect_checkpoint(p)["tensors"]} for p in (tmp_path / "out", stored)
+    )
+    assert again == then and len(set(then.values())) > 2
+
+
+def test_saved_statistics_give_the_same_input_scales(tmp_path):
+    stored = RELEASED / "calibrated"
+    options = {"activation_stats": RELEASED / "statistics.safetensors", "activations": "static", "kv_cache": "fp8"}
+    nc.quantize_checkpoint(RELEASED / "gguf.gguf", tmp_path / "out", "fp8-tensor", layout="hf-fp8", **options)
+    again, then = (
+        {name: value.item() for name, value in tensors(path).items() if name.endswith(MEASURED)}
+        for path in (tmp_path / "out", stored)
+    )
+    assert again == then and len(then) == 9
