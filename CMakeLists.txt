@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18...4.0)
 project(narrowcast LANGUAGES CXX)
 
+if(MSVC)
+  message(FATAL_ERROR "The kernels need GCC or Clang. Set CXX=clang++ and CMAKE_GENERATOR=Ninja.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
