@@ -53,12 +53,23 @@ def measure(command: Sequence[object], out: Path | None = None) -> Cost:
 
 
 def take_turns(commands: Sequence[Sequence[object]], out: Path | None, rounds: int) -> list[Cost]:
-    """The median time and the peak memory of each command, after a warm-up."""
-    turns = [[measure(command, out) for command in commands] for _ in range(rounds + 1)][1:]
-    return [
-        Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
-        for costs in zip(*turns, strict=True)
-    ]
+    """The best time and the peak memory of each command, after a warm-up.
+
+    First touching fresh memory can cost a copy several times its work. So each command's output is kept until just
+    before its next turn, which then finds that memory free and warm; and the best time counts.
+    """
+    costs: list[list[Cost]] = [[] for _ in commands]
+    for _ in range(rounds + 1):
+        for number, command in enumerate(commands):
+            kept = out and out.with_name(f"kept-{number}")
+            if kept and kept.exists():
+                kept.rename(out)
+            costs[number].append(measure(command, out))
+            if kept and out.exists():
+                out.rename(kept)
+    for kept in out.parent.glob("kept-*") if out else ():
+        remove(kept)
+    return [Cost(min(cost.seconds for cost in own[1:]), max(cost.megabytes for cost in own)) for own in costs]
 
 
 def flushed(*command: object) -> list[object]:

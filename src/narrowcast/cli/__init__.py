@@ -1,5 +1,6 @@
 """The `narrowcast` command: arguments in, text or JSON out."""
 
+import gc
 import os
 import signal
 import sys
@@ -12,8 +13,11 @@ from narrowcast.cli.terminal import FAILED, fail
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and idle BLAS threads spin while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # importing makes many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # spares the last collection
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

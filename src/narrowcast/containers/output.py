@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from narrowcast.containers.disk import flush
 from narrowcast.containers.listing import INDEX, STEMS
 from narrowcast.errors import InvalidValueError, NarrowcastError, file_errors
 
@@ -149,24 +150,3 @@ def _is_checkpoint(names: list[str]) -> bool:
     marks = {"model_index.json", *(stem + end for stem in STEMS for end in (".safetensors", ".gguf", INDEX))}
     has_weights = any(name.endswith(LONE_SUFFIXES) for name in names)
     return not marks.isdisjoint(names) or (has_weights and "config.json" in names)
-
-
-def flush(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_at(path: Path, offset: int, data: memoryview) -> None:
-    with open(path, "r+b", buffering=0) as stream:
-        stream.seek(offset)
-        size = data.nbytes
-        while data.nbytes:
-            data = data[stream.write(data) :]
-        if hasattr(os, "posix_fadvise") and size >= 1 << 18:
-            # This starts the write to disk now, so that the final flush has little left to wait for.
-            os.posix_fadvise(stream.fileno(), offset, size, os.POSIX_FADV_DONTNEED)

@@ -25,6 +25,15 @@ def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 
 
+def transposed(matrix: Array, out: Array | None = None) -> Array:
+    """A contiguous copy, made in strips that keep both sides in cache."""
+    out = np.empty(matrix.shape[::-1], matrix.dtype) if out is None else out
+    strip = 64 // matrix.itemsize
+    for start in range(0, len(matrix), strip):
+        out[:, start : start + strip] = matrix[start : start + strip].T
+    return out
+
+
 def pack_bits(codes: Array, bits: int) -> Array:
     """Pack the last axis into a little-endian bit stream, first code lowest, zero-filled to a whole byte."""
     codes = codes.astype(np.uint8, copy=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.formats.arrays import Array, Shape, ceil_div, pack_bits, unpack_bits
+from narrowcast.formats.arrays import Array, Shape, ceil_div, pack_bits, transposed, unpack_bits
 from narrowcast.formats.elements import Element
 from narrowcast.formats.table import CHANNEL, Format, format_of
 from narrowcast.layouts.fields import Field, Scheme
@@ -20,7 +20,7 @@ FIRST_ZERO_POINTS = "zero points are stored less one, as in GPTQ's first version
 
 def _words_across(values: Array, bits: int, order: tuple[int, ...]) -> Array:
     """Unsigned [out, n] as words [n, out * bits / 32]."""
-    across = values.T
+    across = transposed(values)
     if order:
         across = across.reshape(len(across), -1, len(order))[:, :, order].reshape(across.shape)
     return as_words(pack_bits(np.ascontiguousarray(across), bits))
@@ -30,7 +30,7 @@ def _from_words_across(words: Array, bits: int, order: tuple[int, ...], count: i
     across = unpack_bits(words.view(np.uint8), bits, count)
     if order:
         across = across.reshape(len(across), -1, len(order))[:, :, np.argsort(order)].reshape(across.shape)
-    return np.ascontiguousarray(across.T)
+    return transposed(across)
 
 
 class _Transposed(Packing):
@@ -43,7 +43,7 @@ class _Transposed(Packing):
         return part.T
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
-        return np.ascontiguousarray(stored.T)
+        return transposed(stored)
 
 
 class _GptqCodes(Packing):
@@ -56,10 +56,10 @@ class _GptqCodes(Packing):
         return stored[1], stored[0] * 32 // element.bits
 
     def pack(self, part: Array, extent: Extent) -> Array:
-        return as_words(flip_signedness(part, extent.element)).T
+        return transposed(as_words(flip_signedness(part, extent.element)))
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
-        return flip_signedness(np.ascontiguousarray(stored.T).view(np.uint8)[:, : extent.row_bytes], extent.element)
+        return flip_signedness(transposed(stored).view(np.uint8)[:, : extent.row_bytes], extent.element)
 
 
 class _AwqCodes(Packing):

@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.codec.tensor import QuantizedTensor, part_block
 from narrowcast.codec.workers import Scratch
 from narrowcast.containers.files import DTYPE_NAMES
-from narrowcast.formats.arrays import Array, round_up
+from narrowcast.formats.arrays import Array, round_up, transposed
 from narrowcast.layouts.packing import WHOLE
 from narrowcast.layouts.weights import Weight
 
@@ -41,9 +41,7 @@ class Transposed(Weight):
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
         values = self.base.values(index, slice(0, self.base.matrix_shape[0]), scratch)
         out = scratch.array(f"transposed {self.transposed}", values.shape[::-1], values.dtype)
-        for start in range(0, len(values), 64):  # strips keep both sides in cache
-            out[:, start : start + 64] = values[start : start + 64].T
-        return out[rows]
+        return transposed(values, out)[rows]
 
 
 @dataclass(frozen=True, eq=False)

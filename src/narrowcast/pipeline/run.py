@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from narrowcast.codec.encode import tensor_scales
 from narrowcast.codec.workers import Scratch
-from narrowcast.containers.output import flush
+from narrowcast.containers.disk import create, flush
 from narrowcast.containers.shards import Shard
 from narrowcast.errors import FileError, file_errors
 from narrowcast.formats.arrays import Array
@@ -93,9 +93,8 @@ class _Runner:
         self.advance(size)
 
     def write_shard(self, shard: Shard, steps: list[Step], path: Path) -> None:
-        with file_errors(path, "write"), open(path, "wb") as stream:
-            stream.write(shard.header)
-            stream.truncate(shard.size)
+        with file_errors(path, "write"):
+            create(path, shard.header, shard.size)
         for batch in _batches(steps, _BATCH_BYTES * self._executor.machines):
             self._find_scales([step for step in batch if step in self._partners])
             self._executor.map(partial(_write, path), self._writes(batch, shard), self._count)

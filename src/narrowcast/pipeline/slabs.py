@@ -13,8 +13,8 @@ from narrowcast import kernels
 from narrowcast.codec.encode import NotFiniteError, encode_rows
 from narrowcast.codec.tensor import QuantizedTensor, recast_scales, require_range
 from narrowcast.codec.workers import Scratch, row_ranges
+from narrowcast.containers.disk import write_at
 from narrowcast.containers.files import DTYPES
-from narrowcast.containers.output import write_at
 from narrowcast.errors import InvalidValueError, about, file_errors
 from narrowcast.formats.arrays import Array, DType, ceil_div, round_up
 from narrowcast.layouts.weights import DenseWeight, dense_values

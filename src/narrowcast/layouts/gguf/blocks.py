@@ -9,7 +9,7 @@ from narrowcast.codec.workers import Scratch, row_ranges
 from narrowcast.containers.files import Entry, TensorSpec
 from narrowcast.containers.gguf import block_type
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.arrays import Array, Shape, ceil_div
+from narrowcast.formats.arrays import Array, DType, Shape, ceil_div
 from narrowcast.formats.table import Format
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.weights import Weight
@@ -40,13 +40,21 @@ class Blocks(Field):
             raise CheckpointError(
                 "It has a negative or NaN scale, which GGUF would read as another number. Download the model again."
             )
-        scales = scales.reshape(-1, self.groups * format.scale_type.dtype.itemsize)
-        codes = _to_halves(tensor.codes, format) if format.element.bits == 4 else tensor.codes
-        return np.concatenate([scales, codes.view(np.uint8).reshape(len(scales), -1)], axis=1)
+        codes = _to_halves(tensor.codes, format) if format.element.bits == 4 else np.ascontiguousarray(tensor.codes)
+        record = self._record(format)
+        blocks = np.empty(scales.size // record["scales"].itemsize, record)
+        for name, part in (("scales", scales), ("codes", codes)):
+            blocks[name] = part.reshape(-1).view(record[name])
+        return blocks.view(np.uint8)
+
+    def _record(self, format: Format) -> DType:
+        """NumPy moves a whole field far faster than a few columns of bytes."""
+        sizes = {"scales": format.scale_type.dtype.itemsize, "codes": format.row_bytes(format.block[1] or 0)}
+        return np.dtype([(name, f"V{self.groups * size}") for name, size in sizes.items()])
 
     def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
-        blocks = stored.reshape(rows * format.grid(rows, cols)[1] // self.groups, -1)
-        scales, codes = map(np.ascontiguousarray, np.hsplit(blocks, [self.groups * format.scale_type.dtype.itemsize]))
+        blocks = np.ascontiguousarray(stored).reshape(-1).view(self._record(format))
+        scales, codes = (blocks[name].copy().view(np.uint8) for name in ("scales", "codes"))
         parts = {"codes": (_from_halves(codes, format) if format.element.bits == 4 else codes).reshape(rows, -1)}
         if format.outer:  # NVFP4: scales have no sign, the NaN code is zero, and the tensor scale may be absent
             scales = np.where(scales == 0x7F, np.uint8(0), scales & np.uint8(0x7F))
@@ -54,26 +62,36 @@ class Blocks(Field):
         return parts | {"scales": scales.view(format.scale_type.dtype).reshape(rows, -1)}
 
 
-def _half_groups(codes: Array, format: Format) -> Array:
-    """[group, half, word], as words of four bytes."""
-    return np.ascontiguousarray(codes).view(np.uint32).reshape(-1, 2, (format.block[1] or 0) // 16)
+def _halves(codes: Array, format: Format) -> tuple[Array, Array]:
+    """Views of each group's first and second half, as one word each."""
+    words = np.ascontiguousarray(codes).reshape(-1).view(f"u{(format.block[1] or 0) // 4}")
+    return words[0::2], words[1::2]
 
 
 def _to_halves(codes: Array, format: Format) -> Array:
-    words = _half_groups(codes, format)
-    low, high = (np.ascontiguousarray(words[:, half]).view(np.uint8) for half in (0, 1))
-    even, odd = (low & 0x0F) | (high << 4), (low >> 4) | (high & 0xF0)
-    return np.asarray(even | odd.astype(np.uint16) << 8)
+    low, high = (half.copy().view(np.uint8).astype(np.uint16) for half in _halves(codes, format))
+    high <<= 8
+    low |= high
+    return _middle_nibbles_swapped(low, high)
 
 
 def _from_halves(codes: Array, format: Format) -> Array:
     pairs = codes.view(np.uint16)
-    even, odd = pairs.astype(np.uint8), (pairs >> 8).astype(np.uint8)
-    out = np.empty_like(codes)
-    words = _half_groups(out, format)
-    for half, packed in enumerate(((even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0))):
-        words[:, half] = packed.view(np.uint32).reshape(len(words), -1)
-    return out
+    _middle_nibbles_swapped(pairs, np.empty_like(pairs))
+    low, high = pairs.astype(np.uint8), (pairs >> 8).astype(np.uint8)
+    for half, packed in zip(_halves(codes, format), (low, high), strict=True):
+        half[:] = packed.view(half.dtype)
+    return codes
+
+
+def _middle_nibbles_swapped(words: Array, spare: Array) -> Array:
+    """In place, since fresh memory costs more than these operations."""
+    np.right_shift(words, 4, out=spare)
+    spare ^= words
+    spare &= 0x00F0
+    spare *= 0x11
+    words ^= spare
+    return words
 
 
 def decode(blocks: Array, name: str) -> Array:
