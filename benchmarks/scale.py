@@ -2,7 +2,7 @@
 
 from setting import Setting
 from synthetic import deepseek_shaped, matrices
-from timing import NARROWCAST, measure, remove, table
+from timing import NARROWCAST, measure, remove, table, take_turns
 
 _SIZES = {"2.7 GB": [(81920, 4096)] * 4, "27 GB": [(81920, 4096)] * 40, "One 4.3 GB tensor": [(131072, 16384)]}
 
@@ -12,7 +12,8 @@ def planning(setting: Setting) -> str:
     for layers in (58, 580):
         count = deepseek_shaped(source, layers)
         commands = (["inspect", source], ["quantize", source, out, "--format", "nvfp4", "--dry-run", "--quiet"])
-        costs = [measure([*NARROWCAST, *command], out) for command in commands]
+        commands = [[*NARROWCAST, *command] for command in commands]
+        costs = take_turns(commands, None, setting.rounds) if layers == 58 else map(measure, commands)
         rows.append([f"{count:,}", *(f"{cost.seconds:.1f} s, {cost.megabytes:.0f} MB" for cost in costs)])
         remove(source)
     return table(["Tensors", "`inspect`", "`quantize --dry-run`"], rows)

@@ -15,6 +15,7 @@ from narrowcast.formats.arrays import Array, DType, Shape
 
 MAX_JSON_BYTES = 256 << 20
 MAX_NESTING = 64
+_NESTED = (dict, list)
 
 DTYPES: dict[str, DType] = {
     name: np.dtype(dtype)
@@ -96,8 +97,8 @@ def parse_json(text: bytes | str, subject: str) -> dict[str, Any]:
 def require_shallow(document: object) -> None:
     level = [document]
     for _ in range(MAX_NESTING):
-        members = (item for node in level if isinstance(node, dict | list) for item in _members(node))
-        level = [item for item in members if isinstance(item, dict | list)]
+        members = (_members(node) for node in level if isinstance(node, _NESTED))
+        level = [item for items in members for item in items if isinstance(item, _NESTED)]
         if not level:
             return
     raise ValueError(f"it is nested more than {MAX_NESTING} deep")

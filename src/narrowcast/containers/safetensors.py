@@ -52,7 +52,12 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, str]]:
 
 
 def _counts(value: object) -> TypeGuard[list[int]]:
-    return isinstance(value, list) and all(type(item) is int and 0 <= item < 2**62 for item in value)
+    if not isinstance(value, list):
+        return False
+    for item in value:  # noqa: SIM110 (a generator takes twice as long, and headers list a million tensors)
+        if type(item) is not int or not 0 <= item < 2**62:
+            return False
+    return True
 
 
 def _entry(name: str, fields: object, file: SourceFile, data_start: int) -> Entry:

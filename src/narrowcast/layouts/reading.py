@@ -1,6 +1,8 @@
 """Finding the quantized layers among a checkpoint's tensors, from headers and a layout's table."""
 
+import functools
 import re
+from dataclasses import replace
 
 from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import DTYPES, Entry
@@ -62,7 +64,7 @@ def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, dec
         for dtype in (*codes.dtypes, *others):
             by_dtype.setdefault(dtype, []).append((storage, codes.suffix, scales.suffix))
 
-    seen: dict[object, tuple[str, PackedWeight]] = {}
+    seen: dict[object, PackedWeight] = {}
     for entry in list(rest.values()):
         storages = [
             storage
@@ -97,25 +99,34 @@ def _reading_like_others(
     storages: list[Storage],
     tensors: dict[str, Entry],
     declaration: Declaration,
-    seen: dict[object, tuple[str, PackedWeight]],
+    seen: dict[object, PackedWeight],
 ) -> PackedWeight:
     """Thousands of experts differ only in name, so each kind of layer is worked out once."""
-    kind: list[object] = []
-    for storage in storages:
-        layer = _layer(entry, storage)
-        found = [tensors.get(layer + known.suffix) for known in storage.fields]
-        kind += (storage, *declaration.schemes(layer), *[part and (part.dtype, part.shape) for part in found])
-    if (key := tuple(kind)) not in seen:
-        first = _best_reading(entry, storages, tensors, declaration)
-        seen[key] = first.name.removeprefix(entry.name.removesuffix(first.stored[0][0].suffix)), first
-    ending, first = seen[key]
-    layer = entry.name.removesuffix(first.stored[0][0].suffix)
+    kind: list[object] = [*storages]
+    for codes_end, endings in _endings(*storages).items():
+        layer = entry.name.removesuffix(codes_end)
+        kind += declaration.schemes(layer)
+        kind += [(part := tensors.get(layer + ending)) and (part.dtype, part.shape) for ending in endings]
+    if (first := seen.get(key := tuple(kind))) is None:
+        seen[key] = _best_reading(entry, storages, tensors, declaration)
+        return seen[key]
+    codes, first_entry = first.stored[0]
+    layer, first_layer = entry.name.removesuffix(codes.suffix), first_entry.name.removesuffix(codes.suffix)
     stored = tuple([(known, tensors[layer + known.suffix]) for known, _ in first.stored])
     assert first.scheme is not None
     format, cols = first.scheme.format, first.matrix_shape[1]
     if any(known.true_width(part, format, cols) != cols for known, part in stored):  # only the data shows this
         return _best_reading(entry, storages, tensors, declaration)
-    return PackedWeight(**vars(first) | {"name": layer + ending, "stored": stored})
+    return replace(first, name=layer + first.name.removeprefix(first_layer), stored=stored)
+
+
+@functools.cache
+def _endings(*storages: Storage) -> dict[str, set[str]]:
+    """For each ending of codes, those of all the tensors that may belong with them."""
+    endings: dict[str, set[str]] = {}
+    for storage in storages:
+        endings.setdefault(storage.fields[0].suffix, set()).update(known.suffix for known in storage.fields)
+    return endings
 
 
 def _best_reading(

@@ -30,10 +30,10 @@ class Weight(ABC):
     decoded: bool = field(default=False, kw_only=True)  # dense only because a view had to decode it
     stored_as: str | None = field(default=None, kw_only=True)  # what it was decoded from, if not a format of ours
     stored_bytes: int = field(default=0, kw_only=True)
+    layer: str = field(init=False)
 
-    @property
-    def layer(self) -> str:
-        return self.name.removesuffix(".weight")
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layer", self.name.removesuffix(".weight"))
 
     @property
     def was_quantized(self) -> bool:

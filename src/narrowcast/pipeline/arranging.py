@@ -55,8 +55,10 @@ def _biases(outcome: Outcome) -> Arrangement:
 
 
 def _apply(arrangement: Arrangement, outcome: Outcome) -> None:
-    outcome.steps = [_arranged(s, arrangement) for s in outcome.steps if s.weight.name not in arrangement.dropped]
-    outcome.steps += [dense_step(weight, "needed by the layout", "F32") for weight in arrangement.added]
+    kept = outcome.steps
+    if arrangement.views or arrangement.dense_types or arrangement.dropped:
+        kept = [_arranged(step, arrangement) for step in kept if step.weight.name not in arrangement.dropped]
+    outcome.steps = kept + [dense_step(weight, "needed by the layout", "F32") for weight in arrangement.added]
     outcome.warnings += arrangement.warnings
 
 

@@ -31,10 +31,10 @@ def require_loadable_mix(steps: Iterable[Step], layout: Layout, remedy: str, fus
     seen: dict[object, Step] = {}
     for step in linear if fused else ():
         layer = step.weight.layer
-        module = module_group(layer)
+        module = whole = module_group(layer)
         if layout.mixes_within_experts and module != fused_group(layer):
             module += fused_group(layer).rpartition(".")[2]
-        for key, differs in ((module, _schemes_differ), ((module_group(layer),), _one_is_dense)):
+        for key, differs in ((module, _schemes_differ), ((whole,), _one_is_dense)):
             first = seen.setdefault(key, step)
             if differs(first, step):
                 raise InvalidValueError(

@@ -130,6 +130,10 @@ def single_expert(layer: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2]), match[3]) if match else None
 
 
+def is_expert(layer: str) -> bool:
+    return bool(_EXPERT.fullmatch(layer) or _STACKED_EXPERTS.fullmatch(layer))
+
+
 def as_first_expert(layer: str) -> str:
     return _EXPERT_NUMBER.sub("experts.0", layer)
 
@@ -150,4 +154,9 @@ def module_group(layer: str) -> str:
 
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sorted with numbers by value, so layer 2 precedes layer 10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))
+    return sorted(names, key=lambda name: (".".join(map(_padded, name.split("."))), name))
+
+
+@functools.lru_cache(maxsize=4096)
+def _padded(segment: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), segment)
