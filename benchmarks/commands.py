@@ -32,12 +32,12 @@ def quantize(setting: Setting, out: Path, format: str, rule: str | None = None) 
 
 def against_copy(setting: Setting) -> str:
     out, made, dense = (setting.work / name for name in ("out", "made", "dense"))
-    rows, ratios = [], {}
+    rows = []
 
     def add(kind: str, label: str, command: list[object], copied: Path) -> None:
         copy, ours = take_turns([flushed("cp", "-r", copied, out), command], out, setting.rounds)
-        ratios[label] = ours.seconds / copy.seconds
-        figures = f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ratios[label]:.2f}", f"{ours.megabytes:.0f}"
+        ratio = ours.seconds / copy.seconds
+        figures = f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ratio:.2f}", f"{ours.megabytes:.0f}"
         rows.append([f"`{kind}`", label, *figures])
 
     for format, rule in [*((name, "max") for name in FORMATS), *((name, "search") for name in _SEARCHED)]:
@@ -52,8 +52,15 @@ def against_copy(setting: Setting) -> str:
         add("dequantize", format, [*NARROWCAST, "dequantize", made, out, *threads], dense)
     for path in (out, made, dense):
         remove(path)
-    speed_chart({label.replace("`", ""): ratios[label] for label in _CHARTED}, DOCS / "speed.svg")
-    return table(["Command", "Work", "Seconds", "Copy, seconds", "Time / copy's", "Peak MB"], rows)
+    text = table(["Command", "Work", "Seconds", "Copy, seconds", "Time / copy's", "Peak MB"], rows)
+    copies = [float(row[3]) for row in rows if row[0] == "`quantize`"]
+    plain = [float(row[2]) / min(copies) for row in rows if "`max`" in row[1]]
+    seconds = {row[1].replace("`", ""): float(row[2]) for row in rows if row[1] in _CHARTED}
+    speed_chart({name: value / min(copies) for name, value in seconds.items()}, DOCS / "speed.svg")
+    return (
+        f"{text}\n\nThe same copy of the source took from {min(copies):.2f} to {max(copies):.2f} s. "
+        f"Against the fastest of these, the `max` rows lie between {min(plain):.2f} and {max(plain):.2f}."
+    )
 
 
 def verifying(setting: Setting) -> str:

@@ -1,80 +1,23 @@
 // The Python face of the kernels: checks every size, releases the GIL, and writes to the caller's arrays.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "../arguments.h"
 
-#include <stdexcept>
-
-#include "kernels.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 using namespace narrowcast;
 
 namespace {
 
-template <class T>
-using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Block = std::pair<size_t, size_t>;
-using ElementFields = std::tuple<int, bool, int, int, float, float, int, int, int>;
-using SearchFields = std::tuple<int, int, int, float, float, bool, float, int, float, bool, std::vector<int32_t>>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-template <class Array>
-auto* sized(const Array& array, size_t rows, size_t cols, const char* message) {
-  require(array.shape(0) == rows && array.shape(1) == cols, message);
-  return array.data();
-}
-
-template <class Array>
-auto* per_block(const Array& array, const Grid& grid, size_t items = 1) {
-  return sized(array, grid.count / grid.across, grid.across * items, "an array does not match the block grid");
-}
-
 template <class Array>
 auto* packed(const Array& codes, const Grid& grid, const Element& element) {
   require(grid.across == 1 || grid.block_cols * element.bits % 8 == 0, "blocks must start on a byte");
-  return sized(codes, grid.rows, (grid.cols * element.bits + 7) / 8, "the codes do not match the values");
+  require(codes.shape(0) == grid.rows && codes.shape(1) == (grid.cols * element.bits + 7) / 8,
+          "the codes do not match the values");
+  return codes.data();
 }
 
 // Dense values arrive as bytes, because DLPack and the buffer protocol disagree about bfloat16.
 template <class Array>
 Weights weights_of(const Array& bytes, int type, Block block) {
-  require(type >= 0 && type <= int(Dense::float16), "unknown dense type");
-  size_t item = Dense(type) == Dense::float32 ? 4 : 2;
-  size_t rows = bytes.shape(0), cols = bytes.shape(1) / item;
-  require(rows > 0 && cols > 0 && bytes.shape(1) % item == 0, "the matrix is empty or ends inside a value");
-  require(block.first > 0 && block.second > 0, "blocks cannot be empty");
-  return {bytes.data(), Dense(type), grid_of(rows, cols, block.first, block.second)};
-}
-
-Element element_of(const ElementFields& fields) {
-  Element element = std::apply([](auto... field) { return Element{field...}; }, fields);
-  require(element.bits == 4 || element.bits == 6 || element.bits == 8, "codes have 4, 6 or 8 bits");
-  require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 64,
-          "impossible element type");
-  return element;
-}
-
-Rounding rounding_of(int mode) {
-  require(mode >= 0 && mode <= int(Rounding::floor), "unknown rounding mode");
-  return Rounding(mode);
-}
-
-ScaleSearch search_of(const SearchFields& fields) {
-  const auto& [bytes, mantissa_bits, bias, smallest, largest, follows_sign, divisor, bump, outer, divides, offsets] =
-      fields;
-  require((bytes == 1 || bytes == 2 || bytes == 4) && mantissa_bits >= 0 && mantissa_bits <= 23 && bias > 0 &&
-              bias <= 127, "impossible scale type");
-  return {bytes, mantissa_bits, bias,    smallest,       largest,       follows_sign, divisor,
-          bump,  outer,         divides, offsets.data(), offsets.size()};
+  require(bytes.shape(1) % item_bytes(type) == 0, "the matrix ends inside a value");
+  return {bytes.data(), Dense(type), checked_grid(bytes.shape(0), bytes.shape(1) / item_bytes(type), block)};
 }
 
 struct Target {

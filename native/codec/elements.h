@@ -97,7 +97,14 @@ struct IntegerCoder {
   }
 
   static INLINE F32 folded(F32 x) { return x; }
-  INLINE F32 residual(F32 x) const { return x - (round(x) - kMagic); }
+
+  INLINE F32 residual(F32 x) const {
+#if defined(__AVX512F__)
+    if constexpr (!Directed) return x - F32(_mm512_maskz_roundscale_ps(0xffff, __m512(clamp(x, lowest, highest)), 8));
+#endif
+    return x - (round(x) - kMagic);
+  }
+
   INLINE U32 code(F32 x) const { return (U32(round(x)) + bias) & mask; }
 };
 

@@ -1,14 +1,16 @@
-// The passes that sum each block's squared rounding error, in steps. The order of the sums is part of the
-// definition: one for each column of a chunk, then folded in halves. Results are written in whole vectors.
+// The passes that sum each block's squared rounding error, in steps, and so choose among scales. The order of the
+// sums is part of the definition: one for each column of a chunk, then folded in halves.
 #pragma once
 
 #include "blocks.h"
 #include "dense.h"
 #include "elements.h"
+#include "scales.h"
 
 namespace narrowcast {
 namespace {
 
+// `errors` is written in whole vectors.
 template <class Type, class Coder>
 void tile_errors(const Weights& weights, const Element& element, Rounding rounding, Tile tile,
                  const float* inverse_steps, float* errors) {
@@ -40,14 +42,22 @@ void tile_errors(const Weights& weights, const Element& element, Rounding roundi
   }
 }
 
-// A search tries many steps on one flat tile. So the tile is turned once, to one block per lane, and then no
-// trial has to widen values or add across lanes.
-using Columns = F32[kTileValues / kLanes];
+template <int Span, class Sum>
+INLINE F32 fold_columns(int column, Sum sum) {
+  if constexpr (Span == kChunk) return sum(column);
+  else return fold_columns<2 * Span>(column, sum) + fold_columns<2 * Span>(column + Span, sum);
+}
 
+// Flat blocks are turned once, to one in each lane, so that no trial has to widen values or add across lanes.
 template <class Type, int Width, class Coder>
-void tile_columns(const Weights& weights, Tile tile, Columns& columns) {
+void flat_search(const Weights& weights, const Element& element, Rounding rounding, Tile tile, const Scales& given,
+                 Choice* choices) {
+  const Coder coder(element, rounding);
+  const Scales scales = given;
+  const size_t last = scales.search.offset_count - 1;
   auto* values = static_cast<const typename Type::Stored*>(weights.data) + tile.first * Width;
   for (size_t start = 0; start < tile.count; start += kLanes) {
+    F32 columns[Width];
     for (size_t left = 0; left < Width; left += kLanes) {
       U32 square[kLanes];
 #pragma GCC unroll 16
@@ -55,32 +65,46 @@ void tile_columns(const Weights& weights, Tile tile, Columns& columns) {
         square[i] = U32(Coder::folded(Type::read(values + lesser(start + i, tile.count - 1) * Width + left)));
       transpose(square);
 #pragma GCC unroll 16
-      for (size_t i = 0; i < kLanes; ++i) columns[start / kLanes * Width + left + i] = F32(square[i]);
+      for (size_t i = 0; i < kLanes; ++i) columns[left + i] = F32(square[i]);
     }
+
+    for (size_t value = 0; value < kLanes * Width; value += 64 / sizeof *values)
+      prefetch(values + start * Width + value, tile.count * Width * sizeof *values);
+
+    Choice choice = choices[start / kLanes];
+    Trial next = choice.trial(scales, 0);
+    for (size_t i = 0; i <= last; ++i) {
+      // The next trial's divisions run beside this one's sums.
+      const Trial trial = next;
+      if (i < last) next = choice.trial(scales, i + 1);
+      const F32 inverse_step = Coder::folded(trial.inverse_step);
+      auto square = [&](int column) INLINED {
+        F32 residual = coder.residual(columns[column] * inverse_step);
+        return residual * residual;
+      };
+      choice.consider(trial, fold_columns<1>(0, [&](int column) INLINED {
+        F32 sum = square(column);
+        for (int other = column + kChunk; other < Width; other += kChunk) sum += square(other);
+        return sum;
+      }));
+    }
+    choices[start / kLanes] = choice;
   }
 }
 
-template <int Span, class Sum>
-INLINE F32 fold_columns(int column, Sum sum) {
-  if constexpr (Span == kChunk) return sum(column);
-  else return fold_columns<2 * Span>(column, sum) + fold_columns<2 * Span>(column + Span, sum);
-}
-
-template <int Width, class Coder>
-void column_errors(const Columns& columns, const Element& element, Rounding rounding, Tile tile,
-                   const float* inverse_steps, float* errors) {
-  const Coder coder(element, rounding);
-  for (size_t start = 0; start < tile.count; start += kLanes) {
-    const F32 inverse_step = Coder::folded(load<F32>(inverse_steps + start));
-    auto square = [&](int column) INLINED {
-      F32 residual = coder.residual(columns[start / kLanes * Width + column] * inverse_step);
-      return residual * residual;
-    };
-    store(errors + start, fold_columns<1>(0, [&](int column) INLINED {
-            F32 sum = square(column);
-            for (int next = column + kChunk; next < Width; next += kChunk) sum += square(next);
-            return sum;
-          }));
+template <class Type, class Coder>
+void tile_search(const Weights& weights, const Element& element, Rounding rounding, Tile tile, const Scales& scales,
+                 Choice* choices) {
+  const size_t vectors = (tile.count + kLanes - 1) / kLanes;
+  Trial trials[kTileBlocks / kLanes];
+  float inverse_steps[kTileBlocks] = {}, errors[kTileBlocks];
+  for (size_t i = 0; i < scales.search.offset_count; ++i) {
+    for (size_t v = 0; v < vectors; ++v) {
+      trials[v] = choices[v].trial(scales, i);
+      store(inverse_steps + v * kLanes, trials[v].inverse_step);
+    }
+    tile_errors<Type, Coder>(weights, element, rounding, tile, inverse_steps, errors);
+    for (size_t v = 0; v < vectors; ++v) choices[v].consider(trials[v], load<F32>(errors + v * kLanes));
   }
 }
 

@@ -21,9 +21,7 @@ auto extremes_for(const Weights& weights, bool with_sign) {
 struct Passes {
   decltype(&tile_encode<Float32, 0, FloatCoder<false>, 8>) encode;
   decltype(&tile_errors<Float32, FloatCoder<false>>) errors;
-  // Null unless the blocks are flat.
-  decltype(&tile_columns<Float32, 16, FloatCoder<false>>) columns;
-  decltype(&column_errors<16, FloatCoder<false>>) errors_by_column;
+  decltype(&tile_search<Float32, FloatCoder<false>>) search;
 };
 
 Passes passes_for(const Weights& weights, const Element& element, Rounding rounding) {
@@ -34,11 +32,8 @@ Passes passes_for(const Weights& weights, const Element& element, Rounding round
           using Type = decltype(type);
           using Coder = decltype(coder);
           constexpr int kWidth = decltype(width)::value, kBits = decltype(bits)::value;
-          Passes passes{tile_encode<Type, kWidth, Coder, kBits>, tile_errors<Type, Coder>, nullptr, nullptr};
-          if constexpr (kWidth != 0) {
-            passes.columns = tile_columns<Type, kWidth, Coder>;
-            passes.errors_by_column = column_errors<kWidth, Coder>;
-          }
+          Passes passes{tile_encode<Type, kWidth, Coder, kBits>, tile_errors<Type, Coder>, tile_search<Type, Coder>};
+          if constexpr (kWidth != 0) passes.search = flat_search<Type, kWidth, Coder>;
           return passes;
         });
       });
@@ -73,7 +68,6 @@ void encode(const Weights& weights, const Element& element, Rounding rounding, c
 
 float quantize(const Weights& weights, const Element& element, Rounding rounding, const ScaleSearch& search,
                uint8_t* codes, uint8_t* stored_scales) {
-  constexpr size_t kVectors = kTileBlocks / kLanes;
   const Passes passes = passes_for(weights, element, rounding);
   const auto extremes = extremes_for(weights, search.follows_sign);
   const Scales scales{search};
@@ -81,34 +75,17 @@ float quantize(const Weights& weights, const Element& element, Rounding rounding
   for_each_tile(weights.grid, [&](Tile tile) {
     const size_t vectors = (tile.count + kLanes - 1) / kLanes;
     alignas(64) uint32_t keys[kTileBlocks], scale_codes[kTileBlocks];
-    alignas(64) float steps[kTileBlocks], found[kTileBlocks];
-    F32 plain[kVectors], best[kVectors], least_error[kVectors], candidate[kVectors];
-    auto key = [&](size_t v) { return load<U32>(keys + v * kLanes); };
+    alignas(64) float steps[kTileBlocks];
+    Choice choices[kTileBlocks / kLanes];
 
-    Columns columns;
     extremes(weights, tile, keys);
-    if (search.offset_count && passes.columns) passes.columns(weights, tile, columns);
     for (size_t v = 0; v < vectors; ++v) {
-      largest_key = greater(largest_key, key(v));
-      best[v] = plain[v] = scales.plain(key(v));
-      least_error[v] = F32(splat_bits(kExponent));
+      choices[v] = Choice::of(scales, load<U32>(keys + v * kLanes));
+      largest_key = greater(largest_key, choices[v].key);
     }
-    for (size_t i = 0; i < search.offset_count; ++i) {
-      for (size_t v = 0; v < vectors; ++v) {
-        candidate[v] = scales.neighbour(plain[v], search.offsets[i]);
-        store(steps + v * kLanes, 1 / scales.step(scales.with_sign(candidate[v], key(v))));
-      }
-      if (passes.columns) passes.errors_by_column(columns, element, rounding, tile, steps, found);
-      else passes.errors(weights, element, rounding, tile, steps, found);
-      for (size_t v = 0; v < vectors; ++v) {
-        F32 ratio = candidate[v] / plain[v];
-        F32 error = load<F32>(found + v * kLanes) * (ratio * ratio);
-        best[v] = error < least_error[v] ? candidate[v] : best[v];
-        least_error[v] = error < least_error[v] ? error : least_error[v];
-      }
-    }
+    if (search.offset_count) passes.search(weights, element, rounding, tile, scales, choices);
     for (size_t v = 0; v < vectors; ++v) {
-      F32 scale = scales.with_sign(best[v], key(v));
+      F32 scale = scales.with_sign(choices[v].best, choices[v].key);
       store(steps + v * kLanes, scales.step(scale));
       store(scale_codes + v * kLanes, scales.code(scale));
     }

@@ -30,6 +30,7 @@ struct Scales {
     U32 bits = U32(scale);
     uint32_t unit = 1u << dropped_bits();
     F32 nearest = F32((bits + (unit / 2 - 1) + ((bits >> dropped_bits()) & 1)) & ~(unit - 1));
+    if (!any_below(scale, splat(least_normal()))) return nearest;
     F32 quanta = lesser_magnitude(scale, splat(least_normal())) * (1 / search.smallest);
     F32 upward = to_float(truncate(quanta) - (to_float(truncate(quanta)) < quanta)) * search.smallest;
     return scale < least_normal() ? upward : nearest;
@@ -69,6 +70,33 @@ struct Scales {
     U32 normal = (U32(size) >> dropped_bits()) - ((127 - search.bias) << search.mantissa_bits);
     U32 subnormal = U32(truncate(lesser_magnitude(size, splat(least_normal())) * (1 / search.smallest)));
     return (size < least_normal() ? subnormal : normal) | (U32(scale) & kSign) >> (32 - 8 * search.bytes);
+  }
+};
+
+struct Trial {
+  F32 scale, inverse_step;
+  F32 weight;  // turns an error in its steps into one in the plain scale's
+};
+
+// The best scale so far for each of kLanes blocks.
+struct Choice {
+  U32 key;
+  F32 plain, best, least_error;
+
+  static INLINE Choice of(const Scales& scales, U32 key) {
+    F32 plain = scales.plain(key);
+    return {key, plain, plain, F32(splat_bits(kExponent))};
+  }
+
+  INLINE Trial trial(const Scales& scales, size_t number) const {
+    F32 scale = scales.neighbour(plain, scales.search.offsets[number]), ratio = scale / plain;
+    return {scale, 1 / scales.step(scales.with_sign(scale, key)), ratio * ratio};
+  }
+
+  INLINE void consider(const Trial& trial, F32 error_in_steps) {
+    F32 error = error_in_steps * trial.weight;
+    best = error < least_error ? trial.scale : best;
+    least_error = error < least_error ? error : least_error;
   }
 };
 

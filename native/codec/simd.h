@@ -84,6 +84,17 @@ INLINE F32 clamp(F32 x, F32 lowest, F32 highest) {
 #endif
 }
 
+INLINE bool any_below(F32 x, F32 limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(__m512(x), __m512(limit), _CMP_LT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(x < limit));
+#else
+  const I32 below = x < limit;
+  return below[0] | below[1] | below[2] | below[3];
+#endif
+}
+
 INLINE F32 magnitude_up_to(F32 x, F32 limit) {
 #if defined(__AVX512F__)
   return F32(_mm512_maskz_range_ps(0xffff, __m512(x), __m512(limit), 0b1010));

@@ -1,28 +1,9 @@
 // The Python face of the feedback kernel: checks every size, releases the GIL, and owns no memory.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <stdexcept>
-
+#include "../arguments.h"
 #include "kernels.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace narrowcast::feedback {
 namespace {
-
-template <class T, int Axes = 2>
-using Buffer = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
-using ElementFields = std::tuple<int, bool, int, int, float, float, int, int, int>;
-using SearchFields = std::tuple<int, int, int, float, float, bool, float, int, float, bool, std::vector<int32_t>>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 // The caller names a target that the codec's own check of the processor has passed.
 const Kernels& kernels_of(const std::string& target) {
@@ -34,25 +15,19 @@ const Kernels& kernels_of(const std::string& target) {
   return baseline;
 }
 
-void round_panel(const std::string& target, Buffer<float> values, Buffer<const float> spread,
-                 Buffer<const float, 1> importance, size_t group, const ElementFields& element_fields, int rounding,
-                 const SearchFields& search_fields, Buffer<float> scales, Buffer<uint8_t> codes) {
+void round_panel(const std::string& target, Matrix<float> values, Matrix<const float> spread,
+                 Matrix<const float, 1> importance, size_t group, const ElementFields& element_fields, int rounding,
+                 const SearchFields& search_fields, Matrix<float> scales, Matrix<uint8_t> codes) {
   size_t width = values.shape(0), rows = values.shape(1), span = group ? group : 1;
   require(width <= kPanelWidth && width % span == 0 && rows % kRowMultiple == 0, "impossible panel");
   require(spread.shape(0) == width && spread.shape(1) == width && importance.shape(0) == width,
           "the feedback does not match the panel");
   require(scales.shape(0) == width / span && scales.shape(1) == rows && codes.shape(0) == width &&
               codes.shape(1) == rows, "an output does not match the panel");
-  require(rounding >= 0 && rounding <= int(Rounding::floor), "unknown rounding mode");
-  Element element = std::apply([](auto... field) { return Element{field...}; }, element_fields);
-  const auto& [bytes, mantissa_bits, bias, smallest, largest, follows_sign, divisor, bump, outer, divides, offsets] =
-      search_fields;
-  ScaleSearch search{bytes, mantissa_bits, bias,    smallest,       largest,       follows_sign, divisor,
-                     bump,  outer,         divides, offsets.data(), offsets.size()};
   Panel panel{width, rows, group, values.data(), spread.data(), importance.data(), scales.data(), codes.data()};
   const Kernels& kernels = kernels_of(target);
   nb::gil_scoped_release release;
-  kernels.round_panel(panel, element, Rounding(rounding), search);
+  kernels.round_panel(panel, element_of(element_fields), rounding_of(rounding), search_of(search_fields));
 }
 
 }  // namespace

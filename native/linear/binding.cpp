@@ -1,45 +1,25 @@
 // The Python face of the linear kernels: checks every size, releases the GIL, and hands out bands of rows to threads.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
-
 #include <algorithm>
 #include <atomic>
-#include <stdexcept>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+#include "../arguments.h"
 #include "kernels.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
-using narrowcast::Dense;
-using narrowcast::Element;
-using namespace narrowcast::linear;
-
+namespace narrowcast::linear {
 namespace {
 
 using Input = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
-using ElementFields = std::tuple<int, bool, int, int, float, float, int, int, int>;
 using Form = std::tuple<ElementFields, size_t, size_t, size_t, size_t, int, size_t, bool>;
 using Parts = std::tuple<Input, Input, std::optional<Input>, std::optional<Input>>;
 using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
 
 constexpr size_t kWeightsPerClaim = 1 << 18;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
 size_t ceil_div(size_t count, size_t unit) { return (count + unit - 1) / unit; }
-
-size_t item_bytes(int type) {
-  require(type >= 0 && type <= int(Dense::float16), "unknown dense type");
-  return Dense(type) == Dense::float32 ? 4 : 2;
-}
 
 template <class Array>
 auto* sized(const Array& array, size_t bytes) {
@@ -50,10 +30,8 @@ auto* sized(const Array& array, size_t bytes) {
 Packed packed_of(const Form& form, const Parts& parts) {
   const auto& [fields, rows, cols, block_rows, block_cols, scale_type, outer_span, outer_divides] = form;
   const auto& [codes, scales, outer, zero_points] = parts;
-  Element element = std::apply([](auto... field) { return Element{field...}; }, fields);
-  require(element.bits == 4 || element.bits == 8 || (element.bits == 6 && !element.integer), "unknown element type");
-  require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 64,
-          "impossible element type");
+  Element element = element_of(fields);
+  require(element.bits != 6 || !element.integer, "unknown element type");
   for (size_t side : {rows, cols, block_rows, block_cols}) require(side > 0 && side < 1u << 30, "impossible shape");
   require(block_cols >= cols || block_cols % 16 == 0, "blocks must span rows, or a multiple of 16 columns");
   require(scale_type >= 0 && scale_type <= int(Scale::ue8m0), "unknown scale type");
@@ -173,9 +151,11 @@ nb::dict targets() {
 }
 
 }  // namespace
+}  // namespace narrowcast::linear
 
 // An output that was converted would be a copy, and the result lost with it.
 NB_MODULE(_linear, module) {
+  using namespace narrowcast::linear;
   nb::class_<LinearTarget>(module, "Target")
       .def("multiply", multiply, "form"_a, "parts"_a.noconvert(), "tokens"_a, "values"_a.noconvert(), "type"_a,
            "bias"_a.noconvert().none(), "bias_type"_a, "out"_a.noconvert(), "out_type"_a, "threads"_a, "openmp"_a)

@@ -172,8 +172,10 @@ def test_kernel_sizes(target):
 
     for _ in range(400 * EFFORT):
         format = rng.choice(list(FORMATS.values()))
-        shape = rng.randrange(1, 40), rng.choice([rng.randrange(1, 80), 16, 32, 96])
-        block = rng.choice([(1, 16), (1, 32), shape, (rng.randrange(1, 9), rng.randrange(1, 40)), (2**40, 2**40)])
+        shape = rng.randrange(1, 40), rng.choice([rng.randrange(1, 80), 16, 32, 96, 256])
+        block = rng.choice(
+            [(1, 16), (1, 32), (1, 128), shape, (rng.randrange(1, 9), rng.randrange(1, 40)), (2**40, 2**40)]
+        )
         coding = Coding(format.element, rng.choice([block] * 20 + [(0, 4), (-1, 4)]))
         values = array(shape, rng.choice(list(DENSE_TYPES.values())))
         codes, steps = array((shape[0], format.row_bytes(shape[1])), np.uint8), array(grid(block, *shape), np.float32)
@@ -182,5 +184,8 @@ def test_kernel_sizes(target):
         seen[outcome(native.errors, values, coding, steps)] += 1
         seen[outcome(native.encode, values, coding, steps, codes)] += 1
         seen[outcome(native.quantize, values, coding, Encoding.of(format).search, codes, scales)] += 1
+        width = rng.choice([512, 64, 7, 0])
+        outer, search = array(grid((1, width), *shape), np.float32), Encoding.of(format).search
+        seen[outcome(native.quantize_nested, values, coding, search, width, codes, scales, outer)] += 1
         seen[outcome(native.decode, codes, coding, steps, array(steps.shape, np.int8), values)] += 1
     assert seen["refused"] and seen["done"]

@@ -10,8 +10,8 @@ from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.recipes.model import as_first_expert, looks_like_experts, single_expert
 
-_LANGUAGE_RUNTIMES = {"transformers", *SERVERS, "TensorRT-LLM", "llama.cpp", "GPTQModel", "AutoAWQ", "vllm-ascend"}
-_DIFFUSION_RUNTIMES = {"ComfyUI-GGUF", "vllm-omni"}
+_LANGUAGE_ONLY = {"transformers", *SERVERS, "TensorRT-LLM", "llama.cpp", "GPTQModel", "AutoAWQ", "vllm-ascend"}
+_DIFFUSION_ONLY = {"ComfyUI-GGUF", "vllm-omni"}
 DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 
 
@@ -22,7 +22,7 @@ def runtimes_of(outcome: Outcome) -> tuple[list[str], list[str]]:
         return [], []
     assert outcome.layout is not None
     model = outcome.component.model
-    unsuited = _LANGUAGE_RUNTIMES if model.is_diffusion else _DIFFUSION_RUNTIMES - {outcome.layout.name}
+    unsuited = _LANGUAGE_ONLY if model.is_diffusion else _DIFFUSION_ONLY - {outcome.layout.name}
     able = [name for name in storages[0].runtimes if name not in unsuited and all(name in s.runtimes for s in storages)]
     if model.family.transformers_only and "transformers" in able:
         able = ["transformers"]
