@@ -69,7 +69,8 @@ def test_a_git_url(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which(EMULATOR), reason=f"needs {EMULATOR} on x86-64")
 def test_the_wheel_gives_the_same_bytes_without_avx(from_wheel, tmp_path):
     here = [from_wheel / "python", "-m", "narrowcast"]
-    old = [EMULATOR, "-cpu", "Nehalem", *here]
+    # A setting that forces this processor's code on NumPy's BLAS must not reach the older one.
+    old = [EMULATOR, "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE", *here]
     assert "baseline kernels" in run(*old, "--version")
     source = save_llama(tmp_path / "source")
     for name, program in {"old": old, "here": here}.items():
