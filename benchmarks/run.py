@@ -42,7 +42,7 @@ def main() -> int:
     parser.add_argument("--work", type=Path, help="a folder on the disk to measure, with 40 GB free")
     parser.add_argument("--source", type=Path, help="a BF16 Llama checkpoint, in place of the generated one")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--calibration-text", type=Path)
     parser.add_argument("--evaluation-text", type=Path)
     parser.add_argument("--scorer", type=Path, help="a script to judge in place of 'narrowcast eval'; see quality.py")
