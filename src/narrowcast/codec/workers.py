@@ -54,6 +54,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if not gc.get_freeze_count():  # unless the host keeps objects frozen, skip their first walks too
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
