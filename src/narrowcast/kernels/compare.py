@@ -5,16 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.formats.arrays import DENSE_TYPES, Array, pack_bits, unpack_bits
+from narrowcast.formats.arrays import Array, pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS, Element
 from narrowcast.kernels import _compare
+from narrowcast.kernels.native import DENSE_INDEX, element_fields
 
 # Producers that work in BF16 round the scale and then the quotient, each by up to 2**-8.
 BF16_SLACK = 2.0**-7
 # A value may lie this many times the largest code beyond it and still count as clipped.
 CLIP_REACH = 2
-
-_DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
 
 
 class Side(NamedTuple):
@@ -77,12 +76,12 @@ def values_of(side: Side) -> Array:
 
 
 def _fields(side: Side) -> tuple[object, ...]:
-    e, data, bits, bias = side.element, side.data, side.element.bits, side.element.bias
+    data, bits = side.data, side.element.bits
     if bits < 4:  # as 4-bit codes of the same range
         data, bits = pack_bits(unpack_bits(data, bits, side.cols), 4), 4
-    element = bits, e.integer, e.mantissa_bits, bias, e.lowest, e.highest, e.highest_code, e.infinity_code, e.nan_code
+    element = bits, *element_fields(side.element)[1:]
     grids = (None if grid is None else np.ascontiguousarray(grid) for grid in (side.steps, side.zero_points))
-    return np.ascontiguousarray(data).view(np.uint8), _DENSE_INDEX.get(data.dtype, 0), element, side.block, *grids
+    return np.ascontiguousarray(data).view(np.uint8), DENSE_INDEX.get(data.dtype, 0), element, side.block, *grids
 
 
 def _units(side: Side) -> Array:

@@ -18,11 +18,11 @@ from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
+DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
 
 
 def _dense(values: Array) -> tuple[Array, int]:
-    return values.view(np.uint8), _DENSE_INDEX[values.dtype]
+    return values.view(np.uint8), DENSE_INDEX[values.dtype]
 
 
 @functools.cache

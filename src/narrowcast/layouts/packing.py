@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.formats.arrays import Array, Shape, ceil_div, pack_bits, round_up, unpack_bits
+from narrowcast.formats.arrays import Array, Shape, ceil_div, pack_bits, round_up, transposed, unpack_bits
 from narrowcast.formats.elements import Element
 
 WHOLE = 0  # as a row step: the matrix cannot be cut into slabs
@@ -97,7 +97,7 @@ class ZeroPointWordsDown(Packing):
         return as_words(pack_bits(unsigned(part, extent.element).T, extent.element.bits)).T
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
-        stream = np.ascontiguousarray(stored.T).view(np.uint8)
+        stream = transposed(stored).view(np.uint8)
         return signed(unpack_bits(stream, extent.element.bits, extent.rows), extent.element).T
 
 

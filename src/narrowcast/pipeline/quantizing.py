@@ -17,7 +17,7 @@ from narrowcast.pipeline.grouping import require_family, require_loadable_mix
 from narrowcast.pipeline.steps import Outcome, Step, dense_step, quantized_step
 from narrowcast.pipeline.targets import Target, resolve
 from narrowcast.recipes.config import Decision, LayerConfig
-from narrowcast.recipes.model import fused_group, is_expert, looks_like_experts, module_group, stacked_experts
+from narrowcast.recipes.model import experts_module, fused_group, looks_like_experts, module_group, stacked_experts
 from narrowcast.recipes.patterns import Patterns, with_runtime_names
 
 SKIPPED = "skipped on request"
@@ -212,6 +212,6 @@ def _surprises(config: LayerConfig, target: Target, layout: Layout) -> list[str]
 def _quantize(weight: Weight, target: Target, maxima: Mapping[str, float]) -> Step:
     scheme, storage, encoding = target
     group = fused_group(weight.layer) if scheme.format.has_tensor_scale else None
-    reason = "expert" if is_expert(weight.layer) else "linear layer"
+    reason = "expert" if experts_module(weight.layer) else "linear layer"
     step = quantized_step(weight, scheme, storage, reason, encoding, group)
     return replace(step, input_maximum=maxima.get(weight.layer)) if scheme.activations == "static" else step

@@ -130,8 +130,10 @@ def single_expert(layer: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2]), match[3]) if match else None
 
 
-def is_expert(layer: str) -> bool:
-    return bool(_EXPERT.fullmatch(layer) or _STACKED_EXPERTS.fullmatch(layer))
+def experts_module(layer: str) -> str | None:
+    """The module that holds a single expert or a stack of them."""
+    expert = _EXPERT.fullmatch(layer) or _STACKED_EXPERTS.fullmatch(layer)
+    return expert[1] if expert else None
 
 
 def as_first_expert(layer: str) -> str:
@@ -148,8 +150,7 @@ def fused_group(layer: str) -> str:
 
 def module_group(layer: str) -> str:
     """Likewise for layers that runtimes load as one module: fused ones, and all the routed experts of a block."""
-    expert = _EXPERT.fullmatch(layer) or _STACKED_EXPERTS.fullmatch(layer)
-    return expert[1] if expert else fused_group(layer)
+    return experts_module(layer) or fused_group(layer)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
