@@ -14,6 +14,8 @@ from narrowcast.calibration.streaming import StreamedModel, replacing_forward, s
 
 Observer = Callable[[str, torch.Tensor, torch.Tensor], None]  # a layer, its inputs and its outputs' gradients
 
+_PREDICTED_ROWS = 128  # each row of logits is as long as the vocabulary, and several copies are alive at once
+
 
 def backpropagate(
     model: StreamedModel,
@@ -56,20 +58,24 @@ def backpropagate(
         output = model.run_blocks(ids)
         states = states_of(output)
         generator = torch.Generator(model.device).manual_seed(0)
-        windows = zip(torch.split(ids, 1), torch.split(states.detach(), 1), strict=True)
-        gradients = torch.cat([_gradient(model, *window, output, generator) for window in windows])
+        gradients = torch.empty_like(states)
+        for index, (window, window_states) in enumerate(zip(ids, states.detach(), strict=True)):
+            draws = torch.rand(len(window), 1, generator=generator, device=model.device)
+            for start in range(0, len(window), _PREDICTED_ROWS):
+                rows = slice(start, start + _PREDICTED_ROWS)
+                gradients[index, rows] = _gradient(model, window[rows], window_states[rows], output, draws[rows])
         torch.autograd.backward(states, gradients)
     for path in scratch.glob("states-*"):
         path.unlink()
 
 
 def _gradient(
-    model: StreamedModel, ids: torch.Tensor, states: torch.Tensor, output: Any, generator: torch.Generator
+    model: StreamedModel, ids: torch.Tensor, states: torch.Tensor, output: Any, draws: torch.Tensor
 ) -> torch.Tensor:
-    logits = model.logits(ids, output, states.requires_grad_())[0]
+    """The loss's gradient at some tokens' last states. Each token's draw, from 0 to 1, picks its label."""
+    logits = model.logits(ids[None], output, states.requires_grad_()[None])[0]
     with torch.no_grad():
         slope = logits.softmax(-1)
-        draws = torch.rand(len(slope), 1, generator=generator, device=slope.device)
         labels = torch.searchsorted(slope.cumsum(-1), draws).clamp_(max=slope.shape[1] - 1)
         slope.scatter_add_(1, labels, -torch.ones_like(draws))
     return torch.autograd.grad(logits, states, slope)[0]
