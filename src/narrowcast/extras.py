@@ -9,6 +9,7 @@ _EXTRA_OF = {
     "accelerate": "torch",
     "diffusers": "diffusers",
     "distributed": "dask",
+    "pyarrow": "torch",
     "torch": "torch",
     "transformers": "torch",
 }
@@ -24,5 +25,5 @@ def require(library: str, feature: str = "This") -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"{feature} needs {library}, which cannot be imported ({error}). "
-            f"Run: pip install 'narrowcast[{_EXTRA_OF[library]}]'"
+            f"Run: pip install 'narrowcast[{_EXTRA_OF[library.partition('.')[0]]}]'"
         ) from error

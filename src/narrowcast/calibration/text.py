@@ -1,24 +1,21 @@
 """Turning a file of text, chats or token ids into windows of tokens."""
 
 import functools
-import itertools
-import json
 import os
-import re
-from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from narrowcast.calibration.corpus.containers import Piece, read_entries
+from narrowcast.calibration.corpus.padding import SpecialIds, unpadded
+from narrowcast.calibration.corpus.records import Chat, Placed, Sample, TokenRow, read_samples
+from narrowcast.calibration.corpus.templates import apply_template, without_template
 from narrowcast.checkpoint.source import Location, Source
 from narrowcast.errors import InvalidValueError, about, file_errors
 from narrowcast.torch.configs import hub_arguments
-
-_PIECE_CHARACTERS = 1 << 20
-_RECORD = re.compile(r'\s*\{\s*"')
-_KINDS = "Each line needs 'text', 'messages' or 'input_ids'."
 
 
 class Tokens:
@@ -38,67 +35,83 @@ class Tokens:
         context = getattr(self._config, "max_position_embeddings", None)
         length = min(length, context) if isinstance(context, int) and context > 1 else length
         with file_errors(self._path, "read"), about(self._path):
-            ids = list(itertools.islice(itertools.chain.from_iterable(self._pieces()), count * length))
+            ids = self._first_ids(count * length)
             if not ids:
-                raise InvalidValueError("It is empty. Give a file of plain text, or of JSON Lines.")
+                raise InvalidValueError("It is empty. Give a file of plain text, or a data set.")
             if len(ids) < least * length:
                 raise InvalidValueError(
                     f"It has {len(ids):,} tokens, too few for {least} x {length}. "
                     f"Give more text, or lower {' or '.join(flags[least == 1 :])}."
                 )
-            if not 0 <= min(ids) <= max(ids) < self._config.vocab_size:
-                raise InvalidValueError(
-                    f"It has the token id {min(ids) if min(ids) < 0 else max(ids)}, but the model's vocabulary has "
-                    f"{self._config.vocab_size}. Tokenize it with this model's tokenizer."
-                )
         return torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
 
-    def _pieces(self) -> Iterator[list[int]]:
-        try:
-            with open(self._path, encoding="utf-8-sig") as stream:
-                first = stream.readline(_PIECE_CHARACTERS)
-                if self._path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _RECORD.match(first):
-                    first += "" if first.endswith("\n") else stream.readline()
-                    for number, line in enumerate(itertools.chain([first], stream), 1):
-                        with about(f"line {number}"):
-                            ids = self._record(line) if line.strip() else []
-                        yield ids
-                    return
-                text, starts = first + stream.read(_PIECE_CHARACTERS), True
-                while text:
-                    if "\0" in text:
-                        raise UnicodeError
-                    if text.strip():
-                        yield self._encode(text, special=starts)
-                    text, starts = stream.read(_PIECE_CHARACTERS), False
-        except UnicodeError:
-            raise InvalidValueError("It is not UTF-8 text. Save it as plain text or JSON Lines, in UTF-8.") from None
+    def _first_ids(self, most: int) -> list[int]:
+        ids: list[int] = []
+        with closing(read_entries(self._path)) as entries:
+            for entry in entries:
+                with about(entry.place) if isinstance(entry, Placed) else nullcontext():
+                    more = self._entry_ids(entry)[: most - len(ids)]
+                    self._require_vocabulary(more)
+                ids += more
+                if len(ids) == most:
+                    break
+        return ids
 
-    def _record(self, line: str) -> list[int]:
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            raise InvalidValueError(f"It is not one JSON object. {_KINDS}") from None
-        match record:
-            case {"input_ids": list(ids)} if all(type(token) is int for token in ids):
-                return ids
-            case {"text": str(text)}:
-                return self._encode(text, special=True)
-            case {"messages": list(messages)}:
-                tokenizer = self._tokenizer
-                try:
-                    text = tokenizer.apply_chat_template(messages, tokenize=False)
-                except Exception as error:  # a template may raise anything
-                    cause = str(error).partition("\n")[0].rstrip(".")
-                    raise InvalidValueError(f"The chat template fails on it ({cause}). Give it as 'text'.") from None
-                return self._encode(text, special=False)
-        raise InvalidValueError(f"It has no text, list of messages or list of whole numbers. {_KINDS}")
+    def _require_vocabulary(self, ids: list[int]) -> None:
+        size = self._config.vocab_size
+        for token in ids:
+            if not 0 <= token < size:
+                raise InvalidValueError(
+                    f"It has the token id {token}, but the model's vocabulary has {size}. "
+                    "Tokenize it with this model's tokenizer."
+                )
+
+    def _entry_ids(self, entry: Placed | Piece) -> list[int]:
+        if isinstance(entry, Piece):
+            return self._encode(entry.text, special=entry.is_first)
+        ids = []
+        for sample in read_samples(entry.record):
+            ids += self._sample_ids(sample)
+        return ids
+
+    def _sample_ids(self, sample: Sample) -> list[int]:
+        match sample:
+            case TokenRow():
+                return unpadded(sample, lambda: self._special_ids)
+            case Chat() if self._require_tokenizer().chat_template:
+                return self._encode(apply_template(self._tokenizer, sample.turns), special=False)
+            case Chat():
+                return self._encode(without_template(sample.turns), special=True)
+            case str():
+                return self._encode(sample, special=True)
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+        text = text.encode(errors="replace").decode()  # scraped JSON holds halves of emoji, which tokenizers refuse
+        return list(self._require_tokenizer()(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    @functools.cached_property
+    def _special_ids(self) -> SpecialIds:
+        def declared(name: str) -> set[int]:
+            ids: set[int] = set()
+            for owner in (self._config, self._tokenizer):
+                value = getattr(owner, name, None)
+                ids.update([value] if isinstance(value, int) else value or [])
+            return ids
+
+        last = declared("eos_token_id")
+        return SpecialIds(pad=declared("pad_token_id") | last | {0}, first=declared("bos_token_id"), last=last)
+
+    def _require_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise InvalidValueError(
+                f"It is text, but {self._source.label} has no tokenizer that loads. Add the tokenizer's files (with "
+                "--trust-remote-code if it has code of its own), or give JSON Lines with 'input_ids'."
+            )
+        return self._tokenizer
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
+        """None where none loads."""
         try:
             arguments = hub_arguments(self._source)
             tokenizer = transformers.AutoTokenizer.from_pretrained(**arguments, trust_remote_code=self._trust)
@@ -107,7 +120,4 @@ class Tokens:
                 return tokenizer
         except Exception:  # each kind of tokenizer fails in its own way
             pass
-        raise InvalidValueError(
-            f"It is text, but {self._source.label} has no tokenizer that loads. Add the tokenizer's files (with "
-            "--trust-remote-code if it has code of its own), or give JSON Lines with 'input_ids'."
-        )
+        return None

@@ -201,7 +201,7 @@ def test_target_bits_is_met_and_its_recipe_makes_the_same_choice(calibrated, lla
         (b'{"input_ids": [1, 2, 3]}', "3 tokens, too few for 8 x 64"),
         (b'{ "input_ids": [1, 2] }', "2 tokens, too few"),
         (b'{"input_ids": [1]}\n{"input_ids": [1.5]}', "line 2: It has no text"),
-        (b'{"input_ids": [1]}\n{"input', "line 2: It is not one JSON object"),
+        (b'{"input_ids": [1]}\n{"input', "line 2: It is not valid JSON"),
         (json.dumps({"input_ids": [64] * 512}).encode(), "token id 64"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

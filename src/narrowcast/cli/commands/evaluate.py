@@ -19,7 +19,7 @@ _ROWS = (
 def eval_(
     src: Src,
     quantized: Annotated[str, typer.Argument(metavar="QUANTIZED", help="The same model, in any layout.")],
-    text: Annotated[str, option("FILE", "Plain text, or JSON Lines with text, messages or input_ids.")],
+    text: Annotated[str, option("FILE", "Plain text, or a data set in JSON, CSV, Parquet or Arrow.")],
     windows: Annotated[int, option("N", "The most windows of text to score.")] = 32,
     length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,
     from_layout: Annotated[str | None, option("LAYOUT", "QUANTIZED's layout, where its files leave that open.")] = None,

@@ -42,7 +42,7 @@ def quantize(
     rounding: Annotated[str | None, option("MODE", "rint (the default), round or floor.")] = None,
     activations: Annotated[str | None, option("MODE", "none, dynamic, static or a format.")] = None,
     target_bits: Annotated[float | None, option("BITS", "Mix formats to lose least within this average.")] = None,
-    calibrate: Annotated[str | None, option("FILE", "Run the model on this text or JSON Lines, to lose less.")] = None,
+    calibrate: Annotated[str | None, option("FILE", "Run the model on this text or data set, to lose less.")] = None,
     calibration_level: Annotated[str | None, option("LEVEL", "feedback (the default), or the quicker search.")] = None,
     calibration_windows: Annotated[int, option("N", "Windows of text to calibrate on.")] = 32,
     calibration_length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,

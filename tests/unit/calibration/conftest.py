@@ -1,0 +1,53 @@
+import pytest
+import tokenizers
+import transformers
+
+from narrowcast.calibration.streaming import load_config
+from narrowcast.calibration.text import Tokens
+from narrowcast.checkpoint.source import open_source
+
+from support import llama_config, llama_tensors, save
+
+TEMPLATE = "{% for turn in messages %}<{{ turn['role'] }}>{{ turn['content'] }}|{% endfor %}"
+
+
+class Reader:
+    """Reads files for a model with one token for each byte. Ids 256 to 258 start, end and pad a text."""
+
+    def __init__(self, folder, template=TEMPLATE):
+        bytewise = tokenizers.pre_tokenizers.ByteLevel
+        letters = [*sorted(bytewise.alphabet()), "<s>", "</s>", "<pad>"]
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+        backend.pre_tokenizer, backend.decoder = bytewise(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+        specials = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+        self._tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, chat_template=template, **specials
+        )
+        config = llama_config(vocab_size=300, bos_token_id=256, eos_token_id=[257, 299])
+        self._tokenizer.save_pretrained(save(folder / "model", llama_tensors(), config=config))
+        self.folder, self._source = folder, open_source(folder / "model")
+        self._config = load_config(self._source, False)
+
+    def tokens(self, name, content=None):
+        if content is not None:
+            (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return Tokens(self.folder / name, self._source, self._config, False)
+
+    def ids(self, name, content=None, most=10**7):
+        return self.tokens(name, content)._first_ids(most)
+
+    def text(self, name, content=None, most=10**7):
+        """The tokens spelled out, with `^` for the one that starts a text."""
+        return self._tokenizer.decode(self.ids(name, content, most)).replace("<s>", "^")
+
+
+@pytest.fixture(scope="session")
+def reader(tmp_path_factory):
+    return Reader(tmp_path_factory.mktemp("reader"))
+
+
+@pytest.fixture
+def reader_with(tmp_path):
+    """Makes a reader for another chat template."""
+    return lambda template: Reader(tmp_path, template)
