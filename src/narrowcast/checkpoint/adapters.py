@@ -13,6 +13,8 @@ from narrowcast.containers.files import DENSE_DTYPES, DTYPES, Entry, SourceFile,
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
 from narrowcast.layouts.weights import Weight
+from narrowcast.matching.matchers import Matcher, expression
+from narrowcast.matching.pattern_set import PatternSet
 
 _HALF = re.compile(
     r"(?P<layer>.+?)(?:\.lora_(?P<peft>[AB])(?:\.[^.]+?)??|(?:\.lora_|_lora\.|\.lora\.|\.lora_linear_layer\.)(?P<side>up|down))"
@@ -112,7 +114,8 @@ def read_adapter(location: str, strength: float) -> Adapter:
                 raise _unsupported(path, f"several adapters in one file ('{entry.name}')")
         else:
             raise _unsupported(path, f"the key '{entry.name}', which is no part of a LoRA")
-    deltas += [_delta(layer, found, config, strength, path) for layer, found in halves.items()]
+    settings = _Settings(config, path)
+    deltas += [_delta(layer, found, settings, strength, path) for layer, found in halves.items()]
     if not deltas:
         raise InvalidValueError(f"{path} holds no adapter weights. Check the path.")
     has_alpha = bool(config) or any("alpha" in found for found in halves.values())
@@ -141,36 +144,55 @@ def _config(path: Path, metadata: dict[str, str], is_pefts: bool) -> dict[str, A
     return config
 
 
+class _Settings:
+    """An adapter's config, in which a key after a component's name counts for that component's layers."""
+
+    def __init__(self, config: dict[str, Any], path: Path) -> None:
+        self._config, self._path = config, path
+        self._alphas: dict[str, tuple[PatternSet, list[Any]]] = {}
+
+    def get(self, layer: str, key: str) -> Any:
+        return self._config.get(self._key_for(layer, key))
+
+    def alpha(self, layer: str) -> Any:
+        """That of the first pattern that matches the end of the layer's name, or else the usual one."""
+        key = self._key_for(layer, "alpha_pattern")
+        if key not in self._alphas:
+            given = self._config[key] if isinstance(self._config.get(key), dict) else {}
+            self._alphas[key] = PatternSet(given, _as_ending, str(self._path), key), list(given.values())
+        patterns, alphas = self._alphas[key]
+        positions = patterns.matching(layer)
+        return alphas[positions[0]] if positions else self.get(layer, "lora_alpha")
+
+    def _key_for(self, layer: str, key: str) -> str:
+        own = f"{layer.partition('.')[0]}.{key}"
+        return own if own in self._config else key
+
+
+def _as_ending(pattern: str) -> list[Matcher]:
+    return [expression(rf"(.*\.)?({pattern.removeprefix('^')})", whole=True)]
+
+
 def _ranks_agree(up: Entry, down: Entry) -> bool:
     return len(up.shape) > 1 and len(down.shape) > 1 and math.prod(up.shape[1:]) == down.shape[0] > 0
 
 
-def _delta(layer: str, found: dict[str, Entry], config: dict[str, Any], strength: float, path: Path) -> Delta:
+def _delta(layer: str, found: dict[str, Entry], settings: _Settings, strength: float, path: Path) -> Delta:
     up, down = found.get("up"), found.get("down")
     if not (up and down and _ranks_agree(up, down)):
         raise InvalidValueError(
             f"{path}: '{layer}' lacks its up or down matrix, or their ranks differ. Download it again."
         )
-
-    def setting(key: str) -> Any:
-        return config.get(f"{layer.partition('.')[0]}.{key}", config.get(key))
-
-    rank, alpha = down.shape[0], setting("lora_alpha")
-    patterns = setting("alpha_pattern")
-    for pattern, own in reversed(patterns.items()) if isinstance(patterns, dict) else ():
-        try:
-            alpha = own if re.fullmatch(rf"(.*\.)?({pattern.removeprefix('^')})", layer) else alpha
-        except re.error:
-            raise InvalidValueError(f"{path}: alpha_pattern '{pattern}' is no regular expression. Repair it.") from None
+    rank, alpha = down.shape[0], settings.alpha(layer)
     if "alpha" in found and found["alpha"].nbytes:
         alpha = float(found["alpha"].read().ravel()[0]) or None
     if not isinstance(alpha, int | float | None) or not math.isfinite(alpha or 0):
         raise InvalidValueError(f"{path}: The alpha of '{layer}' is {alpha!r}, not a number. Repair it.")
-    scale = 1.0 if alpha is None else alpha / (math.sqrt(rank) if setting("use_rslora") else rank)
+    scale = 1.0 if alpha is None else alpha / (math.sqrt(rank) if settings.get(layer, "use_rslora") else rank)
     # The oldest diffusers files name the attention processor, not its layers.
     target = re.sub(r"\.processor\.(to_\w+)$", r".\1", layer)
     target += ".0" if target != layer and target.endswith("to_out") else ""
-    return Delta(up.name, f"{target}.weight", up, down, scale * strength, bool(setting("fan_in_fan_out")))
+    return Delta(up.name, f"{target}.weight", up, down, scale * strength, bool(settings.get(layer, "fan_in_fan_out")))
 
 
 def _unsupported(path: Path, what: str) -> InvalidValueError:

@@ -1,6 +1,5 @@
 """What a layout is: a table of storages, and the config that tells a runtime about them."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from narrowcast.errors import Fault, FaultError, canonical
 from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.storage import SERVERS, Storage
 from narrowcast.layouts.weights import Weight
+from narrowcast.matching.matchers import Matcher, expression
+from narrowcast.matching.pattern_set import PatternSet
 
 Config = TypeVar("Config")
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # a size in a config
@@ -48,14 +49,15 @@ class Declaration:
         **options: Any,
     ) -> "Declaration":
         exact = dict(reversed(rules))
-        patterns = [(_compile(name, subject), scheme) for name, scheme in rules if name.startswith("re:")]
+        patterns = rule_patterns(rules, subject)
         # Rules name modules, which a wrapper may have renamed; then the tensors must decide.
         fallback = usual or list(dict.fromkeys(scheme for _, scheme in rules))
 
         def schemes(layer: str) -> Sequence[Scheme]:
             if layer in exact:
                 return [exact[layer]]
-            return [scheme for pattern, scheme in patterns if pattern.match(layer)][:1] or fallback
+            positions = patterns.matching(layer)
+            return [rules[positions[0]][1]] if positions else fallback
 
         return Declaration(schemes, ignored, rules=rules, usual=next(iter(usual), None), **options)
 
@@ -166,6 +168,10 @@ class Layout(ABC):
     def detects(self, bundle: Bundle) -> bool:
         return bool(self.config_of(bundle))
 
+    def is_declared(self, bundle: Bundle) -> bool:
+        """Whether the checkpoint says that it has this layout, and is not merely found to fit it."""
+        return bool(self.config_of(bundle))
+
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         """What a config says. An empty one gives the layout's usual schemes."""
         raise NotImplementedError
@@ -189,11 +195,13 @@ class Layout(ABC):
     def describe(self, manifest: Manifest) -> Description: ...
 
 
-def _compile(target: str, subject: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise bad_config(subject, f"'{target}' is no regular expression ({error})") from None
+def rule_patterns(rules: Sequence[tuple[str, Scheme]], subject: str) -> PatternSet:
+    """A declaration's rules, of which only the regular expressions match anything."""
+    return PatternSet([name for name, _ in rules], _if_expression, subject, "quantization config")
+
+
+def _if_expression(target: str) -> list[Matcher]:
+    return [expression(target.removeprefix("re:"))] if target.startswith("re:") else []
 
 
 def _lowered(document: object) -> object:

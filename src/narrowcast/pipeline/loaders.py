@@ -7,6 +7,7 @@ from narrowcast.layouts.fields import Scheme
 from narrowcast.layouts.runtimes import Layer, caveats_met
 from narrowcast.layouts.storage import MODEL, SERVERS
 from narrowcast.layouts.weights import Weight
+from narrowcast.matching.outlines import OutlineIndex
 from narrowcast.pipeline.steps import Outcome
 from narrowcast.recipes.model import as_first_expert, looks_like_experts, single_expert
 
@@ -79,4 +80,11 @@ def _caught_by_substring(outcome: Outcome) -> tuple[str, str] | None:
     # One expert stands for all of its block, which keeps the pairs few.
     layers = {as_first_expert(step.weight.layer): step.scheme for step in matrices}
     dense = [layer for layer, scheme in layers.items() if scheme is None]
-    return next(((part, layer) for layer, scheme in layers.items() if scheme for part in dense if part in layer), None)
+    index = OutlineIndex()
+    for number, part in enumerate(dense):
+        index.add(part, number)
+    for layer, scheme in layers.items():
+        for number in index.fitting(layer) if scheme else ():
+            if dense[number] in layer:
+                return dense[number], layer
+    return None

@@ -148,7 +148,8 @@ class QuantConfig:
 
     @functools.cached_property
     def compiled(self) -> tuple[Patterns, Patterns]:
-        return Patterns(self.ignored), Patterns(rule.match for rule in self.rules)
+        matches = [rule.match for rule in self.rules]
+        return Patterns(self.ignored, "recipe", "skip list"), Patterns(matches, "recipe", "rules")
 
     def for_component(self, name: str) -> "QuantConfig | None":
         """The config for the layers below a prefix, such as a pipeline's `transformer`."""
@@ -163,8 +164,19 @@ class QuantConfig:
         )
 
     def _component_of(self, name: str) -> tuple[str, "QuantConfig | None"]:
-        covering = [pair for pair in self.components if f"{name}.".lower().startswith(pair[0].lower() + ".")]
-        return max(covering, key=lambda pair: len(pair[0]), default=("", dict(self.components).get(DEFAULT)))
+        segments = name.lower().split(".")
+        for depth in range(len(segments), 0, -1):
+            if covering := self._components_by_prefix.get(".".join(segments[:depth])):
+                return covering
+        return "", self._default_component
+
+    @functools.cached_property
+    def _components_by_prefix(self) -> dict[str, tuple[str, "QuantConfig | None"]]:
+        return {key.lower(): (key, config) for key, config in reversed(self.components)}
+
+    @functools.cached_property
+    def _default_component(self) -> "QuantConfig | None":
+        return dict(self.components).get(DEFAULT)
 
     def to_dict(self) -> dict[str, Any]:
         """The recipe that builds this config again."""

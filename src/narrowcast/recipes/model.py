@@ -7,6 +7,8 @@ from typing import Any
 
 from narrowcast.containers.files import DENSE_DTYPES
 from narrowcast.layouts.weights import Weight
+from narrowcast.matching.matchers import expression
+from narrowcast.matching.pattern_set import PatternSet
 from narrowcast.recipes import families
 
 _NUMBERED = re.compile(r"\.\d+\.")
@@ -42,7 +44,7 @@ class Model:
             return "norm, bias or other vector"
         if weight.scheme is None and weight.dtype not in DENSE_DTYPES:
             return "not float32, bfloat16 or float16"
-        if (match := _DECODER_LAYER.match(weight.name)) and int(match[1]) in self._draft_layers:
+        if self.is_draft(weight.name):
             return "draft (MTP) layer"
         if reason := self._named_reason(weight.layer):
             return reason
@@ -53,6 +55,10 @@ class Model:
         if self._has_blocks and not self._blocks.search(f".{weight.layer}"):
             return "outside the repeated blocks"
         return None
+
+    def is_draft(self, name: str) -> bool:
+        match = _DECODER_LAYER.match(name)
+        return match is not None and int(match[1]) in self._draft_layers
 
     def _named_reason(self, layer: str) -> str | None:
         # Thousands of experts share a few answers.
@@ -86,7 +92,10 @@ class Model:
         patterns.append(r"(?!(.*\.)?\d+\.).*")  # all outside the blocks, including heads that the file lacks
         inside = (layer for layer in dense if _NUMBERED.search(layer) and not _TOWER.search(layer))
         patterns += [rf"(.*\.)?{re.escape(_unwrapped(layer))}$" for layer in inside]
-        return exact, [text for text in dict.fromkeys(patterns) if not any(map(re.compile(text).match, quantized))]
+        patterns = list(dict.fromkeys(patterns))
+        declared = PatternSet(patterns, lambda text: [expression(text)], "The output", "skip list")
+        too_wide = set(declared.matching(*quantized))
+        return exact, [text for position, text in enumerate(patterns) if position not in too_wide]
 
 
 def _family(config: Mapping[str, Any], names: Collection[str]) -> families.Family:

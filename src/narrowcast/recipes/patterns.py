@@ -5,12 +5,12 @@ dotted segments, anywhere in the name and in any letter case: `mlp.gate` picks n
 `shared_mlp.gate`. A layer's `.weight` may be spelled out.
 """
 
-import fnmatch
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.vllm_omni import runtime_name
+from narrowcast.matching.matchers import Matcher, containing, expression, glob, is_glob
+from narrowcast.matching.pattern_set import PatternSet
 
 # What vLLM calls the layers that it fuses.
 _FUSED_NAMES = {
@@ -23,40 +23,23 @@ _FUSED_NAMES = {
 
 
 class Patterns:
-    """Many patterns at once. Plain names are looked up, so a long list costs no more than a short one."""
+    """Many patterns at once. A long list costs a layer little more than a short one."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._plain: dict[str, list[int]] = {}
-        self._globs: list[tuple[int, re.Pattern[str]]] = []
-        self._expressions: list[tuple[int, re.Pattern[str]]] = []
-        for index, pattern in enumerate(patterns):
-            if pattern.startswith("re:"):
-                self._expressions.append((index, _expression(pattern)))
-                continue
-            segments = pattern.strip().strip(".").lower().removesuffix(".weight")
-            if not segments:
-                raise InvalidValueError(
-                    "A layer pattern is empty. Give a name, a glob, or 're:' and a regular expression."
-                )
-            # A multimodal model's list must still hold when only its language model is loaded.
-            for spelling in {segments, segments.replace("model.language_model.", "model.")}:
-                if any(mark in spelling for mark in "*?["):
-                    self._globs.append((index, re.compile(fnmatch.translate(f"*.{spelling}.*"))))
-                else:
-                    self._plain.setdefault(spelling, []).append(index)
+    def __init__(self, patterns: Iterable[str], subject: str = "skip", part: str = "") -> None:
+        self._patterns, self._subject, self._part = list(patterns), subject, part
+        self._expressions = PatternSet(self._patterns, _as_expression, subject, part)
+        self._segments = PatternSet(self._patterns, _as_segments, subject, part)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Configs are copied and pickled, and a `PatternSet` cannot be."""
+        return Patterns, (self._patterns, self._subject, self._part)
 
     def matching(self, names: Iterable[str]) -> list[int]:
         """The positions, in order, of the patterns that pick any of a layer's names."""
         found: set[int] = set()
-        for name in names if self._plain or self._globs or self._expressions else ():
-            found.update(
-                i for i, pattern in self._expressions if pattern.match(name) or pattern.match(f"{name}.weight")
-            )
-            found.update(index for index, glob in self._globs if glob.match(f".{name.lower()}."))
-            segments = name.lower().split(".") if self._plain else []
-            for start in range(len(segments)):
-                for stop in range(start + 1, len(segments) + 1):
-                    found.update(self._plain.get(".".join(segments[start:stop]), ()))
+        for name in dict.fromkeys(names) if self._patterns else ():
+            found.update(self._expressions.matching(name, f"{name}.weight"))
+            found.update(self._segments.matching(f".{name.lower()}."))
         return sorted(found)
 
 
@@ -67,8 +50,18 @@ def with_runtime_names(*names: str) -> list[str]:
     return list(dict.fromkeys([*names, fused]))
 
 
-def _expression(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InvalidValueError(f"The pattern '{pattern}' is no regular expression ({error}). Repair it.") from None
+def _as_expression(pattern: str) -> Iterator[Matcher]:
+    if pattern.startswith("re:"):
+        yield expression(pattern.removeprefix("re:"))
+
+
+def _as_segments(pattern: str) -> Iterator[Matcher]:
+    """For a name in lower case, between dots."""
+    if pattern.startswith("re:"):
+        return
+    segments = pattern.strip().strip(".").lower().removesuffix(".weight")
+    if not segments:
+        raise InvalidValueError("A layer pattern is empty. Give a name, a glob, or 're:' and a regular expression.")
+    # A multimodal model's list must still hold when only its language model is loaded.
+    for spelling in {segments, segments.replace("model.language_model.", "model.")}:
+        yield glob(f"*.{spelling}.*") if is_glob(spelling) else containing(f".{spelling}.")

@@ -1,61 +1,95 @@
 """A config's skip list against the tensors: dense layers that it misses, and entries that match too little or much."""
 
-import fnmatch
+import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from narrowcast.checkpoint.source import Component
+from narrowcast.codec.workers import collector_paused
+from narrowcast.layouts.layout import rule_patterns
 from narrowcast.layouts.vllm_omni import runtime_name
 from narrowcast.layouts.weights import Weight
+from narrowcast.matching import matchers
+from narrowcast.matching.matchers import InvalidExpressionError, Matcher
+from narrowcast.matching.pattern_set import PatternError, PatternSet
 from narrowcast.recipes import families
 from narrowcast.verify.findings import ERROR, WARNING, Finding
 from narrowcast.verify.wording import counted
 
-Rule: TypeAlias = Callable[[str, str], object]  # whether an entry matches a layer
+# The ways in which an entry may match a layer, cheapest first.
+Rule: TypeAlias = Callable[[str], Iterable[Matcher]]
 
+_SKIP_LIST = "config's skip list"
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 _NO_LINEAR = re.compile("|".join(families.DENSE[kind] for kind in ("embedding", "norm", "convolution", "adapter")))
 _PATTERN = re.compile(r"^re:|[*?\[\]()|\\^$+{}]")
 
 
-def _starts(expression: str, layer: str) -> object:
-    try:
-        return re.match(expression, layer)
-    except (re.error, OverflowError, RecursionError):
-        return None
+def _starts(expression: str) -> Iterator[Matcher]:
+    with contextlib.suppress(InvalidExpressionError):  # it then matches nothing
+        yield matchers.expression(expression)
 
 
-def _exact(entry: str, layer: str) -> object:
-    return entry == layer
+def _starts_with_segments(entry: str) -> Iterable[Matcher]:
+    whole_name = matchers.escaped_name(entry)
+    return [whole_name] if whole_name else _starts(rf"(?:{entry})(\.|$)")
 
 
-def _exact_or_regex(entry: str, layer: str) -> object:
-    return _starts(entry[3:], layer) if entry.startswith("re:") else entry == layer
+def _exact(entry: str) -> Iterator[Matcher]:
+    yield matchers.equal_to(entry)
 
 
-def _transformers(entry: str, layer: str) -> object:
-    return layer.endswith(entry) or _starts(rf"(?:{entry})(\.|$)", layer)
+def _exact_or_regex(entry: str) -> Iterator[Matcher]:
+    return _starts(entry[3:]) if entry.startswith("re:") else _exact(entry)
 
 
-def _segments(entry: str, layer: str) -> object:
-    return f".{entry}." in f".{layer}."
+def _transformers(entry: str) -> Iterator[Matcher]:
+    yield matchers.ending_with(entry)
+    yield from _starts_with_segments(entry)
 
 
-def _loosely(entry: str, layer: str) -> object:
-    return _segments(entry, layer) or _starts(rf"(?:{entry})(\.|$)", layer)
+def _segments(entry: str) -> Iterator[Matcher]:
+    yield Matcher([entry], lambda layer: f".{entry}." in f".{layer}.")
 
 
-def _glob(entry: str, layer: str) -> object:
-    return any(fnmatch.fnmatchcase(name, entry) for name in (layer, *layer.split(".")))
+def _loosely(entry: str) -> Iterator[Matcher]:
+    yield from _segments(entry)
+    yield from _starts_with_segments(entry)
 
 
-def _substring(entry: str, layer: str) -> object:
-    return entry in layer or fnmatch.fnmatchcase(layer, entry)
+def _glob(entry: str) -> Iterator[Matcher]:
+    outlines, matches = matchers.glob(entry)
+    yield Matcher(outlines, lambda layer: matches(layer) or any(map(matches, layer.split("."))))
 
 
-def _fused_name(entry: str, layer: str) -> object:
-    return entry in (layer, runtime_name(layer))
+def _held(entry: str) -> Iterator[Matcher]:
+    yield matchers.containing(entry)
+
+
+def _substring(entry: str) -> Iterator[Matcher]:
+    yield from _held(entry)
+    yield matchers.glob(entry)
+
+
+def _fused_name(entry: str) -> Iterator[Matcher]:
+    """As `_exact`, but it is also tried on the name that the runtime gives a layer."""
+    return _exact(entry)
+
+
+def _is_plain(entry: str, rule: Rule) -> bool:
+    return rule is not _fused_name and not _PATTERN.search(entry)
+
+
+def _plainly(rule: Rule) -> Rule:
+    """A plain name can match only layers that contain it, so the rule need not compile it for any other."""
+
+    def read(entry: str) -> Iterable[Matcher]:
+        if not _is_plain(entry, rule):
+            return rule(entry)
+        return [Matcher([entry], lambda layer: entry in layer and any(way.matches(layer) for way in rule(entry)))]
+
+    return read
 
 
 class SkipList(NamedTuple):
@@ -84,6 +118,15 @@ _SKIP_LISTS = {
 
 
 def check_skips(component: Component, runtime: str | None) -> Iterator[Finding]:
+    try:
+        with collector_paused():
+            findings = list(_check_skips(component, runtime))
+    except PatternError as error:
+        findings = [Finding.of_fault(error.fault)]
+    return iter(findings)
+
+
+def _check_skips(component: Component, runtime: str | None) -> Iterator[Finding]:
     layout, declaration = component.layout, component.declaration
     if layout is None or declaration is None or layout.name not in _SKIP_LISTS:
         return
@@ -92,20 +135,26 @@ def check_skips(component: Component, runtime: str | None) -> Iterator[Finding]:
     weights = {weight.layer: weight for weight in component.weights.values() if not weight.name.endswith(".bias")}
     is_whole = not any(fault.fatal for fault in component.faults)  # or else layers may be absent for other reasons
 
+    subject = component.bundle.label
+
+    matches = _layers_by_entry(declaration.ignored, _plainly(rule), weights, subject, fused=rule is _fused_name)
+    dead = _without_excuse(
+        [entry for entry in matches if is_whole and not matches[entry]], rule, kind, weights, subject
+    )
+    plain = [entry for entry in matches if not runtime and _is_plain(entry, rule)]
+    quantized = [layer for layer, weight in weights.items() if weight.scheme]
+    holders = _layers_by_entry(plain, _held, quantized, subject)
+
     skipped: set[str] = set()
-    for entry in declaration.ignored:
-        # A plain name can match only layers that contain it, or their fused form.
-        plain = not _PATTERN.search(entry) and rule is not _fused_name
-        near = [layer for layer in weights if entry in layer] if plain else list(weights)
-        matched = [layer for layer in near if rule(entry, layer)]
+    for entry, matched in matches.items():
         skipped.update(matched)
         if kind.needed and (hit := _first_quantized(matched, weights)):
             cause = f"It is quantized, but the skip entry '{entry}' makes {runtime or 'a loader'} take it for dense."
             yield Finding.of("skip-matches-quantized", hit, cause)
-        elif plain and not runtime and (hit := _first_quantized(near, weights)):
+        elif hit := _first_quantized(holders.get(entry, []), weights):
             cause = f"It is quantized, but loaders that match by substring would skip it for the entry '{entry}'."
             yield Finding.of("skip-matches-by-substring", hit, cause)
-        if is_whole and not matched and not _is_excused(entry, rule, near, kind):
+        if entry in dead:
             yield Finding.of("skip-matches-nothing", entry, "This entry of the skip list matches no layer.")
 
     named = {name for name, _ in declaration.rules if not name.startswith("re:")}
@@ -115,6 +164,21 @@ def check_skips(component: Component, runtime: str | None) -> Iterator[Finding]:
     if layout.config_of(component.bundle) or declaration.rules:
         unlisted = [weight for layer, weight in weights.items() if layer not in skipped]
         yield from _undeclared(component, unlisted, named, kind, runtime)
+
+
+def _layers_by_entry(
+    entries: Iterable[str], rule: Rule, layers: Collection[str], subject: str, fused: bool = False
+) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {entry: [] for entry in entries}
+    if not (found and layers):
+        return found
+    lists = list(found.values())
+    patterns = PatternSet(found, rule, subject, _SKIP_LIST)
+    for layer in layers:
+        names = (layer, runtime_name(layer)) if fused else (layer,)
+        for position in patterns.matching(*names):
+            lists[position].append(layer)
+    return found
 
 
 def _first_quantized(layers: list[str], weights: Mapping[str, Weight]) -> str | None:
@@ -127,29 +191,31 @@ def _undeclared(
     """Dense layers that the config quantizes: by name, by pattern or by default."""
     declaration = component.declaration
     assert declaration is not None
-    patterns = [name for name, _ in declaration.rules if name.startswith("re:")]
-    within = tuple(declaration.within) or ("",)
+    subject = component.bundle.label
+    patterns = rule_patterns(declaration.rules, subject)
+    within = PatternSet(declaration.within or [""], lambda start: [matchers.starting_with(start)], subject)
     by_default = kind.needed and (declaration.usual is not None or component.layout_name == "ascend")
     cause = f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
     for weight in unlisted:
         if weight.was_quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight"):
             continue
-        by_pattern = any(_exact_or_regex(pattern, weight.layer) for pattern in patterns)
-        is_target = by_pattern or (by_default and weight.layer.startswith(within))
+        is_target = patterns.matching(weight.layer) or (by_default and within.matching(weight.layer))
         if weight.layer in named:
             yield Finding.of("undeclared-dense", weight.name, cause)
         elif is_target and (severity := _severity(component, weight, kind, runtime)):
             yield Finding.of("undeclared-dense", weight.name, cause, severity)
 
 
-def _is_excused(entry: str, rule: Rule, near: list[str], kind: SkipList) -> bool:
+def _without_excuse(entries: list[str], rule: Rule, kind: SkipList, layers: Collection[str], subject: str) -> set[str]:
     """A tied head has no tensor, a class's name cannot be looked up, and another runtime may read the entry."""
-    is_class = entry.isidentifier() and entry[0].isupper()
-    rules = (kind.rule, *kind.by_runtime.values())
-    heads = ("lm_head", "language_model.lm_head")
-    return is_class or any(
-        other(entry, layer) for other in rules for layer in (*heads, *(near if other != rule else ()))
-    )
+    entries = [entry for entry in entries if not (entry.isidentifier() and entry[0].isupper())]
+    for other in (kind.rule, *kind.by_runtime.values()):
+        heads = set(PatternSet(entries, other, subject, _SKIP_LIST).matching("lm_head", "language_model.lm_head"))
+        entries = [entry for position, entry in enumerate(entries) if position not in heads]
+        if other is not rule:
+            matches = _layers_by_entry(entries, _plainly(other), layers, subject)
+            entries = [entry for entry in entries if not matches[entry]]
+    return set(entries)
 
 
 def _severity(component: Component, weight: Weight, kind: SkipList, runtime: str | None) -> str | None:

@@ -1,0 +1,1 @@
+"""Many patterns against many names, in time that follows their sum and not their product."""
