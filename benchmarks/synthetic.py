@@ -1,5 +1,6 @@
 """Checkpoints with the shapes of real models, for timing."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]
-_ITEM_BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4}
+_ITEM_BYTES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
 _PIECE = 1 << 24
 
 
@@ -79,3 +80,24 @@ def deepseek_shaped(folder: Path, layers: int) -> int:
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     write_checkpoint(folder, shards, {"quantization_config": quantization})
     return len(items)
+
+
+def half_dense(folder: Path, layers: int, quantization: dict, entry: Callable[[str], str]) -> tuple[int, list[str]]:
+    """Empty layers of 256 experts, in MXFP8 and BF16 by turns. The config skips each dense matrix by its own `entry`.
+
+    Returns the number of tensors, and the skip list.
+    """
+    shards, skipped = [], []
+    for layer in range(layers):
+        tensors: Tensors = {}
+        for expert, projection in itertools.product(range(256), ("gate", "up", "down")):
+            name = f"model.layers.{layer}.mlp.experts.{expert}.{projection}_proj"
+            if layer % 2:
+                tensors[f"{name}.weight"] = ("BF16", (2048, 2048))
+                skipped.append(entry(name))
+            else:
+                tensors[f"{name}.weight"] = ("F8_E4M3", (2048, 2048))
+                tensors[f"{name}.weight_scale"] = ("U8", (2048, 64))
+        shards.append(tensors)
+    write_checkpoint(folder, shards, {"quantization_config": quantization | {"ignore": skipped}})
+    return sum(map(len, shards)), skipped
