@@ -23,6 +23,7 @@ SECTIONS = {
     "kernels": kernels.against_memory,
     "torch-compile": kernels.against_torch_compile,
     "planning": scale.planning,
+    "patterns": scale.patterns,
     "growth": scale.growth,
     "layers": inference.layers,
     "generation": inference.generation,

@@ -5,21 +5,26 @@ import json
 import re
 import socket
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
 
+import huggingface_hub.constants as settings
 import pytest
+from huggingface_hub import file_download
+from huggingface_hub.utils import _http
 
 import narrowcast as nc
 
-from support import file_bytes, narrowcast, save_llama
-
-COMMIT = "c" * 40
+from support import file_bytes, llama_config, narrowcast, save_llama
 
 
 @pytest.fixture
-def hub(tmp_path):
-    files = file_bytes(save_llama(tmp_path / "model")) | {"tokenizer.json": b"{}", "onnx/model.onnx": b"copy"}
-    sent = dict.fromkeys(files, 0)
+def hub(tmp_path, monkeypatch):
+    """Serves `files` as org/model. `busy` lists the statuses that the next requests of each kind get."""
+    files = file_bytes(save_llama(tmp_path / "model", inner=2048)) | {"tokenizer.json": b"{}", "onnx/model.onnx": b"x"}
+    state = SimpleNamespace(files=files, sent=Counter(), commit="c" * 40, busy={}, waits=[], cache=tmp_path / "cache")
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self, status, body=b"", **headers):
@@ -30,81 +35,208 @@ def hub(tmp_path):
             self.wfile.write(body if self.command == "GET" else b"")
 
         def do_GET(self):
-            if "org/missing" in self.path:
-                return self.answer(404, X_Error_Code="RepoNotFound")
-            if self.path.startswith("/api/"):
-                siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-                return self.answer(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
-            if "org/gated" in self.path:
-                return self.answer(403, X_Error_Code="GatedRepo")
-            name = self.path.split("/", 5)[5]
+            path = unquote(self.path.partition("?")[0])
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            body = files[name][int(span[1]) : int(span[2]) + 1] if span else files[name]
-            sent[name] += len(body) if self.command == "GET" else 0
-            return self.answer(
-                206 if span else 200, body, ETag=hashlib.sha1(files[name]).hexdigest(), X_Repo_Commit=COMMIT
-            )
+            kind = "listing" if path.startswith("/api/") else "range" if span else self.command
+            if state.busy.get(kind):
+                return self.answer(state.busy[kind].pop(), Retry_After=7)
+            if "org/missing" in path:
+                return self.answer(404, X_Error_Code="RepoNotFound")
+            if kind == "listing":
+                if path.partition("/revision/")[2] not in ("", "main", "v1", "refs/pr/1", "a/b", state.commit[:7]):
+                    return self.answer(404, X_Error_Code="RevisionNotFound")
+                siblings = [{"rfilename": name, "size": len(data)} for name, data in state.files.items()]
+                return self.answer(200, json.dumps({"sha": state.commit, "siblings": siblings}).encode())
+            if "org/gated" in path:
+                return self.answer(403, X_Error_Code="GatedRepo")
+            name = path.split("/", 5)[5]
+            body = state.files[name][int(span[1]) : int(span[2]) + 1] if span else state.files[name]
+            state.sent[name] += len(body) if self.command == "GET" else 0
+            tag = hashlib.sha1(state.files[name]).hexdigest()
+            return self.answer(206 if span else 200, body, ETag=tag, X_Repo_Commit=state.commit)
 
         do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
 
-    def run(*arguments, port=None):
-        endpoint = f"http://127.0.0.1:{port or server.server_port}"
-        return narrowcast(
-            *arguments,
-            HF_ENDPOINT=endpoint,
-            HF_HOME=str(tmp_path / "home"),
-            HF_HUB_CACHE=str(tmp_path / "cache"),
-            HF_HUB_OFFLINE="0",
-            HF_TOKEN="",
-            NO_PROXY="127.0.0.1",
-        )
-
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        run.sent, run.files = sent, files
-        yield run
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        state.endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": state.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": state.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(state.cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(settings, name, value)
+        monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+        for module in (_http, file_download):
+            monkeypatch.setattr(module, "time", SimpleNamespace(sleep=state.waits.append))
+        state.go_offline = lambda: monkeypatch.setattr(settings, "HF_HUB_OFFLINE", True)
+        state.downloaded = lambda: sorted(path.name for path in state.cache.glob("*/snapshots/**/*") if path.is_file())
+        yield state
         server.shutdown()
 
 
-@pytest.fixture
-def closed_port():
+def test_only_what_is_needed_is_fetched(hub, tmp_path):
+    hub.files |= {"checkpoint-5/model.safetensors": b"old", "optimizer.pt": b"state", ".env": b"secret"}
+    assert nc.inspect_checkpoint("org/model")["components"][0]["model_type"] == "llama"
+    nc.quantize_checkpoint("org/model", tmp_path / "out", "fp8", dry_run=True)
+    assert hub.sent["model.safetensors"] < 5000 and hub.downloaded() == []
+
+    report = nc.quantize_checkpoint("org/model", tmp_path / "out", "fp8")
+    assert set(hub.sent) == {"config.json", "model.safetensors", "tokenizer.json"} and len(report["left_behind"]) == 4
+    nc.quantize_checkpoint(tmp_path / "model", tmp_path / "local", "fp8")
+    assert file_bytes(tmp_path / "out") == file_bytes(tmp_path / "local") | {"tokenizer.json": b"{}"}
+
+
+@pytest.mark.parametrize("kind", ["listing", "range", "HEAD", "GET"])
+def test_a_busy_hub_is_waited_for(hub, tmp_path, kind):
+    hub.busy[kind] = [429, 503, 500]
+    assert nc.quantize_checkpoint("org/model", tmp_path / "out", "fp8")["warnings"] == []
+    assert not hub.busy[kind] and min(hub.waits) >= 7
+
+
+def test_a_hub_that_stays_down(hub):
+    hub.busy["listing"] = [503] * 20
+    with pytest.raises(nc.NarrowcastError, match="keeps answering 503"):
+        nc.inspect_checkpoint("org/model")
+
+
+@pytest.mark.parametrize(
+    "name", ["org/model", "org/model@v1", "org/model@refs/pr/1", "org/model@a/b", "org/model@ccccccc"]
+)
+def test_what_was_fetched_opens_offline_although_the_hub_moved_on(hub, tmp_path, name):
+    nc.quantize_checkpoint(name, tmp_path / "online", "fp8")
+    hub.commit = "d" * 40
+    nc.inspect_checkpoint("org/model")
+    hub.go_offline()
+    for number, same in enumerate((name, "org/model@" + "c" * 40)):
+        report = nc.quantize_checkpoint(same, tmp_path / str(number), "fp8")
+        assert file_bytes(tmp_path / str(number)) == file_bytes(tmp_path / "online")
+        assert "from the cache" in report["warnings"][0]
+
+
+def test_offline_with_only_a_part_in_the_cache(hub, tmp_path):
+    seen = nc.inspect_checkpoint("org/model@v1")
+    hub.busy["listing"] = [503] * 20
+    assert nc.inspect_checkpoint("org/model@v1")["tensors"] == seen["tensors"]
+    with pytest.raises(nc.NarrowcastError, match=r"model\.safetensors is not in the hub's cache"):
+        nc.check_checkpoint("org/model@v1")
+    hub.busy.clear()
+    nc.open_checkpoint("org/model@v1")
+    hub.go_offline()
+    report = nc.quantize_checkpoint("org/model@v1", tmp_path / "out", "fp8")
+    assert "which lacks tokenizer.json" in report["warnings"][0] and "tokenizer.json" in report["left_behind"]
+
+
+def several_models(hub):
+    hub.files = {f"v{number}.safetensors": hub.files["model.safetensors"] for number in range(3)}
+
+
+def another_method(hub):
+    hub.files["config.json"] = json.dumps(llama_config(quantization_config={"quant_method": "novel"})).encode()
+
+
+def a_cut_shard(hub):
+    hub.files["model.safetensors"] = hub.files["model.safetensors"][:-1]
+
+
+@pytest.mark.parametrize("damage", [several_models, another_method, a_cut_shard])
+def test_no_command_downloads_what_it_refuses(hub, tmp_path, damage):
+    from narrowcast.torch import load_model
+
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": list(range(64))}))
+    damage(hub)
+    for call in (
+        lambda name: nc.quantize_checkpoint(name, tmp_path / "out", "fp8"),
+        lambda name: nc.diff_checkpoints(tmp_path / "model", name),
+        lambda name: nc.evaluate_checkpoint(tmp_path / "model", name, text=tmp_path / "ids.jsonl", length=8),
+        nc.open_checkpoint,
+        load_model,
+    ):
+        with pytest.raises(nc.NarrowcastError):
+            call("org/model")
+    assert damage is another_method or not nc.check_checkpoint("org/model")["ok"]
+    assert hub.downloaded() == []
+
+
+def test_a_sound_model_is_not_downloaded_for_a_command_that_must_fail(hub, tmp_path):
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": list(range(64))}))
+    for call in (
+        lambda: nc.diff_checkpoints("org/model", tmp_path / "absent"),
+        lambda: nc.diff_checkpoints("org/model", tmp_path / "model", html=tmp_path),
+        lambda: nc.evaluate_checkpoint(
+            "org/model", save_llama(tmp_path / "narrow"), text=tmp_path / "ids.jsonl", length=8
+        ),
+        lambda: nc.quantize_checkpoint("org/model", tmp_path / "out", "fp8", scheduler="tcp://"),
+    ):
+        with pytest.raises(nc.NarrowcastError):
+            call()
+    assert hub.downloaded() == [] and not list(tmp_path.glob(".out*"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "org/model/small",
+        "org/model/small@v1",
+        "org/model@v1/small",
+        "org/model@refs/pr/1/small/",
+        "org/model/small/model.safetensors",
+        "https://huggingface.co/org/model/tree/main/small",
+        "https://huggingface.co/org/model/blob/v1/small/config.json",
+        "huggingface.co/org/model/resolve/refs%2Fpr%2F1/small/model.safetensors?download=true",
+        "hf://org/model@v1/small",
+    ],
+)
+def test_a_folder_or_a_file_in_a_repository(hub, tmp_path, name):
+    small = save_llama(tmp_path / "small")
+    hub.files |= {f"small/{file}": data for file, data in file_bytes(small).items()}
+    for _ in range(2):
+        assert nc.diff_checkpoints(small, name)["verdict"] == "identical"
+        assert nc.inspect_checkpoint(name)["components"][0]["model_type"] == "llama"
+        hub.go_offline()
+    assert all(file.startswith("small/") for file in hub.sent)
+
+
+def test_one_gguf_type_of_a_repository(hub, tmp_path):
+    hub.files = {"mmproj-Q8_0.gguf": b"not the model"}
+    for format, name in (("q8_0", "Tiny-Q8_0.gguf"), ("q4_0", "tiny.q4_0.gguf"), ("mxfp4", "big/Tiny-MXFP4.gguf")):
+        nc.quantize_checkpoint(tmp_path / "model", tmp_path / f"{format}.gguf", format)
+        hub.files[name] = (tmp_path / f"{format}.gguf").read_bytes()
+    with pytest.raises(nc.NarrowcastError, match=r"several models.*Tiny-Q8_0.gguf, tiny.q4_0.gguf.*org/model:Q4_K_M"):
+        nc.open_checkpoint("org/model")
+    with pytest.raises(nc.NarrowcastError, match=r"No GGUF file has that type.*Tiny-Q8_0"):
+        nc.open_checkpoint("org/model:Q4")
+    assert hub.downloaded() == []
+    for name, format in (("org/model:q8_0", "q8_0"), ("hf.co/org/model:Q4_0", "q4_0"), ("org/model:MXFP4@v1", "mxfp4")):
+        assert nc.diff_checkpoints(tmp_path / f"{format}.gguf", name)["verdict"] == "identical"
+    assert "mmproj-Q8_0.gguf" not in hub.sent
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("org/gated", "org/gated is gated. Accept its terms"),
+        ("org/missing", "org/missing is neither.*Check the spelling"),
+        ("org/model@v9", "no such revision"),
+        ("org/model/typo", "There is no 'typo'.*model.safetensors"),
+        ("https://huggingface.co/datasets/org/model", "is a dataset, not a model"),
+        ("https://example.invalid/org/model", "no address on the Hugging Face hub"),
+    ],
+)
+def test_names_that_cannot_be_read(hub, name, advice):
+    with pytest.raises(nc.NarrowcastError, match=advice):
+        nc.inspect_checkpoint(name)
+
+
+def test_no_network(tmp_path):
     with socket.socket() as held:  # bound, so that nothing else can be there, and not listening
         held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]
-
-
-def test_only_what_is_needed_is_fetched(hub, tmp_path, closed_port):
-    quantize = ("quantize", "org/model", tmp_path / "out", "--format", "fp8")
-    assert "llama" in hub("inspect", "org/model").stdout
-    assert "Would write" in hub(*quantize, "--dry-run").stdout
-    assert hub.sent["model.safetensors"] < 5000 and hub.sent["tokenizer.json"] == 0
-
-    assert "onnx/model.onnx: another copy" in hub(*quantize).stdout
-    assert hub.sent["onnx/model.onnx"] == 0 and (tmp_path / "out/tokenizer.json").read_text() == "{}"
-    offline = hub("inspect", "org/model", port=closed_port)
-    assert "llama" in offline.stdout and "from the cache" in offline.stderr
-
-
-def test_a_repository_of_several_gguf_models_is_refused_before_any_download(hub, tmp_path):
-    source = save_llama(tmp_path / "wide", inner=2048)
-    hub.files.clear()
-    for format in ("q8_0", "q4_0"):
-        nc.quantize_checkpoint(source, tmp_path / f"{format}.gguf", format)
-        hub.files[f"{format}.gguf"], hub.sent[f"{format}.gguf"] = (tmp_path / f"{format}.gguf").read_bytes(), 0
-    done = hub("diff", "org/model", source)
-    assert done.returncode == 2 and "duplicate" in done.stderr
-    assert not list((tmp_path / "cache").rglob("*.gguf"))
-
-
-@pytest.mark.parametrize(("name", "advice"), [("gated", "Accept its terms"), ("missing", "Check the spelling")])
-def test_repositories_that_cannot_be_read(hub, name, advice):
-    done = hub("inspect", f"org/{name}")
-    assert done.returncode == 2 and f"org/{name}" in done.stderr and advice in done.stderr
-
-
-def test_no_network(hub, closed_port):
-    done = hub("inspect", "org/model", port=closed_port)
+        places = {"HF_ENDPOINT": f"http://127.0.0.1:{held.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        done = narrowcast("inspect", "org/model", **places, HF_HUB_OFFLINE="0", HF_TOKEN="", NO_PROXY="127.0.0.1")
     assert done.returncode == 2 and "Check the network" in done.stderr

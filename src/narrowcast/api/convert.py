@@ -14,7 +14,8 @@ from narrowcast.pipeline.activations import read_input_maxima
 from narrowcast.pipeline.converting import LossyError, nearest_format, plan_converting
 from narrowcast.pipeline.dequantizing import plan_dequantizing
 from narrowcast.pipeline.steps import Outcome, untouched
-from narrowcast.pipeline.writing import WriteOptions, write_checkpoint
+from narrowcast.pipeline.writing import Command, WriteOptions, write_checkpoint
+from narrowcast.verify import audit
 
 
 def convert_checkpoint(
@@ -42,7 +43,7 @@ def convert_checkpoint(
             raise InvalidValueError(f"{error} To round the weights anew, run: {command}") from None
 
     layout_is_gguf = target.container.suffix == ".gguf"
-    return write_checkpoint("convert", src, out, decide, **options)
+    return write_checkpoint(Command("convert", decide, audit, inputs=[activation_stats]), src, out, **options)
 
 
 def dequantize_checkpoint(
@@ -66,4 +67,4 @@ def dequantize_checkpoint(
             outcomes[0].warnings.append("Nothing in the source is quantized.")
         return outcomes
 
-    return write_checkpoint("dequantize", src, out, decide, **options)
+    return write_checkpoint(Command("dequantize", decide, audit), src, out, **options)

@@ -8,6 +8,7 @@ from narrowcast.calibration.budget import narrowest_format
 from narrowcast.calibration.job import Job, Settings
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Component, Location, Source
+from narrowcast.containers.output import Destination
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.table import BlockSize
 from narrowcast.layouts.catalogue import get_layout
@@ -15,10 +16,11 @@ from narrowcast.pipeline.components import Request, plan_components
 from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD, lacks_plain_weights
 from narrowcast.pipeline.quantizing import Skips
 from narrowcast.pipeline.steps import Outcome
-from narrowcast.pipeline.writing import WriteOptions, write_checkpoint
+from narrowcast.pipeline.writing import Command, WriteOptions, write_checkpoint
 from narrowcast.recipes.config import QuantConfig
-from narrowcast.recipes.files import load_recipe
+from narrowcast.recipes.files import load_recipe, recipe_file
 from narrowcast.recipes.specs import build_quant_config
+from narrowcast.verify import audit
 
 
 def quantize_checkpoint(
@@ -58,7 +60,8 @@ def quantize_checkpoint(
     skips = Skips([skip] if isinstance(skip, str) else list(skip))
     text = calibrate, calibration_level, calibration_windows, calibration_length
     settings = Settings(*text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code)
-    settings.check(out, options.get("overwrite", False))
+    destination = Destination.of(out, options.get("overwrite", False))
+    settings.check(destination)
     merged: list[Component] = []
 
     def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[Outcome]:
@@ -78,10 +81,11 @@ def quantize_checkpoint(
         merged[:] = merge_adapters(source, lora)
         return job.decide(source)
 
-    job = Job(settings, config, plan, options)
+    job = Job(settings, config, plan, destination, options)
     writing: WriteOptions = {**options, "progress": job.writing_progress()}
-    document = write_checkpoint("quantize", src, out, decide, job.refine if job.refines else None, **writing)
-    return document | job.summary
+    inputs = [recipe_file(recipe), calibrate, activation_stats]
+    command = Command("quantize", decide, audit, job.refine if job.refines else None, inputs)
+    return write_checkpoint(command, src, out, **writing) | job.summary
 
 
 def _config(format: Any, recipe: Any, flags: dict[str, Any]) -> QuantConfig:

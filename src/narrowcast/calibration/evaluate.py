@@ -38,7 +38,7 @@ def evaluate_checkpoint(
     from narrowcast.calibration.streaming import StreamedModel, load_config
     from narrowcast.calibration.text import Tokens
 
-    source = open_source(src, download="nothing").require_sound()
+    source = open_source(src).require_sound()
     config = load_config(source, trust_remote_code)
     if config.architectures and not any(name.endswith(_PREDICTORS) for name in config.architectures):
         raise InvalidValueError(
@@ -46,13 +46,15 @@ def evaluate_checkpoint(
             "on text. Compare its weights with 'narrowcast diff'."
         )
     ids = Tokens(text, source, config, trust_remote_code).windows(windows, length, 1, ("--windows", "--length"))
-    sources = [open_source(src).require_sound(), open_source(quantized, from_layout).require_sound()]
+    sources = [source, open_source(quantized, from_layout).require_sound()]
     changed = _changed_settings(config, sources[1], trust_remote_code)
     models = [StreamedModel(each, config, torch.float32, trust_remote_code) for each in sources]
     if extra := models[1].unused_matrices() - models[0].unused_matrices():
         raise InvalidValueError(
             f"{sources[1].label}: It has {min(extra)}, which {source.label} lacks. Give its own source."
         )
+    for each in sources:
+        each.fetch()
     for model in models:
         model.rehearse(ids, head=True)
 

@@ -24,6 +24,8 @@ from narrowcast.calibration.statistics import Statistics, require_statistics_pat
 from narrowcast.checkpoint.source import Location, Source
 from narrowcast.codec.workers import thread_count
 from narrowcast.containers.files import SourceFile, json_bytes
+from narrowcast.containers.occupants import RECIPE_FILE
+from narrowcast.containers.output import Destination
 from narrowcast.errors import InvalidValueError, choose, file_errors
 from narrowcast.formats.table import TENSOR
 from narrowcast.pipeline.activations import PENDING
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
     from narrowcast.calibration.session import Session
 
 WINDOWS, LENGTH = 32, 512
-RECIPE_FILE = "narrowcast-recipe.json"
 Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[Outcome]]  # given a recipe and input maxima
 
 
@@ -53,7 +54,7 @@ class Settings:
     target_bits: float | None
     trust_remote_code: bool
 
-    def check(self, out: Location, overwrite: bool) -> None:
+    def check(self, destination: Destination) -> None:
         if self.calibrate is not None and self.activation_stats is not None:
             raise InvalidValueError("--calibrate measures what --activation-stats holds. Give one of them.")
         given = {
@@ -69,9 +70,10 @@ class Settings:
         if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
             raise InvalidValueError(f"--target-bits is {bits!r}. Give a positive number, such as 5.0.")
         if self.save_stats is not None:
-            if Path(self.save_stats).expanduser().resolve().is_relative_to(Path(out).expanduser().resolve()):
+            path = Path(self.save_stats).expanduser().resolve()
+            if path.is_relative_to(destination.path):
                 raise InvalidValueError(f"{self.save_stats} would be replaced by the output. Save it elsewhere.")
-            require_statistics_path(self.save_stats, overwrite)
+            require_statistics_path(self.save_stats, destination.overwrite or destination.has_saved(path))
         if self.calibrate is not None:
             require_torch("--calibrate")
 
@@ -79,7 +81,15 @@ class Settings:
 class Job:
     """`decide` and `refine` are the two halves that `write_checkpoint` calls."""
 
-    def __init__(self, settings: Settings, config: QuantConfig, plan: Planner, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config: QuantConfig,
+        plan: Planner,
+        destination: Destination,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._destination = destination
         self._settings, self._config, self._plan, self._options = settings, config, plan, options
         self._level = choose("calibration level", settings.calibration_level or "feedback", ("feedback", "search"))
         self._caches = choose("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
@@ -122,6 +132,7 @@ class Job:
                 )
             self._budget = Budget(quantized[0], self._config.default, settings.target_bits)
             if self._options.get("dry_run"):  # the one plan that headers cannot give
+                source.fetch()
                 with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
                     return self._within_budget(self._budget)
         return outcomes
@@ -202,7 +213,7 @@ class Job:
                 self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
                 outcomes[0].warnings += session.warnings
         if self._settings.save_stats is not None:
-            self._statistics.save(self._settings.save_stats)
+            self._statistics.save(self._settings.save_stats, self._destination.note_saved)
         if self._caches:
             set_cache_scales(outcomes[0], self._statistics.cache_maxima)
         if refinements:

@@ -1,7 +1,7 @@
 """What was measured of each layer's inputs, and the safetensors file that keeps it. Needs no torch."""
 
-import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.checkpoint.source import Location
 from narrowcast.containers import safetensors
+from narrowcast.containers.disk import replace_file
 from narrowcast.containers.files import SourceFile, TensorSpec
 from narrowcast.errors import InvalidValueError, file_errors
 from narrowcast.formats.arrays import Array
@@ -35,7 +36,8 @@ class Statistics:
             if (expert := single_expert(layer)) and expert[::2] in siblings:
                 self.maxima.setdefault(layer, siblings[expert[::2]])
 
-    def save(self, path: Location) -> None:
+    def save(self, path: Location, announce: Callable[[bytes], object] | None = None) -> None:
+        """`announce` is shown the file's bytes before they are written."""
         if not self.maxima:
             raise InvalidValueError(f"{path}: No linear layer was run, so there is nothing to save. Run the model.")
         tensors = {name + MAXIMUM_SUFFIX: np.asarray(value) for name, value in self.maxima.items()}
@@ -44,12 +46,12 @@ class Statistics:
         specs = [TensorSpec(name, "F32", values.shape) for name, values in tensors.items()]
         header, offsets, _ = safetensors.build_header(specs, {VERSION_KEY: VERSION})
         target = Path(path).expanduser()
-        with file_errors(target, "write"), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            with open(Path(folder, target.name), "wb") as stream:
-                stream.write(header)
-                for name in sorted(offsets, key=offsets.__getitem__):
-                    stream.write(tensors[name].astype("<f4").tobytes())
-            os.replace(stream.name, target)
+        in_order = sorted(offsets, key=offsets.__getitem__)
+        data = header + b"".join(tensors[name].astype("<f4").tobytes() for name in in_order)
+        if announce:
+            announce(data)
+        with file_errors(target, "write"):
+            replace_file(target, data)
 
     @staticmethod
     def read(path: Location) -> "Statistics":

@@ -1,17 +1,18 @@
 """`narrowcast.inspect_checkpoint`: what a checkpoint holds, from its headers."""
 
+import math
 from typing import Any
 
 from narrowcast.checkpoint.source import Component, Location, open_source
 from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.files import DTYPES
-from narrowcast.layouts.weights import Weight
+from narrowcast.layouts.weights import DenseWeight, Weight
 
 
 @collector_paused()
 def inspect_checkpoint(src: Location, *, from_layout: str | None = None) -> dict[str, Any]:
     """The document that `narrowcast inspect --json` prints."""
-    source = open_source(src, from_layout, download="nothing").require_sound()
+    source = open_source(src, from_layout).require_sound()
     components = [_component(component) for component in source.components]
     tensors = [tensor for component in components for tensor in component.pop("tensors")]
     layouts = [component["layout"] for component in components if component["layout"] != "dense"]
@@ -49,7 +50,7 @@ def _component(component: Component) -> dict[str, Any]:
 
 def _tensor(prefix: str, weight: Weight) -> dict[str, Any]:
     scheme = weight.scheme
-    return {
+    described = {
         "name": prefix + weight.name,
         "shape": list(weight.shape),
         "format": scheme.format.name if scheme else weight.stored_as or DTYPES[weight.dtype or ""].name,
@@ -61,6 +62,10 @@ def _tensor(prefix: str, weight: Weight) -> dict[str, Any]:
         "parameters": weight.size,
         "bytes": weight.stored_bytes,
     }
+    if isinstance(weight, DenseWeight) and weight.entry.sub_byte:
+        dtype, shape = weight.entry.sub_byte
+        described |= {"shape": list(shape), "format": dtype.lower(), "parameters": math.prod(shape)}
+    return described
 
 
 def _totals(tensors: list[dict[str, Any]]) -> dict[str, Any]:

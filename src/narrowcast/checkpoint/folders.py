@@ -1,28 +1,14 @@
 """Which of a source's files belong to which model."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from narrowcast.containers import listing
 from narrowcast.containers.files import SourceFile
-from narrowcast.errors import Fault, InvalidValueError
+from narrowcast.containers.listing import PIPELINE_INDEX
+from narrowcast.errors import Fault
 from narrowcast.recipes.families import DENOISERS
 
-PIPELINE_INDEX = "model_index.json"
-
 _WEIGHT_ENDINGS = (".safetensors", listing.INDEX, ".gguf", "model.bin", "model.bin.index.json")
-
-
-def lone_files(path: Path) -> dict[str, SourceFile]:
-    """A file, and the configs beside it if its name says that it is that folder's model."""
-    files = {path.name: SourceFile.local(path)}
-    if path.name.startswith(listing.STEMS) and path.suffix == ".safetensors":
-        if listing.missing_shards([path.name]):
-            raise InvalidValueError(f"{path} is one shard of several. Give the folder that holds them all.")
-        for name in ("config.json", "hf_quant_config.json", "quant_model_description.json"):
-            if path.with_name(name).is_file() and path.stem in listing.STEMS:
-                files[name] = SourceFile.local(path.with_name(name))
-    return files
 
 
 def by_component(label: str, files: Mapping[str, SourceFile]) -> tuple[dict[str, dict[str, SourceFile]], list[Fault]]:

@@ -93,7 +93,7 @@ def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | Non
     changes: dict[_Place, list[Delta]] = {}
     for path, strength in map(_path_and_strength, specs):
         adapter = read_adapter(path, strength)
-        source.paths += adapter.paths
+        source.adapter_paths += adapter.paths
         places = {delta: place for delta in adapter.deltas if (place := _target(delta, names))}
         if lost := [delta.key for delta in adapter.deltas if delta not in places]:
             raise InvalidValueError(

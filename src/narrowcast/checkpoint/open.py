@@ -44,4 +44,4 @@ class Checkpoint(Mapping[str, Array | QuantizedTensor]):
 
 def open_checkpoint(src: Location, *, from_layout: str | None = None) -> Checkpoint:
     """Map each weight's name in the dense model to a NumPy array or a `QuantizedTensor`, whatever the layout."""
-    return Checkpoint(open_source(src, from_layout).require_sound())
+    return Checkpoint(open_source(src, from_layout).require_sound().fetch_and_warn())

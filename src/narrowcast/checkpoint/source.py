@@ -2,18 +2,23 @@
 
 import functools
 import os
+import warnings
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeAlias
 
-from narrowcast.checkpoint.folders import PIPELINE_INDEX, by_component, lone_files
+from narrowcast.checkpoint import zeros
+from narrowcast.checkpoint.folders import by_component
+from narrowcast.checkpoint.locating import Located, locate
+from narrowcast.checkpoint.locating import Location as Location
+from narrowcast.checkpoint.side_files import left_behind
 from narrowcast.codec.workers import collector_paused
-from narrowcast.containers import hub, listing
-from narrowcast.containers.bundle import Bundle, open_bundle, weight_names
+from narrowcast.containers import file_kinds
+from narrowcast.containers.bundle import Bundle, open_bundle
 from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, SourceFile
-from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors
+from narrowcast.containers.listing import PIPELINE_INDEX
+from narrowcast.errors import Fault, FaultError, some_of
 from narrowcast.formats.arrays import DENSE_TYPES
 from narrowcast.layouts.catalogue import detect_layout
 from narrowcast.layouts.layout import Contents, Declaration, Layout
@@ -21,8 +26,7 @@ from narrowcast.layouts.reading import read_contents
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.model import Model, natural_order
 
-Location: TypeAlias = str | os.PathLike[str]
-Download: TypeAlias = Literal["nothing", "weights", "all"]
+_NOT_CACHED = "not in the hub's cache"
 
 
 @dataclass(eq=False)
@@ -76,12 +80,15 @@ class Component:
 @dataclass
 class Source:
     label: str
-    paths: list[Path]  # what an output must keep away from
-    lone: bool
     components: list[Component]
-    side_files: dict[str, SourceFile]
-    left_behind: dict[str, str]  # file, and why
-    is_remote: bool  # some file that it needs has not been downloaded
+    located: Located
+    side_files: dict[str, SourceFile] = field(default_factory=dict)
+    left_behind: dict[str, str] = field(default_factory=dict)  # file, and why
+    adapter_paths: list[Path] = field(default_factory=list)
+
+    @property
+    def lone(self) -> bool:
+        return self.located.lone is not None
 
     @property
     def faults(self) -> list[Fault]:
@@ -89,8 +96,25 @@ class Source:
 
     @property
     def weight_bytes(self) -> int:
-        bundles = [component.bundle for component in self.components]
-        return sum(b.files[name].size for b in bundles for name in b.weight_files if name in b.files)
+        return sum(component.bundle.weight_bytes for component in self.components)
+
+    @property
+    def model_files(self) -> list[SourceFile]:
+        """The weights, and the files that say how to read them."""
+        files: list[SourceFile] = []
+        for component in self.components:
+            files += [*component.bundle.own_files.values(), *component.bundle.quantization_files.values()]
+        return files
+
+    @property
+    def paths(self) -> list[Path]:
+        """The local files that it is read from, and its folder: what an output must keep away from."""
+        files = [Path(file.location) for file in (*self.model_files, *self.side_files.values()) if not file.is_remote]
+        return [*([] if self.lone else [self.located.folder]), *files, *self.adapter_paths]
+
+    @property
+    def is_remote(self) -> bool:
+        return any(file.is_remote for file in self.model_files)
 
     def require_sound(self) -> "Source":
         for fault in self.faults:
@@ -98,69 +122,87 @@ class Source:
                 raise FaultError(fault)
         return self
 
+    def fetch(self, side_files: Iterable[SourceFile] = ()) -> "Source":
+        """Get ready to read values, once all that headers can refuse is refused: download, and notice cut files."""
+        if repository := self.located.repository:
+            index = [self.side_files[PIPELINE_INDEX]] if PIPELINE_INDEX in self.side_files else []
+            repository.download([*self.model_files, *index, *side_files])
+            repository.mark_downloaded()
+        for component in self.components:
+            cut = zeros.cut_files(component.contents.weights)
+            component.bundle.faults += [fault for fault in cut if fault not in component.bundle.faults]
+        return self
+
+    def fetch_and_warn(self) -> "Source":
+        """For the calls that return no document to hold a warning."""
+        for fault in self.fetch().faults:
+            if fault.code in (zeros.CODE, "duplicate-tensor"):
+                warnings.warn(str(fault), stacklevel=3)
+        return self
+
+    def local_folder(self) -> Path:
+        """Where another library finds the configs, the tokenizer and the model's code."""
+        if repository := self.located.repository:
+            prefix = self.located.folder.relative_to(repository.snapshot)
+            wanted = []
+            for name, file in repository.files.items():
+                is_needed = file_kinds.is_setting(name.rpartition("/")[2]) or name.endswith(".py")
+                is_inside = Path(name).is_relative_to(prefix)
+                if is_needed and is_inside and not file_kinds.why_left_behind(str(Path(name).relative_to(prefix))):
+                    wanted.append(file)
+            repository.download([] if repository.is_offline else wanted)
+        return self.located.folder
+
 
 @collector_paused()
-def open_source(src: Location, from_layout: str | None = None, download: Download = "weights") -> Source:
-    """Read a source's headers. Faults are collected, not raised: call `require_sound` before trusting it."""
-    if not isinstance(src, str | os.PathLike):
-        raise InvalidValueError(f"The source is a {type(src).__name__}. Give a path or a Hugging Face id.")
-    label, path = os.fspath(src), Path(src).expanduser()
-    with file_errors(label, "read"):
-        is_file, is_folder = path.is_file(), bool(label) and path.is_dir()
-    lone = path.name if is_file else None
-    notes: list[Fault] = []
-    if is_file:
-        files = lone_files(path)
-    elif is_folder:
-        files = listing.list_folder(path)
-    elif (hub_id := hub.HUB_ID.fullmatch(label)) and not label.endswith((".safetensors", ".gguf")):
-        files, notes = hub.list_repository(hub_id[1], hub_id[2])
-    else:
-        raise InvalidValueError(
-            f"The source '{label}' does not exist. Give a model folder, a .safetensors or .gguf file, "
-            "or a Hugging Face id such as org/name."
-        )
-
-    folders, absent = by_component(label.rstrip("/"), files)
-    components, side_files, left_behind = [], {}, {}
+def open_source(src: Location, from_layout: str | None = None) -> Source:
+    """Read a source's headers, and download nothing. Faults are collected: call `require_sound` before trusting it."""
+    located = locate(src)
+    label = os.fspath(src)
+    source = Source(label, [], located)
+    folders, absent = by_component(label.rstrip("/"), located.files)
     for folder, members in folders.items():
-        prefix = f"{folder}/" if folder else ""
-        used: set[str | None] = set()
+        bundle = None
         if folder or PIPELINE_INDEX not in members:
-            names, index, _ = ([lone], None, {}) if lone else weight_names(members)
-            used = {*names, index, "config.json"}
-            own_label = f"{label.rstrip('/')}/{folder}" if folder else label
-            if download != "nothing" and not _holds_several_models(own_label, members, names):
-                members = {name: _local(file) if name in used else file for name, file in members.items()}
-            bundle = open_bundle(own_label, members, lone)
-            components.append(
-                read_component(folder, bundle, from_layout if not folder or _looks_quantized(bundle) else None)
-            )
-        for name in [name for name in members if name not in used]:
-            if reason := listing.why_left_behind(name):
-                left_behind[prefix + name] = reason
-            else:
-                side_files[prefix + name] = _local(members[name]) if download == "all" else members[name]
-    if not components:
+            bundle = open_bundle(f"{label.rstrip('/')}/{folder}" if folder else label, members, located.lone)
+            asked = from_layout if from_layout and (not folder or _looks_quantized(bundle)) else None
+            source.components.append(read_component(folder, bundle, asked))
+        _add_side_files(source, f"{folder}/" if folder else "", members, bundle)
+    if not source.components:
         remedy = "Download its components' safetensors files."
         raise FaultError(Fault("no-weights", label, "This pipeline has no component with weights.", remedy))
-
-    components[0].bundle.faults += notes + absent
-    read = [file for component in components for file in component.bundle.own_files.values()]
-    read += side_files.values()
-    paths = [Path(file.location) for file in read if not isinstance(file, hub.HubFile)]
-    roots = [path] if is_file or is_folder else [found.parent for found in paths[:1]]
-    return Source(label, roots + paths, is_file, components, side_files, left_behind, len(paths) < len(read))
+    source.components[0].bundle.faults += [*_offline_faults(source), *absent]
+    return source
 
 
-def _holds_several_models(label: str, files: Mapping[str, SourceFile], names: list[str]) -> bool:
-    """A hub repository often has one GGUF file per format. Its headers are enough to refuse it."""
-    remote = [name for name in names if name.endswith(".gguf") and isinstance(files.get(name), hub.HubFile)]
-    return len(remote) > 1 and any(fault.code == "duplicate-tensor" for fault in open_bundle(label, files).faults)
+def _add_side_files(source: Source, prefix: str, members: Mapping[str, SourceFile], bundle: Bundle | None) -> None:
+    own, repository = bundle.own_files if bundle else {}, source.located.repository
+    others = {name: file for name, file in members.items() if name not in own}
+    reasons = {}
+    if repository and repository.is_offline:
+        reasons = {n: file_kinds.why_left_behind(n) or _NOT_CACHED for n, file in others.items() if file.is_remote}
+    listed = () if bundle else members[PIPELINE_INDEX].read_json()
+    reasons |= left_behind({name: file for name, file in others.items() if name not in reasons}, bundle, listed)
+    for name, file in others.items():
+        if name in reasons:
+            source.left_behind[prefix + name] = reasons[name]
+        else:
+            source.side_files[prefix + name] = file
 
 
-def _local(file: SourceFile) -> SourceFile:
-    return file.download() if isinstance(file, hub.HubFile) else file
+def _offline_faults(source: Source) -> list[Fault]:
+    repository = source.located.repository
+    if repository is None or not repository.is_offline:
+        return []
+    cause = "The hub cannot be reached, so its files come from the cache"
+    remedy = "Run the command again with the hub in reach, to get them all."
+    if lacking := [name for name, reason in source.left_behind.items() if reason == _NOT_CACHED]:
+        cause += f", which lacks {some_of(lacking, 6)}."
+    elif repository.is_listed:
+        cause, remedy = f"{cause}.", "The hub may have a newer commit."
+    else:
+        cause += ", which may lack some, such as the tokenizer."
+    return [Fault("offline", repository.name.repository, cause, remedy, fatal=False)]
 
 
 def read_component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:

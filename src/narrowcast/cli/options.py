@@ -13,7 +13,12 @@ def option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
-Src = Annotated[str, typer.Argument(metavar="SRC", help="A model folder, a weight file, or org/name[@revision].")]
+Src = Annotated[
+    str,
+    typer.Argument(
+        metavar="SRC", help="A model folder, a weight file, org/name[/path][@revision][:GGUF_TYPE], or a hub URL."
+    ),
+]
 Out = Annotated[str, typer.Argument(metavar="OUT", help="A folder, or one file if it ends in .safetensors or .gguf.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
@@ -21,7 +26,9 @@ FromLayout = Annotated[str | None, option("LAYOUT", "The source's layout, where 
 Lora = Annotated[list[str] | None, option("PATH[:STRENGTH]", "Merge an adapter into the weights. Repeatable.")]
 ActivationStats = Annotated[str | None, option("FILE", "Measured input maxima, for static activations.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT, and keep any other files.")
+]
 Threads = Annotated[int | None, option("N", "Threads to work on. Default: every core.")]
 Scheduler = Annotated[str | None, option("ADDRESS", "Work on a Dask cluster; 'local' starts one on this machine.")]
 MaxMemory = Annotated[str, option("SIZE", "Memory to stay under.")]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from narrowcast.cli.terminal import table
+from narrowcast.errors import some_of
 
 Document = dict[str, Any]
 
@@ -66,7 +67,9 @@ def written(document: Document) -> list[str]:
     reasons: dict[str, list[str]] = {}
     for name, reason in document["left_behind"].items():
         reasons.setdefault(reason, []).append(name)
-    rows += _labelled("Not copied", [f"{_some(names)}: {reason}" for reason, names in reasons.items()])
+    rows += _labelled("Not copied", [f"{some_of(names, 6)}: {reason}" for reason, names in reasons.items()])
+    if document["kept"]:
+        rows.append(("Kept", f"{some_of(document['kept'], 6)}: no part of the replaced checkpoint"))
     return lines + table(rows)
 
 
@@ -90,10 +93,6 @@ def _component(component: Document) -> list[tuple[str, str]]:
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
     return [("" if number else label, line) for number, line in enumerate(lines)]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
 def inspected(document: Document) -> list[str]:

@@ -46,10 +46,11 @@ def finish(
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         document = work()
-    except KeyboardInterrupt:
-        return fail("Interrupted. Run the same command again to go on from any finished shards.", INTERRUPTED, as_json)
+    except KeyboardInterrupt as error:
+        advice = _notes(error) or " Run the same command again; any finished shards are kept."
+        return fail(f"Interrupted.{advice}", INTERRUPTED, as_json)
     except NarrowcastError as error:
-        return fail(str(error), FAILED, as_json)
+        return fail(f"{error}{_notes(error.__cause__)}", FAILED, as_json)
     except MemoryError:
         return fail("Out of memory. Give fewer --threads or a smaller --max-memory.", FAILED, as_json)
     except Exception as error:
@@ -63,6 +64,10 @@ def finish(
         say([] if quiet else render(document))
         say((f"warning: {warning}" for warning in document.get("warnings", ())), sys.stderr)
     return 0 if document.get("ok", True) else FAULT_FOUND
+
+
+def _notes(error: BaseException | None) -> str:
+    return "".join(f" {note}" for note in getattr(error, "__notes__", ()))
 
 
 @contextmanager

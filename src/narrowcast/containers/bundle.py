@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from narrowcast.containers import gguf, listing, safetensors
+from narrowcast.containers import file_kinds, gguf, listing, safetensors
 from narrowcast.containers.files import Entry, SourceFile, parse_json
-from narrowcast.errors import Fault, FaultError
+from narrowcast.errors import Fault, FaultError, some_of
 
 MAX_TENSORS = 5_000_000
 
@@ -18,6 +18,7 @@ class Bundle:
     files: Mapping[str, SourceFile]
     weight_files: list[str] = field(default_factory=list)
     index: str | None = None
+    is_lone: bool = False  # one file was named, not its folder
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
@@ -28,6 +29,16 @@ class Bundle:
         """The weights, their index and the config."""
         names = (*self.weight_files, self.index or "", "config.json")
         return {name: self.files[name] for name in names if name in self.files}
+
+    @property
+    def quantization_files(self) -> dict[str, SourceFile]:
+        """The layout's own configs."""
+        kinds = {name: file_kinds.why_left_behind(name) for name in self.files if name.endswith(".json")}
+        return {name: self.files[name] for name, kind in kinds.items() if kind == file_kinds.QUANTIZATION}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.files[name].size for name in self.weight_files if name in self.files)
 
     def document(self, name: str) -> dict[str, Any] | None:
         """A JSON file beside the weights, or the copy that a lone file keeps in its header."""
@@ -84,33 +95,65 @@ def open_bundle(label: str, files: Mapping[str, SourceFile], lone: str | None = 
     names, index, weight_map = ([lone], None, {}) if lone else weight_names(files)
     if not names:
         raise _no_weights(label, files)
-    bundle = Bundle(label, files, names, index)
+    bundle = Bundle(label, files, names, index, lone is not None)
     is_complete = lone or set(weight_map.values()) >= set(names)
+    copies: list[Entry] = []
     for name in names if is_complete else [*names, *listing.missing_shards(names)]:
         try:
             if name not in files:
                 raise FaultError(Fault("missing-file", f"{label}/{name}", "This shard is missing.", "Download it."))
-            _add_file(bundle, name, files[name])
+            copies += _add_file(bundle, name, files[name])
         except FaultError as error:
             bundle.faults.append(error.fault)
+        if copies and not index and len(models := listing.first_of_each_series(names)) > 1:
+            raise _several_models(label, models, copies[0])  # before the headers of all the others are fetched
+    duplicates = _settle_copies(bundle, copies, weight_map)
     if index and not bundle.faults:
         bundle.faults += _index_faults(bundle, files[index], weight_map)
+    bundle.faults += duplicates
     bundle.config = bundle.document("config.json") or {}
     return bundle
 
 
-def _add_file(bundle: Bundle, name: str, file: SourceFile) -> None:
+def _add_file(bundle: Bundle, name: str, file: SourceFile) -> list[Entry]:
+    """Returns the tensors that an earlier file holds too."""
     container = gguf.CONTAINER if name.lower().endswith(".gguf") else safetensors.CONTAINER
     entries, metadata = container.read_header(file)
     bundle.metadata = metadata | bundle.metadata
     if len(bundle.tensors) + len(entries) > MAX_TENSORS:
         raise file.fault("bad-header", f"It brings the model past {MAX_TENSORS:,} tensors.", "Do not trust it.")
-    for entry in entries:
-        first = bundle.tensors.setdefault(entry.name, entry)
-        if first is not entry:
-            cause = f"It is a duplicate, stored in both {first.file} and {file}."
+    return [entry for entry in entries if bundle.tensors.setdefault(entry.name, entry) is not entry]
+
+
+def _settle_copies(bundle: Bundle, copies: list[Entry], weight_map: dict[str, str]) -> list[Fault]:
+    """Of a tensor that is stored twice, keep the copy that the index names."""
+    settled, faults = [], []
+    for copy in copies:
+        if bundle.files.get(weight_map.get(copy.name, "")) is copy.file:
+            copy, bundle.tensors[copy.name] = bundle.tensors[copy.name], copy
+        settled.append(copy)
+    ignored = []
+    for copy in settled:
+        kept = bundle.tensors[copy.name]
+        if bundle.files.get(weight_map.get(copy.name, "")) is kept.file:
+            ignored.append(copy)
+        else:
+            cause = f"It is a duplicate, stored in both {kept.file} and {copy.file}."
             remedy = "Remove the file that does not belong, or name one file as the source."
-            bundle.faults.append(Fault("duplicate-tensor", entry.name, cause, remedy))
+            faults.append(Fault("duplicate-tensor", copy.name, cause, remedy))
+    if ignored:
+        name, others = ignored[0].name, f", like {len(ignored) - 1:,} more," if ignored[1:] else ""
+        cause = f"It{others} is a duplicate. The index names the copy in {weight_map[name]}, so that one is read."
+        remedy = f"A loader that goes by the files may take the other, in {ignored[0].file}."
+        faults.append(Fault("duplicate-tensor", name, cause, remedy, fatal=False))
+    return faults
+
+
+def _several_models(label: str, models: list[str], copy: Entry) -> FaultError:
+    cause = f"It holds several models, with duplicates of tensors such as '{copy.name}': {some_of(models)}."
+    remedy = f"Name one file as the source, such as {label.rstrip('/')}/{models[0]}"
+    remedy += f", or one GGUF type, as in {label.rstrip('/')}:Q4_K_M." if models[0].endswith(".gguf") else "."
+    return FaultError(Fault("duplicate-tensor", label, cause, remedy))
 
 
 def _index_faults(bundle: Bundle, index: SourceFile, weight_map: dict[str, str]) -> list[Fault]:
@@ -131,4 +174,7 @@ def _no_weights(label: str, files: Mapping[str, SourceFile]) -> FaultError:
         if "/" not in name and name.endswith((".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
             return safetensors.pickle_error(file)
     remedy = "Give the folder that holds the weights, or one weight file."
+    if below := listing.first_of_each_series(name for name in files if name.endswith((".safetensors", ".gguf"))):
+        folders = list(dict.fromkeys(name.rpartition("/")[0] for name in below))
+        remedy = f"Name a folder in it that does: {some_of(folders)}."
     return FaultError(Fault("no-weights", label, "It holds no .safetensors or .gguf file.", remedy))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import uuid
 from pathlib import Path
 
 _LEAST_ADVISED = 1 << 18
@@ -30,6 +31,16 @@ def write_at(path: Path, offset: int, data: memoryview) -> None:
             # the cache behind, which is cheaper to fill again than fresh memory, and then evicts no source.
             start = max(0, offset - _BEHIND)
             os.posix_fadvise(stream.fileno(), start, offset + size - start, os.POSIX_FADV_DONTNEED)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A small file, which appears whole or not at all."""
+    draft = path.with_name(f".narrowcast-{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:

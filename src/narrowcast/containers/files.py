@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,10 +45,11 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 DENSE_DTYPES = ("F32", "BF16", "F16")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SourceFile:
     location: str
     size: int
+    is_remote: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         return self.location
@@ -112,11 +113,19 @@ def json_bytes(document: object) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
 
 
+class SubByte(NamedTuple):
+    """What a safetensors header says of a tensor with several values in a byte. We hold it as bytes."""
+
+    dtype: str
+    shape: Shape
+
+
 class TensorSpec(NamedTuple):
     name: str
     dtype: str
     shape: Shape
     block_type: str | None = None  # in GGUF: the type of the blocks that these bytes are
+    sub_byte: SubByte | None = None
 
     @property
     def nbytes(self) -> int:
@@ -132,6 +141,7 @@ class Entry(NamedTuple):
     file: SourceFile
     offset: int
     block_type: str | None = None
+    sub_byte: SubByte | None = None
 
     @property
     def nbytes(self) -> int:

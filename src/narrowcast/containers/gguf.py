@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.containers import headers
-from narrowcast.containers.files import Container, Entry, SourceFile, TensorSpec
+from narrowcast.containers.files import MAX_NESTING, Container, Entry, SourceFile, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_AXES, MAX_HEADER_BYTES
 from narrowcast.errors import InvalidValueError, NarrowcastError
 from narrowcast.formats.arrays import round_up
@@ -34,6 +34,10 @@ class BlockType(NamedTuple):
     number: int
     values: int
     nbytes: int
+
+
+class Stored(bytes):
+    """A value of the metadata as a file holds it, type and all, so that it can be written again unchanged."""
 
 
 def block_type(key: str | int) -> BlockType:
@@ -86,10 +90,17 @@ class _Cursor:
         if kind != _ARRAY:
             number = self.numbers(kind, 1)[0]
             return float(str(number)) if number.dtype.kind == "f" else number.item()  # 1e-06, not 9.99999997e-07
+        return self.array(MAX_NESTING)
+
+    def array(self, depth: int) -> Any:
         kind, count = self.count(4), self.count()
-        if kind != _STRING:
+        if kind not in (_STRING, _ARRAY):
             return self.numbers(kind, count)
         self.expect(8 * count)
+        if kind == _ARRAY and not depth:
+            raise ValueError(f"its metadata is nested more than {MAX_NESTING} deep")
+        if kind == _ARRAY:
+            return [self.array(depth - 1) for _ in range(count)]
         return [self.text("surrogateescape") for _ in range(count)]  # a token may be part of a character
 
     def numbers(self, kind: int, count: int) -> Any:
@@ -110,8 +121,8 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
         listed = (_entry(cursor) for _ in range(tensor_count))
         entries = headers.unique((entry.name, entry) for entry in listed)
         alignment = metadata.get("general.alignment", ALIGNMENT)
-        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise ValueError("its alignment is not a power of two")
+        if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment.bit_count() != 1):
+            raise ValueError("its alignment is neither a power of two nor a multiple of 8")
         start = round_up(cursor.position, alignment)
         end = start + headers.end_of_data(entries.values(), 0, alignment) if entries else cursor.position
     except NarrowcastError:
@@ -120,6 +131,17 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
         raise headers.damaged(file, error) from None
     headers.require_length(file, end, alignment)
     return [entry._replace(offset=start + entry.offset) for entry in entries.values()], metadata
+
+
+def stored_metadata(file: SourceFile) -> dict[str, Stored]:
+    """Of a file whose header is known to be sound."""
+    cursor, found = _Cursor(file), {}
+    cursor.take(16)
+    for _ in range(cursor.count()):
+        key, start = cursor.text(), cursor.position
+        cursor.value()
+        found[key] = Stored(cursor.data[start : cursor.position])
+    return found
 
 
 def _require_magic(file: SourceFile) -> None:
@@ -185,6 +207,8 @@ def _text(text: str) -> bytes:
 
 def _value(value: Any) -> bytes:
     """Python's numbers get the types that llama.cpp asks for: uint32 and float32."""
+    if isinstance(value, Stored):
+        return value
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _text(value)
     if isinstance(value, list):

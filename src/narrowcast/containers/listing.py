@@ -1,4 +1,4 @@
-"""Sorting a model's files, by name alone, into weights, side files and what is left behind."""
+"""Listing a folder, and finding the weight files in it by name."""
 
 import itertools
 import os
@@ -6,37 +6,22 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from narrowcast.containers import file_kinds
 from narrowcast.containers.files import SourceFile
 from narrowcast.errors import Fault, FaultError, file_errors
 
 STEMS = ("model", "diffusion_pytorch_model", "quant_model_weights")
 INDEX = ".safetensors.index.json"
+PIPELINE_INDEX = "model_index.json"
 
-_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
+_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.(?:safetensors|gguf))")
 _MOST_MISSING = 1000  # a name may call for a million
-_TOOL_FOLDERS = (".git", ".cache", "__pycache__")
-SECOND_COPY = "another copy of the weights"
-_LEFT_BEHIND = {
-    SECOND_COPY: re.compile(
-        r"(original|onnx|openvino|coreml|metal)/.*"
-        r"|(.*\.)?(onnx|onnx_data|onnx\.data|gguf|tflite|ckpt)"
-        r"|(consolidated|(diffusion_)?(pytorch_|tf_|flax_|rust_|openvino_)?model|quant_model_weights?)"
-        r"([-.][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot|xml|index[^/]*\.json)"
-    ),
-    "describes the source's quantization": re.compile(
-        r"(hf_quant_config|quant(ize|ization)?_config|quant_model_description[^/]*|narrowcast-recipe)\.json"
-        r"|recipe\.yaml"
-    ),
-}
-
-
-def why_left_behind(name: str) -> str | None:
-    """Why a file that is not read as weights is not copied either."""
-    return next((reason for reason, pattern in _LEFT_BEHIND.items() if pattern.fullmatch(name)), None)
+# What is published beside a model's GGUF files, and is no part of its weights.
+_GGUF_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 
 
 def find_index(names: Collection[str]) -> str | None:
-    top = sorted(name for name in names if "/" not in name)
+    top = sorted(name for name in names if "/" not in name and not name.startswith("."))
     standard = [stem + INDEX for stem in STEMS if stem + INDEX in names]
     others = [name for name in top if re.fullmatch(r".*\.safetensors\.index(\.[^.]+)?\.json", name)]
     # Another index belongs to a variant, such as fp16, which counts only where the model itself is absent.
@@ -50,17 +35,31 @@ def unindexed_weights(names: Collection[str]) -> list[str]:
         return whole[:1]
     top = sorted(name for name in names if "/" not in name and not name.startswith("."))
     files = [name for name in top if name.endswith(".safetensors")]
+    files = [name for name in files if file_kinds.why_left_behind(name) != file_kinds.TRAINING]
     return (
-        [name for name in files if re.search(r"-\d+-of-\d+\.safetensors$", name) and name.startswith(STEMS)]
+        [name for name in files if series_of(name) and name.startswith(STEMS)]
         or [name for name in files if not name.startswith("consolidated")]
         or files
-        or [name for name in top if name.endswith(".gguf")]
+        or gguf_models(top)
     )
 
 
+def gguf_models(names: Iterable[str]) -> list[str]:
+    files = [name for name in names if name.lower().endswith(".gguf")]
+    return [name for name in files if not _GGUF_COMPANION.search(name.rpartition("/")[2])] or files
+
+
 def series_of(name: str) -> tuple[str, str] | None:
+    """What the names of all shards of one model have in common."""
     match = _SHARD.fullmatch(name)
     return match and (match[1], match[3])
+
+
+def first_of_each_series(names: Iterable[str]) -> list[str]:
+    firsts: dict[object, str] = {}
+    for name in sorted(names):
+        firsts.setdefault(series_of(name) or name, name)
+    return list(firsts.values())
 
 
 def missing_shards(names: Iterable[str]) -> list[str]:
@@ -76,7 +75,10 @@ def missing_shards(names: Iterable[str]) -> list[str]:
 
 
 def list_folder(folder: Path) -> dict[str, SourceFile]:
-    """Every file below a folder, through links, by its relative name with forward slashes."""
+    """Every file below a folder, through links, by its relative name with forward slashes.
+
+    A private folder, such as `.git/`, is listed as one empty file and is not entered.
+    """
     files: dict[str, SourceFile] = {}
 
     def walk(directory: Path, prefix: str, above: frozenset[str]) -> None:
@@ -86,12 +88,14 @@ def list_folder(folder: Path) -> dict[str, SourceFile]:
         with file_errors(directory, "read"):
             children = sorted(directory.iterdir())
         for path in children:
-            if path.is_dir():
-                if path.name not in _TOOL_FOLDERS:
-                    walk(path, f"{prefix}{path.name}/", above | {real})
+            name = prefix + path.name
+            if path.is_dir() and file_kinds.why_left_behind(f"{name}/") == file_kinds.PRIVATE:
+                files[f"{name}/"] = SourceFile(str(path), 0)
+            elif path.is_dir():
+                walk(path, f"{name}/", above | {real})
             elif path.is_file():
-                files[prefix + path.name] = SourceFile.local(path)
-            elif not path.exists() and why_left_behind(prefix + path.name) is None:
+                files[name] = SourceFile.local(path)
+            elif not path.exists() and file_kinds.why_left_behind(name) is None:
                 remedy = "Restore what it points to, or remove it."
                 raise FaultError(Fault("missing-file", str(path), "This link leads nowhere.", remedy))
 

@@ -1,19 +1,38 @@
 """An output that appears whole or not at all: built in a hidden folder beside it, flushed, then renamed."""
 
+import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from narrowcast.containers import exchange
 from narrowcast.containers.disk import flush
-from narrowcast.containers.listing import INDEX, STEMS
+from narrowcast.containers.occupants import Arrivals, Occupants, survey
 from narrowcast.errors import InvalidValueError, NarrowcastError, file_errors
 
 LONE_SUFFIXES = (".safetensors", ".gguf")
+
+_LOCK, _OLD, _SAVED = "lock", "old", "saved"
+
+
+def staging_of(path: Path) -> Path:
+    return path.parent / f".{path.name}.narrowcast-partial"
+
+
+@dataclass
+class Build:
+    """One run's attempt at an output."""
+
+    folder: Path  # named for this run alone, so that a straggler of an earlier one cannot write into it
+    is_resumable: bool = True  # whether to keep the hidden folder after a failure
+    is_published: bool = False
+    occupants: Occupants = field(default_factory=Occupants)
 
 
 @dataclass(frozen=True)
@@ -38,7 +57,7 @@ class Destination:
 
     @property
     def staging(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.narrowcast-partial")
+        return staging_of(self.path)
 
     def require_apart(self, sources: Iterable[Path]) -> None:
         for source in sources:
@@ -49,11 +68,12 @@ class Destination:
                     "The source is never changed; choose an output beside it."
                 )
 
-    def require_free(self) -> None:
+    def require_free(self, arrivals: Arrivals, staged: Path | None = None) -> Occupants:
+        """What is at the output now, if it may be replaced."""
         path = self.path
         with file_errors(path, "write"):
             if not path.exists():
-                return
+                return Occupants()
             if path.is_dir() == self.lone:
                 found, wanted = ("folder", "file") if self.lone else ("file", "folder")
                 raise InvalidValueError(
@@ -64,18 +84,16 @@ class Destination:
                     f"The output {path} is a mount point or holds the current folder, so it cannot be replaced in one "
                     "step. Name a new folder inside it."
                 )
-            names = None if self.lone else os.listdir(path)
-        if names == []:
-            return
-        if names and not _is_checkpoint(names):
-            raise InvalidValueError(
-                f"The output {path} is not empty and holds no checkpoint, so even --overwrite will not replace it. "
-                "Choose a new folder."
-            )
+            if self.lone and any(_within(path, other) for other in arrivals.inputs):
+                raise InvalidValueError(f"The output {path} is an input of this run. Choose another.")
+            if not self.lone and not os.listdir(path):
+                return Occupants()
+            occupants = Occupants([path.name]) if self.lone else survey(path, arrivals, staged)
         if not self.overwrite:
             raise InvalidValueError(
                 f"The output {path} already exists. Pass --overwrite to replace it, or choose another."
             )
+        return occupants
 
     def require_space(self, size: int) -> None:
         existing = next(folder for folder in self.path.parents if folder.exists())
@@ -89,64 +107,100 @@ class Destination:
                 "Free some space, or choose an output on another disk."
             )
 
-    @contextmanager
-    def build(self, keep: Callable[[BaseException], bool] = lambda _: False) -> Iterator[Path]:
-        """A folder to fill. If the block succeeds it, or for a lone file its one file, becomes the output.
+    def note_saved(self, data: bytes) -> None:
+        """Remember a file that this run is about to save elsewhere, so that running it again may replace that."""
+        with file_errors(self.path, "write"), open(self.staging / _SAVED, "a") as stream:
+            stream.write(hashlib.sha256(data).hexdigest() + "\n")
 
-        After a failure that `keep` approves of, or a kill, the next run finds the folder as it was left.
-        """
+    def has_saved(self, path: Path) -> bool:
+        """Whether a file is the work of a run to this output that did not finish."""
+        with suppress(OSError):
+            digests = (self.staging / _SAVED).read_text().split()
+            return hashlib.sha256(path.read_bytes()).hexdigest() in digests
+        return False
+
+    def recover(self) -> None:
+        """Put back the checkpoint that a killed run was replacing."""
+        if any(os.path.lexists(self.staging / name) for name in (_OLD, exchange.RECORD)):
+            with self._locked():
+                self._recover()
+
+    @contextmanager
+    def build(self, arrivals: Callable[[], Arrivals]) -> Iterator[Build]:
+        """A folder to fill. If the block succeeds it, or for a lone file its one file, becomes the output."""
+        with self._locked():
+            build = Build(self.staging / f"new-{uuid.uuid4().hex}", is_resumable=any(self.staging.glob("new*")))
+            staged: list[Path] = []
+            try:
+                self._recover()
+                build.folder.mkdir()
+                yield build
+                build.occupants = self.require_free(arrivals(), build.folder)
+                staged = [path for path in build.folder.rglob("*") if path.is_file()]
+                self._publish(build, staged)
+            except BaseException as error:
+                self._recover()
+                build.is_published = not all(map(os.path.lexists, staged))
+                if build.is_published:
+                    error.add_note(f"{self.path} was written whole before that.")
+                raise
+            else:
+                build.is_published = True
+            finally:
+                self._clear(build)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         with file_errors(self.path, "write"):
             self.staging.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.staging / "lock")
+            lock = FileLock(self.staging / _LOCK)
             try:
                 lock.acquire(blocking=False)
             except Timeout:
                 raise NarrowcastError(
                     f"Another run is writing {self.path}. Wait for it to end, or choose another output."
                 ) from None
-            folder, kept = self.staging / "new", False
             try:
-                self._recover()
-                folder.mkdir(exist_ok=True)
-                yield folder
-                self.require_free()
-                self._publish(folder)
-            except BaseException as error:
-                kept = keep(error)
-                raise
+                yield
             finally:
-                self._recover()
-                if not kept:
-                    shutil.rmtree(self.staging, ignore_errors=True)
                 lock.release()
 
-    def _publish(self, folder: Path) -> None:
-        for directory, _, names in os.walk(folder):
-            for name in [*names, "."]:
-                flush(Path(directory, name))
+    def _publish(self, build: Build, staged: list[Path]) -> None:
+        folder, occupants = build.folder, build.occupants
+        for path in {*staged, *(path.parent for path in staged), folder}:
+            flush(path)
         if self.lone:
             os.replace(folder / self.path.name, self.path)
+        elif occupants.kept:
+            names = {path.relative_to(folder).as_posix() for path in staged} - set(occupants.preferred)
+            exchange.exchange(self.path, occupants.replaced, folder, sorted(names))
         else:
             if self.path.exists():
-                os.rename(self.path, self.staging / "old")
+                os.rename(self.path, self.staging / _OLD)
             os.rename(folder, self.path)
         flush(self.path.parent)
 
     def _recover(self) -> None:
-        """Put back a checkpoint that was moved aside for one that never arrived."""
-        old = self.staging / "old"
-        if old.exists() and not self.path.exists() and (self.staging / "new").exists():
+        exchange.undo(self.path, self.staging)
+        old = self.staging / _OLD
+        if old.exists() and not self.path.exists() and any(self.staging.glob("new*")):
             os.rename(old, self.path)
-        shutil.rmtree(old, ignore_errors=True)
+        for name in (_OLD, exchange.ASIDE):
+            shutil.rmtree(self.staging / name, ignore_errors=True)
+
+    def _clear(self, build: Build) -> None:
+        if (self.staging / exchange.RECORD).exists() or not (build.is_published or self._is_whole()):
+            return  # undoing failed too, and the hidden folder has the only copy of the old checkpoint
+        if build.is_published or not (build.is_resumable or (self.staging / _SAVED).exists()):
+            shutil.rmtree(self.staging, ignore_errors=True)
+        elif not build.is_resumable:
+            for path in self.staging.glob("*/"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _is_whole(self) -> bool:
+        return self.path.exists() or not (self.staging / _OLD).exists()
 
 
 def _within(path: Path, folder: Path) -> bool:
     # Comparing files, not names, sees through bind mounts and file systems that ignore case.
     return folder.exists() and any(step.exists() and step.samefile(folder) for step in (path, *path.parents))
-
-
-def _is_checkpoint(names: list[str]) -> bool:
-    """Whether a folder is one model's own, and not merely a place where somebody keeps a weight file."""
-    marks = {"model_index.json", *(stem + end for stem in STEMS for end in (".safetensors", ".gguf", INDEX))}
-    has_weights = any(name.endswith(LONE_SUFFIXES) for name in names)
-    return not marks.isdisjoint(names) or (has_weights and "config.json" in names)

@@ -1,15 +1,17 @@
 """The safetensors header. It is ours because the official library can neither stream a write nor give FP8 to NumPy."""
 
 import json
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 from narrowcast.containers import headers
-from narrowcast.containers.files import DTYPES, Container, Entry, SourceFile, TensorSpec
+from narrowcast.containers.files import DTYPES, Container, Entry, SourceFile, SubByte, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_HEADER_BYTES
 from narrowcast.errors import FaultError
 
+_SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _CONVERT = (
     "narrowcast never opens pickles, because they can run code. If you trust this one, load it with transformers "
     "and call save_pretrained, or pass torch.load(path, weights_only=True) to safetensors.torch.save_file."
@@ -45,6 +47,8 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, str]]:
             raise ValueError("its metadata is not a map of strings")
         entries = [_entry(name, fields, file, 8 + length) for name, fields in header.items()]
         end = headers.end_of_data(entries, 8 + length)
+    except FaultError:
+        raise
     except (ValueError, RecursionError) as error:
         raise headers.damaged(file, error) from None
     headers.require_length(file, end)
@@ -65,14 +69,29 @@ def _entry(name: str, fields: object, file: SourceFile, data_start: int) -> Entr
     if not isinstance(fields, dict):
         raise ValueError(f"'{name}' is not described by an object")
     dtype, shape, span = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
-    if not isinstance(dtype, str) or dtype not in DTYPES:
-        raise ValueError(f"'{name}' has the type {dtype!r}, which narrowcast does not read")
+    if not isinstance(dtype, str):
+        raise ValueError(f"'{name}' has no type")
+    if dtype not in DTYPES and dtype not in _SUB_BYTE_BITS:
+        cause = f"'{name}' has the type {dtype!r}, which narrowcast does not know."
+        raise file.fault("unsupported", cause, "Upgrade narrowcast, or save that tensor in another type.")
     if not (_counts(shape) and _counts(span) and len(span) == 2 and headers.is_possible(shape)):
         raise ValueError(f"'{name}' has an impossible shape or offsets")
     entry = Entry(name, dtype, tuple(shape), file, data_start + span[0])
+    if dtype in _SUB_BYTE_BITS:
+        entry = _as_bytes(entry)
     if span[1] - span[0] != entry.nbytes:
         raise ValueError(f"'{name}' takes {span[1] - span[0]} bytes, but {dtype} {shape} needs {entry.nbytes}")
     return entry
+
+
+def _as_bytes(entry: Entry) -> Entry:
+    """Row by row where rows are whole bytes, so that a layout finds packed codes as it does in U8."""
+    bits, (*rows, cols) = _SUB_BYTE_BITS[entry.dtype], entry.shape or (1,)
+    if cols * bits % 8:
+        rows, cols = [], math.prod(entry.shape)
+    if cols * bits % 8:
+        raise ValueError(f"'{entry.name}' does not fill a whole number of bytes")
+    return entry._replace(dtype="U8", shape=(*rows, cols * bits // 8), sub_byte=SubByte(entry.dtype, entry.shape))
 
 
 def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
@@ -81,7 +100,8 @@ def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, str]) -> 
     position = 0
     for tensor in sorted(tensors, key=lambda tensor: -DTYPES[tensor.dtype].itemsize):
         span = [position, position := position + tensor.nbytes]
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+        declared = tensor.sub_byte or tensor
+        header[tensor.name] = {"dtype": declared.dtype, "shape": declared.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     start = 8 + len(text)

@@ -39,6 +39,12 @@ class _Config(_Settings):
 
 
 _GPTQ, _AWQ, _TRUE_ZEROS, _MX = (f"auto_round{end}" for end in (":auto_gptq", ":auto_awq", "", ":llm_compressor"))
+# Older configs name the kernel that they were packed for.
+_PACKING_NAMES = (
+    *("auto_round", "auto_gptq", "gptq", "auto_awq", "awq", "llm_compressor", "mx_fp", "mxfp4", "mxfp8"),
+    *("exllamav2", "tritonv2", "triton", "gptqmodel"),
+    *(f"{maker}:{kernel}" for maker in ("gptq", "auto_gptq", "gptqmodel") for kernel in ("exllamav2", "tritonv2")),
+)
 _DECODED = DECODED.format("auto-round")
 _SHOWN: dict[str, Any] = {"runtimes": ("transformers", *SERVERS, "vllm-omni"), "evidence": _DECODED}
 
@@ -65,6 +71,8 @@ class AutoRound(Layout):
             raise bad_config(subject, f"bits is {config.bits} but weight_bits is {config.weight_bits}")
         config.bits = config.bits or config.weight_bits or 4
         packing = (config.packing_format or (config.backend if config.backend != "auto" else None) or _GPTQ).lower()
+        if packing.removeprefix("auto_round:") not in _PACKING_NAMES:
+            raise unsupported(subject, f"AutoRound's packing format '{packing}'")
         tag = _AWQ if "awq" in packing else _GPTQ if "gptq" in packing and "gptqmodel" not in packing else _TRUE_ZEROS
 
         rules, ignored = [], []
@@ -104,7 +112,7 @@ class AutoRound(Layout):
 
 def _scheme(own: _Settings, usual: _Settings, subject: str) -> Scheme:
     bits, kind = own.bits or usual.bits or 4, (own.data_type or usual.data_type or "int").lower()
-    if kind.startswith("mx_fp") and bits in (4, 8):
+    if re.fullmatch(r"mx_fp[48]?(_rceil|_sym)?", kind) and bits in (4, 8):
         inputs = own.act_bits or usual.act_bits or bits
         return Scheme(FORMATS[f"mxfp{bits}"], "dynamic" if inputs == bits else "mxfp8" if inputs == 8 else "none")
     size = own.group_size or usual.group_size or 128

@@ -29,6 +29,13 @@ class _Config(msgspec.Struct):
     modules_to_not_convert: list[str] | None = None
 
 
+# Those that leave the packing on disk as it is.
+_BACKENDS = (
+    *("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton", "marlin", "machete", "exllama_v1", "exllama_v2"),
+    *("torch_awq", "torch_fused_awq"),
+)
+
+
 class Awq(Layout):
     name = "awq"
     methods = ("awq", "awq-marlin", "auto-awq")
@@ -39,8 +46,8 @@ class Awq(Layout):
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         config = parse_config(given, _Config, subject)
-        bits = config.bits or config.w_bit
-        if config.version.lower() != "gemm" or config.backend == "llm-awq" or bits != 4:
+        bits, backend = config.bits or config.w_bit, (config.backend or "auto").lower()
+        if config.version.lower() != "gemm" or backend not in _BACKENDS or bits != 4:
             raise unsupported(subject, f"{bits}-bit AWQ in the {config.backend or config.version} packing")
         scheme = integer_scheme(bits, config.group_size or config.q_group_size, not config.zero_point, subject)
         return Declaration.of(subject, [scheme], ignored=config.modules_to_not_convert or ())

@@ -114,6 +114,9 @@ class ComfyUi(Layout):
         marked = any(name.endswith((_MARKER, _LEGACY_MARKER)) for name in bundle.tensors)
         return marked or _HEADER_KEY in bundle.metadata
 
+    def is_declared(self, bundle: Bundle) -> bool:
+        return self.detects(bundle)
+
     def declaration(self, bundle: Bundle) -> Declaration:
         tensors = bundle.tensors
         markers = {

@@ -75,6 +75,11 @@ class _WeightShape(Note):
 
 _ELEMENTS = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 6): "e2m3", ("float", 8): "e4m3"}
 _BYTE_SCALES = {"ue8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
+_FORMAT_NAMES = (
+    *("dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized", "pack-quantized"),
+    *("mxfp8-quantized", "mxfp6-pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
+)
+_SCALE_TYPE_NAMES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn", "float16", "bfloat16", "float32")
 _RAN = RAN.format("transformers")
 _ALL = ("transformers", *SERVERS)
 _TRANSFORMERS = ("transformers",)
@@ -184,7 +189,7 @@ class CompressedTensors(Layout):
         for group in config.config_groups.values():
             if group.weights is None:
                 continue
-            if (tag := group.format or config.format) in ("marlin-24", "lut-b"):
+            if (tag := group.format or config.format) not in (None, *_FORMAT_NAMES):
                 raise unsupported(subject, f"the compressed-tensors format {tag}")
             scheme = _scheme(group.weights, group.input_activations, subject)
             classes = [target for target in group.targets if re.fullmatch(r"[A-Z]\w*", target)]
@@ -221,6 +226,8 @@ def _format(arguments: _Arguments, subject: str) -> Format:
     element = _ELEMENTS.get((arguments.type, arguments.num_bits))
     if element is None:
         raise unsupported(subject, f"{arguments.num_bits}-bit {arguments.type} codes")
+    if arguments.scale_dtype and arguments.scale_dtype.removeprefix("torch.") not in _SCALE_TYPE_NAMES:
+        raise unsupported(subject, f"scales of the type {arguments.scale_dtype}")
     size, structure = arguments.group_size, arguments.block_structure
     strategy = arguments.strategy or ("tensor" if size is None else "channel" if size == -1 else "group")
     block: Block

@@ -18,6 +18,7 @@ from narrowcast.layouts.layout import (
     Manifest,
     Positive,
     parse_config,
+    unsupported,
 )
 from narrowcast.layouts.packing import PLAIN, SCALAR
 from narrowcast.layouts.storage import FLOAT_SCALES, RAN, SERVERS, Storage, standard
@@ -27,11 +28,14 @@ class _Config(msgspec.Struct):
     quant_method: str = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[Positive, Positive] | msgspec.UnsetType | None = msgspec.UNSET
+    fmt: str | None = None
     scale_fmt: str | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
 
 
+_ELEMENT_NAMES = ("e4m3", "e4m3fn", "e4m3fnuz", "e5m2")
+_SCALE_NAMES = ("", "ue8m0", "float", "float32", "fp32")
 _FP8 = codes(".weight", "F8_E4M3")
 _ANY_SCALE = (*DENSE_DTYPES, "F8_E8M0", "U8")
 _RAN = RAN.format("transformers")
@@ -104,6 +108,10 @@ class HfFp8(Layout):
 
     def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
         config = parse_config(given, _Config, subject)
+        if config.fmt and config.fmt.lower().removeprefix("fp8_").removeprefix("float8_") not in _ELEMENT_NAMES:
+            raise unsupported(subject, f"the FP8 format '{config.fmt}'")
+        if config.scale_fmt not in (None, *_SCALE_NAMES):
+            raise unsupported(subject, f"the scale format '{config.scale_fmt}'")
         if config.quant_method.lower() == "mxfp8":
             formats = [FORMATS["mxfp8"]]
         elif config.weight_block_size is msgspec.UNSET:

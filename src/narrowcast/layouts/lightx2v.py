@@ -13,7 +13,7 @@ from narrowcast.containers.files import Entry, TensorSpec
 from narrowcast.formats.arrays import Array
 from narrowcast.formats.table import FORMATS
 from narrowcast.layouts.fields import Field, Note, Scheme, codes
-from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest
+from narrowcast.layouts.layout import Declaration, Description, Layout, Manifest, unsupported
 from narrowcast.layouts.packing import SCALAR
 from narrowcast.layouts.storage import Storage, standard
 from narrowcast.layouts.swizzle import Swizzled
@@ -112,9 +112,15 @@ class LightX2V(Layout):
             return any(name.endswith((".weight_global_scale", ".alpha")) for name in bundle.tensors)
         return bool(layers) and any(_fits_all(storage, layers) for storage in self.storages if not storage.outer)
 
+    def is_declared(self, bundle: Bundle) -> bool:
+        return _named_scheme(bundle) is not None
+
     def declaration(self, bundle: Bundle) -> Declaration:
-        said = str(bundle.metadata.get(_SCHEME_KEY) or bundle.config.get("dit_quant_scheme"))
-        if tag := next((tag for tag in _SCHEMES if tag.partition("-")[0] == said.partition("-")[0]), None):
+        if said := _named_scheme(bundle):
+            # After the format may come the kernel that runs it, as in fp8-sgl.
+            tag = next((tag for tag in _SCHEMES if tag.partition("-")[0] == said.partition("-")[0]), None)
+            if tag is None or re.search(r"-(b|g|block|group)\d", said):
+                raise unsupported(bundle.label, f"LightX2V's scheme '{said}'")
             return Declaration.of(bundle.label, [_SCHEMES[tag]])
         # Padding lets a narrow layer fit two of the MX formats, so the others are asked too.
         layers = _layers(bundle)
@@ -135,6 +141,11 @@ class LightX2V(Layout):
     def describe(self, manifest: Manifest) -> Description:
         ((_, storage),) = manifest.groups
         return Description(metadata={_SCHEME_KEY: storage.tag})
+
+
+def _named_scheme(bundle: Bundle) -> str | None:
+    said = str(bundle.metadata.get(_SCHEME_KEY) or bundle.config.get("dit_quant_scheme") or "default").lower()
+    return None if said.startswith("default") else said
 
 
 def _layers(bundle: Bundle) -> list[tuple[Entry, Entry]]:

@@ -31,6 +31,7 @@ class _Layer(msgspec.Struct):
 class _Config(_Layer):
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
+    kv_cache_quant_algo: str | None = None
     quantized_layers: dict[str, _Layer] = {}
 
 
@@ -108,6 +109,8 @@ class ModelOpt(Layout):
             return Declaration.of(subject, list(_ALGORITHMS.values()))
         config = parse_config(given.get("quantization", given), _Config, subject)
         algorithm = (config.quant_algo or _IMPLIED.get(canonical(str(given.get("quant_method"))), "")).upper()
+        if (config.kv_cache_quant_algo or "FP8").upper() not in ("FP8", "NVFP4", "INT8", "NONE"):
+            raise unsupported(subject, f"ModelOpt's KV-cache format {config.kv_cache_quant_algo}")
         ignored = config.exclude_modules or config.ignore or ()
         if algorithm == "MIXED_PRECISION":
             rules = [(name, _scheme(layer, subject)) for name, layer in config.quantized_layers.items()]

@@ -228,7 +228,7 @@ def _is_unscaled(entry: Entry, declaration: Declaration) -> bool:
 
 def _stray(entry: Entry, layout: Layout | None) -> Fault | None:
     """The fault in passing a tensor on as a dense one, if there is any."""
-    narrow = DTYPES[entry.dtype].itemsize == 1 and entry.dtype != "BOOL"
+    narrow = DTYPES[entry.dtype].itemsize == 1 and entry.dtype != "BOOL" and not entry.sub_byte
     is_codes = entry.dtype.startswith("F8") or (entry.name.endswith(".weight") and len(entry.shape) > 1 and narrow)
     is_codes |= entry.dtype in ("I32", "U32") and entry.name.endswith(".weight") and len(entry.shape) > 1
     marked = _QUANTIZATION_TENSOR.search(entry.name)

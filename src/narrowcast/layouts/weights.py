@@ -52,6 +52,12 @@ class Weight(ABC):
         rows, cols = (1, 1, *self.shape)[-2:]
         return (cols, rows) if self.transposed else (rows, cols)
 
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """The stored tensors that it is read from."""
+        base: Weight | None = getattr(self, "base", None)
+        return base.entries if base else ()
+
     def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
         """The stored tensor, and the position in it, of a value that `read` gave."""
         stack = map(int, np.unravel_index(index, self.shape[:-2])) if self.shape[:-2] else ()
@@ -100,6 +106,10 @@ class DenseWeight(Weight):
     def of(entry: Entry, name: str | None = None) -> "DenseWeight":
         return DenseWeight(name or entry.name, entry.shape, entry, dtype=entry.dtype, stored_bytes=entry.nbytes)
 
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return (self.entry,)
+
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
         height, cols = self.matrix_shape
         out = scratch.array("dense", (rows.stop - rows.start, cols), DTYPES[self.entry.dtype])
@@ -112,6 +122,10 @@ class DenseWeight(Weight):
 @dataclass(frozen=True, eq=False)
 class PackedWeight(Weight):
     stored: tuple[tuple[Field, Entry], ...]
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return [entry for _, entry in self.stored]
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> QuantizedTensor:
         assert self.scheme is not None

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,26 @@ _own = threading.local()
 
 
 class Cluster:
-    def __init__(self, client: Any, machines: int) -> None:
-        self._client, self.machines = client, machines
+    def __init__(self, client: Any) -> None:
+        self._client, self.machines = client, 1
+
+    def require_sight_of(self, sources: Iterable[Path], staging: Path) -> None:
+        """Every worker must have this version, read these files and write in this folder."""
+        sizes = {str(path.absolute()): path.stat().st_size for path in sources if path.is_file()}
+        token = staging / f"seen-{uuid.uuid4().hex}"
+        token.touch()
+        try:
+            problems = self._client.run(_inspector(), VERSION, sizes, str(token), on_error="return")
+        finally:
+            token.unlink()
+        for worker, problem in problems.items():
+            if isinstance(problem, BaseException):
+                raise FileError(
+                    f"The Dask worker {worker} cannot run a task ({problem!r}). Give it this Python's version."
+                )
+            if problem:
+                raise FileError(f"The Dask worker {worker} {problem}")
+        self.machines = len(problems)
 
     def map(
         self,
@@ -69,8 +87,7 @@ class _Task:
 
 
 @contextmanager
-def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], staging: Path) -> Iterator[Cluster]:
-    """A cluster whose workers all have this version and see these files, given with their sizes."""
+def connect(scheduler: str, threads: int | None) -> Iterator[Cluster]:
     distributed = require("distributed", "--scheduler")
     if scheduler != "local":
         _require_address(distributed, scheduler)
@@ -89,20 +106,7 @@ def connect(scheduler: str, threads: int | None, sources: Mapping[str, int], sta
                 f"The Dask cluster did not start ({error}). A script that starts one needs its work under "
                 "if __name__ == '__main__'."
             ) from error
-        token = staging / f"seen-{uuid.uuid4().hex}"
-        token.touch()
-        try:
-            problems = client.run(_inspector(), VERSION, dict(sources), str(token), on_error="return")
-        finally:
-            token.unlink()
-        for worker, problem in problems.items():
-            if isinstance(problem, BaseException):
-                raise FileError(
-                    f"The Dask worker {worker} cannot run a task ({problem!r}). Give it this Python's version."
-                )
-            if problem:
-                raise FileError(f"The Dask worker {worker} {problem}")
-        yield Cluster(client, len(problems))
+        yield Cluster(client)
 
 
 def _require_address(distributed: Any, scheduler: str) -> None:

@@ -40,7 +40,8 @@ def plan_components(source: Source, request: Request, merged: Collection[Compone
     configs = [request.config, *(config for _, config in request.config.components if config)]
     # A checkpoint's own list may name layers that it never stored, such as a tied head.
     stored = {pattern for config in configs if config.serialized for pattern in config.patterns}
-    dead = [pattern for pattern in request.config.patterns if pattern not in matched | stored]
+    excused = matched | stored
+    dead = [pattern for pattern in request.config.patterns if pattern not in excused]
     warnings += [f"The recipe's pattern '{pattern}' matches no layer that can be quantized." for pattern in dead]
     outcomes[0].source_warnings += warnings + request.skips.warnings()
     return outcomes

@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from narrowcast.checkpoint.lora import Merged
 from narrowcast.errors import file_errors
+from narrowcast.layouts.views import InMemory
 from narrowcast.layouts.weights import Weight
 from narrowcast.pipeline.plan import Plan
 from narrowcast.pipeline.steps import Step
@@ -18,9 +19,9 @@ from narrowcast.version import VERSION
 JOURNAL_VERSION = 1
 
 
-def source_mark(plan: Plan) -> str:
+def source_mark(paths: Iterable[Path]) -> str:
     source = hashlib.sha256()
-    for path in sorted({os.path.realpath(path) for path in plan.source.paths if path.is_file()}):
+    for path in sorted({os.path.realpath(path) for path in paths if path.is_file()}):
         with file_errors(path, "read"):
             status = os.stat(path)
         source.update(repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
@@ -36,7 +37,8 @@ def fingerprint(plan: Plan) -> dict[str, object]:
         recipe.update(shard.name.encode() + shard.header)
         for step in steps:
             recipe.update(repr(list(_settings(step))).encode())
-    return {"journal": JOURNAL_VERSION, "version": VERSION, "source": source_mark(plan), "recipe": recipe.hexdigest()}
+    source = source_mark(plan.source.paths)
+    return {"journal": JOURNAL_VERSION, "version": VERSION, "source": source, "recipe": recipe.hexdigest()}
 
 
 def _settings(step: Step) -> Iterator[object]:
@@ -48,6 +50,9 @@ def _settings(step: Step) -> Iterator[object]:
         yield type(weight).__name__, weight.scheme and weight.scheme.format.label
         if isinstance(weight, Merged):
             yield [(delta.up.file.location, delta.key, delta.scale) for delta in weight.deltas]
+            yield from (delta.key for delta in weight.deltas if delta.transposed)
+        if isinstance(weight, InMemory):  # such as the KV-cache scales of a statistics file
+            yield weight.array.tobytes()
         weight = getattr(weight, "base", None)
 
 
@@ -55,23 +60,33 @@ class Journal:
     """A line of JSON for the fingerprint, then one for each file that is whole and flushed."""
 
     def __init__(self, folder: Path, mark: dict[str, object]) -> None:
+        """Takes over, into an empty `folder`, what earlier runs finished in theirs, and deletes the rest."""
         self._folder, self._path, self.mark = folder, folder.with_name("journal"), mark
         self._finished: set[str] = set()
         self.resumed = 0
         self.changed: str | None = None  # why earlier work could not be used
 
         earlier, *lines = self._lines() or [None]
+        others = [path for path in folder.parent.glob("*/") if path != folder]
         if earlier == mark:
-            self._finished = {name for name in lines if isinstance(name, str)}
+            self._finished = {name for name in lines if isinstance(name, str) and self._take(name, others)}
         elif lines:
             old = earlier if isinstance(earlier, dict) else {}
             differing = [key for key in ("version", "source", "recipe") if old.get(key) != mark[key]]
             self.changed = differing[0] if differing else "version"  # of the journal itself
-        if not self._finished:
-            self._path.unlink(missing_ok=True)  # first, so that no journal outlives the files it lists
-            shutil.rmtree(folder)
-            folder.mkdir()
-            self._write("wb", mark)
+        # First, so that no journal outlives the files it lists. A shard has its full size from the start, so one that
+        # is listed and written again would look finished after a second interruption.
+        self._write("wb", mark, *sorted(self._finished))
+        for path in others:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _take(self, name: str, folders: list[Path]) -> bool:
+        for folder in folders:
+            if (folder / name).is_file():
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.rename(folder / name, self._folder / name)
+                return True
+        return False
 
     def _lines(self) -> list[object]:
         found = []
@@ -83,16 +98,15 @@ class Journal:
         return found
 
     def has(self, name: str, size: int) -> bool:
-        """Whether a file is done. One that is listed but gone is struck out, before it is written again."""
-        path = self._folder / name
+        """Whether a file is done. One that is listed but cut is struck out, before it is written again."""
         if name not in self._finished:
             return False
-        if path.is_file() and path.stat().st_size == size:
+        if (self._folder / name).stat().st_size == size:
             self.resumed += 1
             return True
-        # A shard has its full size from the start, so a second interruption would leave this one looking finished.
         self._finished.remove(name)
         self._write("wb", self.mark, *sorted(self._finished))
+        (self._folder / name).unlink()
         return False
 
     def record(self, name: str) -> None:

@@ -36,8 +36,12 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         untouched = [outcome.component.bundle for outcome in self.outcomes if outcome.untouched]
-        copied = sum(bundle.files[name].size for bundle in untouched for name in bundle.weight_files)
+        copied = sum(bundle.weight_bytes for bundle in untouched)
         return copied + sum(shard.size for shard, _ in self.shards)
+
+    @property
+    def files(self) -> list[str]:
+        return sorted([*(shard.name for shard, _ in self.shards), *self.documents, *self.copies])
 
     @property
     def output_bytes(self) -> int:
@@ -67,8 +71,7 @@ def _add_component(plan: Plan, outcome: Outcome, shard_size: int) -> None:
     component, bundle = outcome.component, outcome.component.bundle
     folder = f"{component.folder}/" if component.folder else ""
     if outcome.untouched:
-        stale = [name for name in bundle.files if "quantization" in plan.left_behind.get(folder + name, "")]
-        for name in (*bundle.own_files, *stale):
+        for name in (*bundle.own_files, *bundle.quantization_files):
             plan.copies[folder + name] = bundle.files[name]
             plan.left_behind.pop(folder + name, None)
         return

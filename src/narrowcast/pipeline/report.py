@@ -33,7 +33,7 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         "quantized_share": _ratio(sum(s.weight.stored_bytes for s in quantized), sum(w.stored_bytes for w in weights)),
         "bits_per_weight": _ratio(8 * plan.weight_bytes, sum(weight.size for weight in weights)),
         "components": components,
-        "files": sorted([*(shard.name for shard, _ in plan.shards), *plan.documents, *plan.copies]),
+        "files": plan.files,
         "left_behind": plan.left_behind,
         "warnings": warnings,
     }

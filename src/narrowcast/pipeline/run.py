@@ -35,7 +35,8 @@ def run(
     progress: Progress | None,
     journal: Journal | None = None,
     executor: Executor | None = None,
-) -> None:
+) -> set[tuple[str, str]]:
+    """Returns the file and the name of each tensor whose values were all seen, and looked ordinary."""
     runner = _Runner(plan, resources.slab_values, progress, executor or Threads(resources.threads))
     for name in (*plan.documents, *plan.copies, *(shard.name for shard, _ in plan.shards)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +61,7 @@ def run(
     for shard, steps in plan.shards:
         source_bytes = sum(step.weight.stored_bytes for step in steps)
         produce(shard.name, shard.size, source_bytes, partial(runner.write_shard, shard, steps))
+    return runner.passed
 
 
 class _Runner:
@@ -68,6 +70,7 @@ class _Runner:
         self._output, self._done = plan.destination.path, 0.0
         self._total = sum(step.weight.stored_bytes for _, steps in plan.shards for step in steps)
         self._total += sum(file.size for file in plan.copies.values())
+        self.passed: set[tuple[str, str]] = set()
         self._scales: dict[Group, float] = {}
         self._partners: dict[Step, tuple[Step, ...]] = {}
         for outcome in plan.outcomes:
@@ -97,7 +100,10 @@ class _Runner:
             create(path, shard.header, shard.size)
         for batch in _batches(steps, _BATCH_BYTES * self._executor.machines):
             self._find_scales([step for step in batch if step in self._partners])
-            self._executor.map(partial(_write, path), self._writes(batch, shard), self._count)
+            odd = set(self._executor.map(partial(_write, path), self._writes(batch, shard), self._count))
+            for step in batch:
+                if step.outputs[0].name not in odd:
+                    self.passed.update((shard.name, output.name) for output in step.outputs)
 
     def _count(self, write: _Write) -> None:
         self.advance(write[0].source_bytes)
@@ -126,8 +132,10 @@ class _Runner:
         self._scales |= zip(groups, tensor_scales(range(len(groups)), encodings.__getitem__, survey), strict=True)
 
 
-def _write(path: Path, write: _Write, scratch: Scratch) -> None:
-    write_slab(write[0], path, write[1], write[2], scratch)
+def _write(path: Path, write: _Write, scratch: Scratch) -> str | None:
+    """The name of the step's first output, if the slab looks odd."""
+    slab, offsets, tensor_scale = write
+    return slab.step.outputs[0].name if write_slab(slab, path, offsets, tensor_scale, scratch) else None
 
 
 def _look(measure: Callable[[int, Array], Array], task: tuple[int, Slab], scratch: Scratch) -> Array:

@@ -18,6 +18,7 @@ from narrowcast.containers.files import DTYPES
 from narrowcast.errors import InvalidValueError, about, file_errors
 from narrowcast.formats.arrays import Array, DType, ceil_div, round_up
 from narrowcast.layouts.weights import DenseWeight, dense_values
+from narrowcast.pipeline.glance import looks_odd
 from narrowcast.pipeline.steps import Step
 
 
@@ -64,19 +65,26 @@ def naming(slab: Slab) -> Iterator[None]:
         raise InvalidValueError(f"{name}: {error.at(position)}") from None
 
 
-def write_slab(slab: Slab, path: Path, offsets: list[int], tensor_scale: float | None, scratch: Scratch) -> None:
-    """`offsets` are where the step's outputs start in the file."""
+def write_slab(slab: Slab, path: Path, offsets: list[int], tensor_scale: float | None, scratch: Scratch) -> bool:
+    """`offsets` are where the step's outputs start in the file. Returns whether `check` might find fault with it."""
+    pieces: list[tuple[int, Array] | None]
     with naming(slab):
-        pieces = _quantized(slab, tensor_scale, scratch) if slab.step.scheme else [_dense(slab, scratch)]
+        if slab.step.scheme:
+            tensor = _quantized(slab, tensor_scale, scratch)
+            pieces, is_odd = _stored(slab, tensor), looks_odd(tensor)
+        else:
+            start, values = _dense(slab, scratch)
+            pieces, is_odd = [(start, values)], looks_odd(values)
     for output, offset, piece in zip(slab.step.outputs, offsets, pieces, strict=True):
         if piece is not None:
             position, data = piece[0] * DTYPES[output.dtype].itemsize, np.ascontiguousarray(piece[1])
             assert position + data.nbytes <= output.nbytes, output
             with file_errors(path, "write"):
                 write_at(path, offset + position, data.reshape(-1).view(np.uint8).data)
+    return is_odd
 
 
-def _dense(slab: Slab, scratch: Scratch) -> tuple[int, Array] | None:
+def _dense(slab: Slab, scratch: Scratch) -> tuple[int, Array]:
     weight, dtype = slab.step.weight, DTYPES[slab.step.outputs[0].dtype]
     if isinstance(weight, DenseWeight):
         values = scratch.array("dense", (1, slab.size), DTYPES[weight.entry.dtype])
@@ -100,16 +108,17 @@ def _cast(values: Array, dtype: DType, scratch: Scratch) -> Array:
     return out
 
 
-def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> list[tuple[int, Array] | None]:
+def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> QuantizedTensor:
     step = slab.step
-    assert step.scheme is not None
-    format, (rows, cols) = step.scheme.format, step.weight.matrix_shape
     tensor = step.weight.read(slab.matrix, slab.rows, scratch)
     if step.encoding:
         tensor = encoded(slab, tensor, tensor_scale, scratch)
     assert isinstance(tensor, QuantizedTensor)
-    tensor = conformed(tensor, step)
+    return conformed(tensor, step)
 
+
+def _stored(slab: Slab, tensor: QuantizedTensor) -> list[tuple[int, Array] | None]:
+    step, format, (rows, cols) = slab.step, tensor.format, slab.step.weight.matrix_shape
     pieces: list[tuple[int, Array] | None] = []
     for known in step.fields:
         position = slab.matrix * math.prod(known.shape(format, rows, cols)) + known.items_before(

@@ -77,7 +77,8 @@ def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> S
         action, dtype = ("cast", dtype) if cast and dtype != weight.dtype else ("copy", weight.dtype)
     if weight.transposed:
         weight = weight.base if isinstance(weight, Transposed) else Transposed.of(weight)
-    return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape),))
+    sub_byte = weight.entry.sub_byte if isinstance(weight, DenseWeight) else None
+    return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape, None, sub_byte),))
 
 
 def quantized_step(

@@ -3,14 +3,16 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Location, Source, open_source
 from narrowcast.codec.workers import collector_paused
-from narrowcast.containers.output import Destination
+from narrowcast.containers.occupants import Arrivals, Occupants
+from narrowcast.containers.output import Build, Destination
 from narrowcast.errors import FileError, InvalidValueError
 from narrowcast.extras import require
 from narrowcast.pipeline import cluster
@@ -25,6 +27,14 @@ from narrowcast.pipeline.survival import adapter_summary
 Refine: TypeAlias = Callable[[list[Outcome], Path], None]
 
 
+class Auditor(Protocol):
+    """Says, as warnings, what `check` would say."""
+
+    def of_source(self, source: Source) -> list[str]: ...
+
+    def of_output(self, plan: Plan, folder: Path, passed: Collection[tuple[str, str]], threads: int) -> list[str]: ...
+
+
 class WriteOptions(TypedDict, total=False):
     from_layout: str | None
     dry_run: bool
@@ -36,12 +46,21 @@ class WriteOptions(TypedDict, total=False):
     progress: Progress | None  # called with the source bytes done and their total
 
 
+@dataclass(frozen=True)
+class Command:
+    """What one writing command does differently from the others."""
+
+    name: str
+    decide: Callable[[Source], list[Outcome]]  # sees headers only
+    auditor: Auditor
+    refine: Refine | None = None  # may change the steps before a real run, and gets a scratch folder
+    inputs: Collection[Location | None] = ()  # files that it reads besides the source
+
+
 def write_checkpoint(
-    command: str,
+    command: Command,
     src: Location,
     out: Location,
-    decide: Callable[[Source], list[Outcome]],
-    refine: Refine | None = None,
     *,
     from_layout: str | None = None,
     dry_run: bool = False,
@@ -52,86 +71,93 @@ def write_checkpoint(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """`decide` sees headers only. `refine` may change its steps before a real run, and gets a scratch folder."""
     memory, shard_bytes = parse_size(max_memory, "--max-memory"), parse_size(shard_size, "--shard-size")
     destination = Destination.of(out, overwrite)
-    head = {"command": command, "dry_run": dry_run, "kernels": kernels.active_name()}
+    head = {"command": command.name, "dry_run": dry_run, "kernels": kernels.active_name()}
     if scheduler:
         require("distributed", "--scheduler")
-
-    @collector_paused()
-    def planned(source: Source) -> tuple[list[Outcome], Plan]:
-        outcomes = decide(source.require_sound())
-        destination.require_apart(source.paths)
-        destination.require_free()
-        return outcomes, lay_out(source, outcomes, destination, shard_bytes)
+    if not dry_run:
+        destination.recover()
 
     # Refusals come from headers, so they come before any download too.
-    outcomes, plan = planned(open_source(src, from_layout, download="nothing"))
-    resources = fit((step for _, steps in plan.shards for step in steps), threads, memory)
-    if not dry_run:
-        destination.require_space(plan.output_bytes)
-        if plan.source.is_remote:
-            outcomes, plan = planned(open_source(src, from_layout, download="all"))
-    adapters = None if plan.source.is_remote else adapter_summary([s for outcome in outcomes for s in outcome.steps])
-
-    def refined(scratch: Path) -> Plan:
-        assert refine is not None
-        refine(outcomes, scratch)
-        return lay_out(plan.source, outcomes, destination, shard_bytes)
-
-    start, journal = time.perf_counter(), None
-    if not dry_run:
-        plan, journal = _write(plan, refined if refine else None, resources, scheduler, threads, progress)
-
     with collector_paused():
-        document: dict[str, Any] = head | {
-            "seconds": round(time.perf_counter() - start, 3),
-            **report(plan, with_tensors=dry_run),
-        }
-    warnings = [*document["warnings"], *resources.warnings]
-    if journal and journal.changed:
-        warnings.append(
-            f"An interrupted run was not resumed, because the {journal.changed} has changed: started afresh."
-        )
+        source = open_source(src, from_layout).require_sound()
+        outcomes = command.decide(source)
+        destination.require_apart(source.paths)
+        plan = lay_out(source, outcomes, destination, shard_bytes)
+    inputs = [Path(path).expanduser() for path in command.inputs if path is not None]
+    occupants = destination.require_free(_arrivals(plan, inputs))
+    resources = fit((step for _, steps in plan.shards for step in steps), threads, memory)
+    if dry_run:
+        adapters = None if source.is_remote else _adapters(source, outcomes)
+        document = _document(plan, resources, adapters, command.auditor.of_source(source), with_tensors=True)
+        return head | {"seconds": 0.0} | _with_occupants(document | {"resumed_files": 0}, occupants)
+
+    destination.require_space(plan.output_bytes)
+    with destination.build(lambda: _arrivals(plan, inputs)) as build, contextlib.ExitStack() as stack:
+        executor = stack.enter_context(cluster.connect(scheduler, threads)) if scheduler else None
+        if executor and source.is_remote:  # what can be known before the download
+            executor.require_sight_of([], destination.staging)
+        adapters = _adapters(source.fetch(plan.copies.values()), outcomes)
+        start, paths, mark = time.perf_counter(), source.paths, fingerprint(plan)
+        if executor:
+            executor.require_sight_of(paths, destination.staging)
+        # What calibration finds is no part of the fingerprint, so such a run matches no other.
+        journal = Journal(build.folder, mark | {"recipe": uuid.uuid4().hex} if command.refine else mark)
+        stack.enter_context(_judging_failures(build, None if command.refine else journal))
+        if command.refine:
+            (scratch := build.folder.with_name(f"{build.folder.name}-scratch")).mkdir()
+            command.refine(outcomes, scratch)
+            plan = lay_out(source, outcomes, destination, shard_bytes)
+        passed = run(plan, build.folder, resources, progress, journal, executor)
+        if source_mark(paths) != mark["source"]:
+            raise InvalidValueError(f"{source.label} changed while it was being read. Run the command again.")
+        warnings = command.auditor.of_output(plan, build.folder, passed, resources.threads)
+        if journal.changed:
+            warnings.insert(
+                0, f"An interrupted run was not resumed, because the {journal.changed} has changed: started afresh."
+            )
+        document = _document(plan, resources, adapters, warnings) | {"resumed_files": journal.resumed}
+    return head | {"seconds": round(time.perf_counter() - start, 3)} | _with_occupants(document, build.occupants)
+
+
+def _arrivals(plan: Plan, inputs: list[Path]) -> Arrivals:
+    return Arrivals(plan.files, plan.source.side_files.keys(), inputs)
+
+
+def _adapters(source: Source, outcomes: list[Outcome]) -> dict[str, float] | None:
+    if not source.adapter_paths:
+        return None
+    return adapter_summary([step for outcome in outcomes for step in outcome.steps])
+
+
+@contextlib.contextmanager
+def _judging_failures(build: Build, journal: Journal | None) -> Iterator[None]:
+    """Finished files are worth keeping, unless a bad value would only be met again."""
+    may_pass = True
+    try:
+        yield
+    except BaseException as error:
+        may_pass = isinstance(error, FileError | OSError | KeyboardInterrupt | MemoryError)
+        raise
+    finally:
+        build.is_resumable = may_pass and journal is not None and journal.is_worth_keeping
+
+
+@collector_paused()
+def _document(
+    plan: Plan, resources: Resources, adapters: dict[str, float] | None, found: list[str], with_tensors: bool = False
+) -> dict[str, Any]:
+    document = report(plan, with_tensors)
+    document["warnings"] += [*resources.warnings, *found]
     if adapters and adapters["survives"] < 0.9:
-        warnings.append(
+        document["warnings"].append(
             f"Only about {adapters['survives']:.0%} of the adapters' change survives rounding. "
             "Merge into the unquantized model, or choose a wider format."
         )
-    return document | {"resumed_files": journal.resumed if journal else 0, "lora": adapters, "warnings": warnings}
+    return document | {"lora": adapters}
 
 
-def _write(
-    plan: Plan,
-    refined: Callable[[Path], Plan] | None,
-    resources: Resources,
-    scheduler: str | None,
-    threads: int | None,
-    progress: Progress | None,
-) -> tuple[Plan, Journal]:
-    journal: Journal | None = None
-
-    def is_resumable(error: BaseException) -> bool:
-        """A bad value would only be met again. A run that never began leaves an earlier one's work alone."""
-        return (
-            not refined
-            and isinstance(error, FileError | OSError | KeyboardInterrupt | MemoryError)
-            and (journal is None or journal.is_worth_keeping)
-        )
-
-    with plan.destination.build(is_resumable) as folder, contextlib.ExitStack() as stack:
-        mark = fingerprint(plan)
-        # What calibration finds is no part of the fingerprint, so such a run matches no other.
-        journal = Journal(folder, mark | {"recipe": uuid.uuid4().hex} if refined else mark)
-        executor = None
-        if scheduler:
-            sources = {str(path.absolute()): path.stat().st_size for path in plan.source.paths if path.is_file()}
-            executor = stack.enter_context(cluster.connect(scheduler, threads, sources, folder.parent))
-        if refined:
-            (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
-            plan = refined(scratch)
-        run(plan, folder, resources, progress, journal, executor)
-        if source_mark(plan) != mark["source"]:
-            raise InvalidValueError(f"{plan.source.label} changed while it was being read. Run the command again.")
-    return plan, journal
+def _with_occupants(document: dict[str, Any], occupants: Occupants) -> dict[str, Any]:
+    document["warnings"] += occupants.warnings()
+    return document | {"replaced": occupants.replaced, "kept": occupants.kept}

@@ -14,14 +14,23 @@ MAX_RECIPE_BYTES = 64 << 20
 MAX_YAML_NODES = 1_000_000  # once its aliases are expanded
 
 
+def _is_inline(recipe: Any) -> bool:
+    return isinstance(recipe, str) and recipe.lstrip("\ufeff \t\r\n").startswith(("{", "[", '"'))
+
+
+def recipe_file(recipe: Any) -> Path | None:
+    if _is_inline(recipe) or not isinstance(recipe, str | os.PathLike):
+        return None
+    path = Path(recipe).expanduser()
+    is_name = isinstance(recipe, str) and not (path.suffix or "/" in recipe or os.sep in recipe or os.path.isfile(path))
+    return None if is_name else path
+
+
 def load_recipe(recipe: Any) -> Any:
     """The spec in a file or in inline JSON. Anything else, such as a method's name, is a spec already."""
-    if isinstance(recipe, str) and recipe.lstrip("\ufeff \t\r\n").startswith(("{", "[", '"')):
+    if _is_inline(recipe):
         return _parse(recipe.lstrip("\ufeff"), "The recipe", json_only=True)
-    if not isinstance(recipe, str | os.PathLike):
-        return recipe
-    path = Path(recipe).expanduser()
-    if isinstance(recipe, str) and not (path.suffix or "/" in recipe or os.sep in recipe or os.path.isfile(path)):
+    if (path := recipe_file(recipe)) is None:
         return recipe
     with file_errors(path, "read"), open(path, "rb") as stream:
         data = stream.read(MAX_RECIPE_BYTES + 1)

@@ -55,8 +55,4 @@ def transformers_config(document: Mapping[str, Any]) -> Any:
 
 def hub_arguments(source: Source) -> dict[str, Any]:
     """Where `from_pretrained` finds the files beside the weights."""
-    path = Path(source.label).expanduser()
-    if path.exists():
-        return {"pretrained_model_name_or_path": str(path.parent if source.lone else path)}
-    name, _, revision = source.label.partition("@")
-    return {"pretrained_model_name_or_path": name, "revision": revision or None}
+    return {"pretrained_model_name_or_path": str(source.local_folder())}

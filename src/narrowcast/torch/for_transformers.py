@@ -134,8 +134,6 @@ def load(
     component: Component, document: dict[str, Any], dtype: torch.dtype, device_map: Any, request: Request, options: Any
 ) -> Any:
     label = component.bundle.label
-    if document["model_type"] not in transformers.CONFIG_MAPPING:
-        raise unknown_model(label, document["model_type"], "transformers")
     with about(label):
         config = transformers_config(document)
     # As in `from_pretrained`, which leaves a config object alone.

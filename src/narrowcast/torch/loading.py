@@ -66,7 +66,10 @@ def load_model(
                 "model. Load each component's folder on its own, and pass the models to the pipeline's from_pretrained."
             )
         return _pipeline(source, wanted, device_map, request, options)
-    model = _model(source.components[0], config, wanted, device_map, request, options)
+    document = _known_config(source.components[0], config)
+    if config is not None:
+        source.components[0].model = Model(document, source.components[0].weights.keys())
+    model = _model(source.fetch_and_warn().components[0], document, wanted, device_map, request, options)
     if "generation_config.json" in source.side_files and getattr(model, "generation_config", None) is not None:
         document = source.side_files["generation_config.json"].read_json()
         model.generation_config = type(model.generation_config).from_dict(document)
@@ -78,30 +81,38 @@ def _pipeline(source: Source, dtype: torch.dtype | None, device: Any, request: R
     name = source.side_files["model_index.json"].read_json().get("_class_name")
     if (kind := getattr(require("diffusers"), str(name), None)) is None:
         raise unknown_model(source.label, name, "diffusers")
-    models = {c.folder: _model(c, None, dtype, device, request, options) for c in source.components if c.layout}
+    documents = {component: _known_config(component, None) for component in source.components if component.layout}
+    source.fetch(source.side_files.values()).fetch_and_warn()
+    models = {c.folder: _model(c, document, dtype, device, request, options) for c, document in documents.items()}
     dtype = dtype or next((model.dtype for model in models.values()), None)
     pipeline = kind.from_pretrained(**hub_arguments(source), dtype=dtype, **models)
     return pipeline if device is None else pipeline.to(device)
 
 
-def _model(
-    component: Component, config: Any, dtype: torch.dtype | None, device_map: Any, request: Request, options: Any
-) -> Any:
+def _known_config(component: Component, config: Any) -> dict[str, Any]:
+    """The model's config, once it is clear that a library can build it."""
     label = component.bundle.label
     document = without_quantization(component.bundle.config if config is None else document_of(config))
     if "model_type" not in document and "_class_name" not in document:
         raise InvalidValueError(
             f"{label}: No config says what kind of model this is. Pass config= with the path of its config.json."
         )
-    if config is not None:
-        component.model = Model(document, component.weights.keys())
+    transformers = require("transformers")
+    if "model_type" in document and document["model_type"] not in transformers.CONFIG_MAPPING:
+        raise unknown_model(label, document["model_type"], "transformers")
+    if "model_type" not in document and not hasattr(require("diffusers"), str(document["_class_name"])):
+        raise unknown_model(label, document["_class_name"], "diffusers")
+    return document
+
+
+def _model(
+    component: Component, document: Any, dtype: torch.dtype | None, device_map: Any, request: Request, options: Any
+) -> Any:
     dtype = dtype or getattr(torch, DTYPES[component.dtype].name)
-    require("transformers")
     if "model_type" in document:
         from narrowcast.torch import for_transformers
 
         return for_transformers.load(component, document, dtype, device_map, request, options)
-    require("diffusers")
     from narrowcast.torch import for_diffusers
 
     return for_diffusers.load(component, document, dtype, device_map, request, options)

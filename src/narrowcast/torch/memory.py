@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from narrowcast.checkpoint.locating import Located
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.workers import Scratch
@@ -92,4 +94,4 @@ def component_of(label: str, config: dict[str, Any], weights: Iterable[Weight], 
 
 
 def source_of(component: Component) -> Source:
-    return Source(component.bundle.label, [], False, [component], {}, {}, False)
+    return Source(component.bundle.label, [component], Located({}, Path()))

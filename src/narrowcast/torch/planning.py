@@ -70,6 +70,8 @@ def _on_disk(component: Component) -> QuantConfig | None:
 
 def _require_as_declared(component: Component) -> None:
     for finding in check_skips(component, None):
+        if finding.code == "bad-config":
+            raise CheckpointError(f"{finding.tensor}: {finding.cause} {finding.remedy}")
         weight = component.weights.get(finding.tensor)
         if finding.severity != ERROR or weight is None:
             continue

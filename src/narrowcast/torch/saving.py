@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowcast.containers import listing
+from narrowcast.containers import file_kinds, listing
 from narrowcast.containers.files import SourceFile
 from narrowcast.containers.output import Destination
 from narrowcast.errors import InvalidValueError, file_errors
@@ -85,7 +85,7 @@ def _save(
             for name in new:
                 os.replace(written / name, folder / name)
         for path in folder.iterdir():
-            describes = "quantization" in (listing.why_left_behind(path.name) or "")
+            describes = file_kinds.why_left_behind(path.name) == file_kinds.QUANTIZATION
             if path.name not in new and (describes or _WEIGHT_FILE.fullmatch(path.name)):
                 path.unlink()
     for warning in outcome.warnings:

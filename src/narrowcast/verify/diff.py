@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.checkpoint import zeros
 from narrowcast.checkpoint.source import Component, Location, Source, open_source
 from narrowcast.codec.workers import thread_count
 from narrowcast.errors import FaultError
@@ -36,9 +37,12 @@ def diff_checkpoints(
     layout = None if from_layout is None else get_layout(from_layout).name
     expected, actual = _open(a, layout), _open(b, layout)
     target = None if html is None else page.destination(html, [*expected.paths, *actual.paths])
-    matching = match_sources(expected, actual)
+    matching = match_sources(expected.fetch(), actual.fetch())
     matching.warnings += [*map(str, expected.faults + actual.faults), *_activation_warnings(matching)]
     document = {"expected": expected.label, "actual": actual.label, **report(matching, standard, count, progress)}
+    # Two copies of one cut download agree in every value.
+    cut = [fault.subject for fault in expected.faults + actual.faults if fault.code == zeros.CODE]
+    document |= {"ok": document["ok"] and not cut, "cut_files": list(dict.fromkeys(cut))}
     if target:
         page.write(target, document)
     return document

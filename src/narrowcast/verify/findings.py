@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from narrowcast.checkpoint import zeros
 from narrowcast.errors import Fault
 
 ERROR, WARNING = "error", "warning"
@@ -16,14 +17,20 @@ CODES = {
     "scale-impossible": (ERROR, _AGAIN),
     "scale-underflow": (WARNING, "Those blocks decode to zero. If that matters, use a wider scale type."),
     "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted or lost."),
-    "zero-filled": (WARNING, "Unless the layer is meant to be zero, the file was not fully written: get it again."),
+    "zero-filled": (WARNING, zeros.REMEDY),
     "bad-code": (ERROR, _AGAIN),
     "value-not-finite": (ERROR, _AGAIN),
     "not-power-of-two": (ERROR, "Remove scale_fmt from the config, or quantize again with --scale-type ue8m0."),
     "missing-activation-scale": (ERROR, "Declare the model as weight-only, or quantize it again with --calibrate."),
     "missing-kv-scale": (WARNING, "Runtimes then scale by 1. Unless that is meant, remove kv_cache_scheme."),
     "orphan-scale": (ERROR, _AGAIN),
-    "missing-weight": (WARNING, "Check that no shard is missing, or correct the config."),
+    "missing-weight": (ERROR, "Loaders fail, or fill it with noise. Get the model again, or correct its config."),
+    "extra-layers": (ERROR, "Loaders fail, or leave those out. Put the model's own config.json beside it."),
+    "wrong-size": (ERROR, "Put the model's own config.json beside it."),
+    "missing-config": (ERROR, "Loaders would take the codes for weights. Restore the quantized model's config.json."),
+    "bad-side-file": (ERROR, "Download or copy it again."),
+    "lfs-pointer": (ERROR, "Run 'git lfs pull' in its folder, or download it again."),
+    "unread": (WARNING, "Download the model and check the folder, to have the rest read too."),
     "undeclared-dense": (ERROR, "Add the layer's full name to the config's skip list."),
     "declared-but-absent": (WARNING, "Check that no shard is missing, or remove the entry from the config."),
     "skip-matches-nothing": (WARNING, "Correct the entry's spelling or prefix, or remove it."),
@@ -63,6 +70,6 @@ class Finding(NamedTuple):
 
     @staticmethod
     def of_fault(fault: Fault) -> "Finding":
-        # We can read past a stale index, but loaders follow it.
-        severity = ERROR if fault.fatal or fault.code == "stale-index" else WARNING
+        # We can read past a stale index and a tail of zeros, but a loader then computes something else.
+        severity = ERROR if fault.fatal or fault.code in ("stale-index", zeros.CODE) else WARNING
         return Finding(fault.code, severity, fault.subject, fault.cause, fault.remedy)

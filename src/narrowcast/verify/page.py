@@ -5,12 +5,12 @@ import hashlib
 import html
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
 from narrowcast.checkpoint.source import Location
+from narrowcast.containers.disk import replace_file
 from narrowcast.errors import InvalidValueError, file_errors, plain
 from narrowcast.verify.verdicts import VERDICTS
 from narrowcast.verify.wording import Document, by_cause, decibels, facts, headline, number, words
@@ -41,10 +41,8 @@ def destination(file: Location, sources: Iterable[Path]) -> Path:
 
 
 def write(path: Path, document: Document) -> None:
-    with file_errors(path, "write"), tempfile.TemporaryDirectory(dir=path.parent, prefix=".narrowcast-") as folder:
-        draft = Path(folder, "page.html")
-        draft.write_text(render(document), encoding="utf-8")
-        os.replace(draft, path)
+    with file_errors(path, "write"):
+        replace_file(path, render(document).encode())
 
 
 def render(document: Document) -> str:

@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from narrowcast.checkpoint.zeros import REMEDY, ZeroFinder
 from narrowcast.containers.files import DTYPES
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.model import natural_order
 from narrowcast.verify.matching import Matching
-from narrowcast.verify.measuring import compare_pairs
+from narrowcast.verify.measuring import Result, compare_pairs
 from narrowcast.verify.progress import Progress
 from narrowcast.verify.slabs import Measure
 from narrowcast.verify.verdicts import EXTRA, MISSING, VERDICTS, Comparison, Standard, finite, snr_db
@@ -49,7 +50,7 @@ def report(matching: Matching, standard: Standard, threads: int, progress: Progr
         "num_clipped": int(tally.clipped),
         "snr_db": finite(snr_db(tally.expected_energy, tally.noise)),
         "worst": [t["name"] for t in sorted(tensors, key=_badness) if not t["equal"]][:_WORST_SHOWN],
-        "warnings": [*matching.warnings, *_coarse_warnings(tensors)],
+        "warnings": [*matching.warnings, *_coarse_warnings(tensors), *_zero_warnings(matching, results)],
         "tensors": tensors,
     }
 
@@ -62,6 +63,18 @@ def _coarse_warnings(tensors: list[Document]) -> Iterator[str]:
             f"Little of the weight survives in {counted(len(coarse), 'passing tensor')}, such as {worst['name']} "
             f"(SNR {worst['snr_db']:.1f} dB). The codes suit their scales, so look at how the scales were chosen."
         )
+
+
+def _zero_warnings(matching: Matching, results: list[Result]) -> Iterator[str]:
+    """Zeros that both sides have are no difference, but may be the same damage."""
+    weights = {pair.name: pair.expected for pair in matching.pairs}
+    finder, found = ZeroFinder(weights), []
+    for pair, result in zip(matching.pairs, results, strict=True) if matching.components else ():
+        is_blank = result.measure and result.measure.live_rows < pair.expected.count * pair.expected.matrix_shape[0]
+        if is_blank and result.comparison.ok and (zeros := finder.examine(pair.expected)):
+            found.append(f"{pair.name}: {zeros.cause}")
+    if found:
+        yield f"{found[0]} Both sides have such zeros in {counted(len(found), 'tensor')}. {REMEDY}"
 
 
 def _badness(tensor: Document) -> tuple[bool, float]:

@@ -7,34 +7,46 @@ import numpy as np
 
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Component
+from narrowcast.checkpoint.zeros import ZeroFinder, looks_blank
 from narrowcast.codec.tensor import QuantizedTensor, part_block
 from narrowcast.codec.workers import Scratch
 from narrowcast.containers.files import DTYPES
 from narrowcast.errors import CheckpointError, FaultError
 from narrowcast.formats.arrays import DENSE_TYPES, Array
+from narrowcast.formats.table import FORMATS
+from narrowcast.layouts.packing import WHOLE
 from narrowcast.layouts.weights import PackedWeight, Weight
+from narrowcast.pipeline.glance import (
+    PLAUSIBLE,
+    PLAUSIBLE_ACTIVATIONS,
+    PLAUSIBLE_UNSCALED,
+    has_odd_input_scale,
+    largest_input,
+)
 from narrowcast.verify.findings import ERROR, WARNING, Finding
 from narrowcast.verify.pairs import in_rows
 
-# Trained weights stay far below this; an inverted FP8 or NVFP4 scale takes them far above.
-_PLAUSIBLE = 1e4
-_PLAUSIBLE_UNSCALED = 100  # under scales of 1, 8-bit codes that fill their range have lost the real ones
+_MEASURE = "No model has such activations. Measure the scale again, with --calibrate."
 _SCALE_PARTS = ("scales", "outer_scale", "input_scale", "smoothing")
 
 
 @np.errstate(all="ignore")
-def scan_weight(weight: Weight, powers_of_two: bool, scratch: Scratch) -> list[Finding]:
+def scan_weight(weight: Weight, powers_of_two: bool, finder: ZeroFinder, scratch: Scratch) -> list[Finding]:
     """The first finding of each kind in each of the weight's tensors."""
     if not weight.size or (weight.dtype and DTYPES[weight.dtype].kind in "biu"):
         return []
     found: dict[tuple[str, str], Finding] = {}
     view = in_rows(weight) or weight
+    has_blanks = weight.row_step == WHOLE  # stored in another order, in which zeros do not fall in rows
     try:
         for index, rows in view.slabs():
             slab = view.read(index, rows, scratch)
+            has_blanks = has_blanks or looks_blank(slab)
             if isinstance(slab, QuantizedTensor):
+                has_blanks = has_blanks or looks_blank(slab.scales)
                 findings = list(_scales(weight, slab, index, rows.start, powers_of_two))
                 findings += _codes(weight, slab, index, rows.start, scratch, scales_sound=not findings)
+                findings += _input_scale(weight, slab)
             else:
                 findings = list(_dense(weight, view, slab, index, rows.start))
             for finding in findings:
@@ -43,7 +55,18 @@ def scan_weight(weight: Weight, powers_of_two: bool, scratch: Scratch) -> list[F
         return [*found.values(), Finding.of_fault(error.fault)]
     except CheckpointError as error:
         return [*found.values(), Finding("bad-code", ERROR, weight.name, *_cause_and_remedy(str(error)))]
+    if has_blanks and not any(code == "zero-filled" for code, _ in found) and (zeros := finder.examine(weight)):
+        return [
+            *found.values(),
+            Finding.of("zero-filled", weight.name, zeros.cause, ERROR if zeros.is_certain else None),
+        ]
     return list(found.values())
+
+
+def _input_scale(weight: Weight, slab: QuantizedTensor) -> Iterator[Finding]:
+    if has_odd_input_scale(slab) and 0 < (largest := largest_input(slab)) < math.inf:
+        cause = f"It stands for inputs that reach {largest:.3g}."
+        yield Finding.of("scale-implausible", stored_name(weight, "input_scale"), cause)._replace(remedy=_MEASURE)
 
 
 def _cause_and_remedy(message: str) -> tuple[str, str]:
@@ -60,6 +83,16 @@ def scan_other_scales(component: Component) -> Iterator[Finding]:
                 if bad.any():
                     yield Finding.of(code, entry.name, f"It holds {_spelled(float(values[bad].flat[0]))}.")
                     break
+            else:
+                yield from _kv_scale(entry.name, values) if entry in component.contents.kv_scales.values() else ()
+
+
+def _kv_scale(name: str, values: Array) -> Iterator[Finding]:
+    lowest, highest = PLAUSIBLE_ACTIVATIONS
+    reaches = values.astype(np.float64).ravel() * FORMATS["fp8-tensor"].element.highest
+    for reach in reaches[(reaches < lowest) | (reaches > highest)][:1]:
+        cause = f"It stands for keys or values that reach {reach:.3g}."
+        yield Finding.of("scale-implausible", name, cause)._replace(remedy=_MEASURE)
 
 
 def stored_name(weight: Weight, part: str) -> str:
@@ -128,7 +161,7 @@ def _codes(
         # Blocks that really are zero would all have the same placeholder for a scale.
         yield Finding.of("zero-filled", stored_name(weight, "codes"), f"Its codes are all zero for {rows}.")
     if math.isfinite(largest):
-        if largest > _PLAUSIBLE or (largest > _PLAUSIBLE_UNSCALED and (slab.steps() == 1).all()):
+        if largest > PLAUSIBLE or (largest > PLAUSIBLE_UNSCALED and (slab.steps() == 1).all()):
             yield Finding.of("scale-implausible", weight.name, f"It decodes to values as large as {largest:.3g}.")
     elif (bad := ~np.isfinite(units := _units(slab))).any():
         yield Finding.of(

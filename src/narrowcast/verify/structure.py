@@ -1,4 +1,4 @@
-"""Whether a component's layers fit together: that all are there, with their activation scales, and fusable."""
+"""Whether a component's layers fit together: declared, with their activation scales, and fusable."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,46 +9,76 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.arrays import Array
 from narrowcast.formats.table import TENSOR
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.weights import Weight
 from narrowcast.recipes.model import fused_group, module_group
+from narrowcast.recipes.naming import naming_of
 from narrowcast.verify.findings import Finding
 from narrowcast.verify.scan import stored_name
 
-_DECODER_LAYER = re.compile(r"((?:model\.)?(?:language_model\.)?(?:model\.)?layers)\.(\d+)\.")
+_NUMBER = re.compile(r"\d+")
+_KEY_PROJECTIONS = ("k_proj", "qkv_proj", "query_key_value", "kv_b_proj")
 _INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale")
 
 
-def check_completeness(component: Component) -> Iterator[Finding]:
-    """Blocks and the output head, which a language model's config promises. Loaders may fill them with noise."""
-    names, model = component.weights.keys(), component.model
-    if any(fault.fatal for fault in component.faults) or not any(n.endswith("embed_tokens.weight") for n in names):
+def check_declared(component: Component) -> Iterator[Finding]:
+    """Codes that only their shapes give away, in a model whose loaders go by its config."""
+    layout, bundle = component.layout, component.bundle
+    if layout is None or not any(weight.scheme for weight in component.weights.values()) or layout.is_declared(bundle):
         return
-    blocks = [match for name in names if (match := _DECODER_LAYER.match(name))]
-    depth, present = model.setting("num_hidden_layers"), {int(match[2]) for match in blocks}
-    if blocks and type(depth) is int and (lacking := depth - sum(number < depth for number in present)) > 0:
-        first = next(number for number in range(depth) if number not in present)
-        cause = f"The config has {depth:,} layers, and the checkpoint lacks {lacking:,} of them, such as this one."
-        yield Finding.of("missing-weight", f"{blocks[0][1]}.{first}", cause)
-    is_untied = model.setting("tie_word_embeddings") is False
-    has_head = any("head" in name or name.startswith("output") for name in names)
-    if is_untied and not has_head and "ForCausalLM" in str(model.config.get("architectures")):
-        yield Finding.of("missing-weight", "lm_head.weight", "It is absent, and the config does not tie it.")
+    is_language = any(name.endswith("embed_tokens.weight") for name in component.weights)
+    if "model_type" in bundle.config or (is_language and not bundle.is_lone):
+        lacks = "its config.json has no quantization_config" if bundle.config else "it has no config.json"
+        yield Finding.of("missing-config", bundle.label, f"Its weights are quantized, but {lacks}.")
+    elif "_class_name" in bundle.config and not _has_own_naming(component, layout):
+        cause = "Its weights are quantized, but its config.json has no quantization_config."
+        yield Finding.of("missing-config", bundle.label, cause)
+
+
+def _has_own_naming(component: Component, layout: Layout) -> bool:
+    """Whether it has the names under which this layout's runtime, which reads no config, looks for it."""
+    family = component.model.family
+    wanted = layout.naming_by_family.get(family.name, layout.naming)
+    return not layout.methods and naming_of(component.weights, family) in (None, wanted)
 
 
 def check_activations(component: Component) -> Iterator[Finding]:
     if component.layout is None:
         return
-    modules = {module for name in component.weights if not name.endswith(_INPUT_SCALES) for module in _modules(name)}
+    modules: set[str] = set()
+    if any(name.endswith(_INPUT_SCALES) for name in component.weights):
+        modules = {
+            module for name in component.weights if not name.endswith(_INPUT_SCALES) for module in _modules(name)
+        }
     for name, weight in component.weights.items():
         if weight.scheme and weight.scheme.activations.startswith("static") and "input_scale" not in weight.parts:
             cause = "The config declares static activations, but the layer has no input scale."
             yield Finding.of("missing-activation-scale", name, cause)
         elif name.endswith(_INPUT_SCALES) and name.rpartition(".")[0] not in modules:
             yield Finding.of("orphan-scale", name, "It is the input scale of a layer that has no weight.")
-    kv_cache = component.layout.config_of(component.bundle).get("kv_cache_scheme")
-    if isinstance(kv_cache, dict) and not kv_cache.get("dynamic") and not _has_kv_scales(component):
+
+
+def check_kv_scales(component: Component) -> Iterator[Finding]:
+    if component.layout is None:
+        return
+    config, scales = component.layout.config_of(component.bundle), component.contents.kv_scales
+    scheme, nested = config.get("kv_cache_scheme"), config.get("quantization")
+    is_static = isinstance(scheme, dict) and not scheme.get("dynamic")
+    is_static |= isinstance(nested, dict) and str(nested.get("kv_cache_quant_algo")).upper() == "FP8"
+    if is_static and not _has_kv_scales(component):
         cause = "The config declares a static KV-cache scheme, but no layer has KV-cache scales."
         yield Finding.of("missing-kv-scale", component.bundle.label, cause)
+
+    kinds = {_NUMBER.sub("*", name.rpartition(".")[0]) for name in scales}
+    for weight in component.weights.values() if scales else ():
+        module, _, projection = weight.layer.rpartition(".")
+        is_attention = projection in _KEY_PROJECTIONS and _NUMBER.sub("*", module) in kinds
+        if is_attention and not component.model.is_draft(weight.name):
+            for name in (f"{module}.k_scale", f"{module}.v_scale"):
+                if name not in scales:
+                    yield Finding.of(
+                        "missing-kv-scale", name, "It is absent, although other KV-cache scales are stored."
+                    )
 
 
 def _modules(name: str) -> Iterator[str]:

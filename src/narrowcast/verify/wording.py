@@ -27,6 +27,8 @@ def decibels(value: float | None) -> str:
 
 def headline(document: Document) -> str:
     tensors = counted(len(document["tensors"]), "tensor")
+    if not document["ok"] and not document["num_failed"]:
+        return f"Fail: {document['cut_files'][0]} ends in zeros"
     if not document["ok"]:
         return f"Fail: {document['num_failed']:,} of {tensors}"
     closer = " or closer" if len(document["counts"]) > 1 else ""

@@ -28,7 +28,7 @@ def tensor(start=0, stop=8, shape=(2,), dtype="F32"):
         ({"a": tensor(shape=[-1, -2])}, "impossible shape"),
         ({"a": tensor(shape=[1] * 16 + [2])}, "impossible shape"),
         ({"a": tensor(), "b": tensor(8, 8, [0, 2**61, 2**61])}, "impossible shape"),
-        ({"a": tensor(dtype="F4")}, "'F4'"),
+        ({"a": tensor(dtype="F3")}, "'F3', which narrowcast does not know"),
         ({"a": tensor(), "__metadata__": {"k": 1}}, "metadata"),
         (b'{"a": %s, "a": %s}' % ((json.dumps(tensor()).encode(),) * 2), "duplicate"),
         (b'{"a":' + b"[" * 100_000, "damaged"),
@@ -65,9 +65,10 @@ def test_a_variants_index_does_not_hide_the_model(tmp_path):
     assert nc.open_checkpoint(save(tmp_path, tensors))["model.norm.weight"][0] == 1
 
 
-def test_a_tensor_in_two_shards(tmp_path):
+def test_a_tensor_in_two_shards_and_no_index_to_choose(tmp_path):
+    (save(tmp_path, llama_tensors(), llama_tensors()) / "model.safetensors.index.json").unlink()
     with pytest.raises(nc.NarrowcastError, match=r"duplicate.*00001-of-00002.*00002-of-00002"):
-        nc.inspect_checkpoint(save(tmp_path, llama_tensors(), llama_tensors()))
+        nc.inspect_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("lone", [False, True])

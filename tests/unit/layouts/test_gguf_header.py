@@ -51,7 +51,7 @@ DAMAGED = {
     "huge key count": (b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60), "length in the header"),
     "huge string": (file([tensor()], [key(b"k", 8, struct.pack("<Q", 2**62))]), "length in the header"),
     "huge array": (file([tensor()], [key(b"k", 9, struct.pack("<IQ", 8, 2**40))]), "length in the header"),
-    "nested array": (file([tensor()], [key(b"k", 9, struct.pack("<IQ", 9, 1))]), "unknown type 9"),
+    "nested array": (file([tensor()], [key(b"k", 9, struct.pack("<IQ", 9, 1) * 100)]), "nested more than"),
     "huge shape": (file([tensor(shape=(2**40, 2**40))]), "impossible shape"),
     "many axes": (file([tensor(shape=(1,) * 17)]), "17 axes"),
     "partial block": (file([tensor(shape=(33, 1), kind=8)]), "not whole Q8_0 blocks"),
@@ -79,9 +79,12 @@ def test_a_split_model_needs_all_its_files(tmp_path):
     writer.write_tensors_to_file()
     writer.close()
     assert {name: values[0] for name, values in decoded(tmp_path).items()} == {"x": 120, "y": 121}
-    for part in tmp_path.iterdir():
-        with pytest.raises(nc.NarrowcastError, match="split into 2 files, and 1"):
-            nc.open_checkpoint(part)
+    first, second = sorted(tmp_path.iterdir())
+    assert list(nc.open_checkpoint(first)) == ["x", "y"]
+    with pytest.raises(nc.NarrowcastError, match="split into 2 files, and 1"):
+        nc.open_checkpoint(second.rename(tmp_path / "renamed.gguf"))
+    with pytest.raises(nc.NarrowcastError, match=r"00002-of-00002.gguf: This shard is missing"):
+        nc.open_checkpoint(first)
 
 
 def test_only_our_errors_come_of_random_damage(tmp_path):

@@ -74,8 +74,8 @@ def test_the_way_out_of_gpt_oss_is_one_that_works(tmp_path):
 def test_a_dense_name_inside_a_quantized_one_is_warned_of(tmp_path):
     names = ["proj_out", "single_transformer_blocks.0.proj_out"]
     source = save(tmp_path / "src", {f"{name}.weight": weight(32, 32) for name in names})
-    (warning,) = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")["warnings"]
-    assert f"would take {names[1]} for the dense proj_out" in warning
+    warning, checked = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")["warnings"]
+    assert f"would take {names[1]} for the dense proj_out" in warning and "skip-matches-quantized" in checked
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from safetensors import safe_open
 
 import narrowcast as nc
+from narrowcast.containers.occupants import Arrivals
 from narrowcast.containers.output import Destination
 from narrowcast.pipeline import slabs
 
@@ -170,7 +171,7 @@ def test_a_full_disk_keeps_the_old_checkpoint(source, out, monkeypatch, failing)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if failing == "second rename":
-        monkeypatch.setattr(os, "rename", lambda a, b: (full if a.name == "new" else rename)(a, b))
+        monkeypatch.setattr(os, "rename", lambda a, b: (full if a.name.startswith("new") else rename)(a, b))
     else:
         monkeypatch.setattr(*((slabs, "write_at") if failing == "write" else (os, "fsync")), full)
     with pytest.raises(nc.NarrowcastError, match="No space left"):
@@ -179,8 +180,8 @@ def test_a_full_disk_keeps_the_old_checkpoint(source, out, monkeypatch, failing)
 
 
 def test_two_runs_do_not_mix(source, out):
-    with Destination.of(out, overwrite=False).build() as folder:
-        (folder / "mine").write_text("first")
+    with Destination.of(out, overwrite=False).build(Arrivals) as build:
+        (build.folder / "mine").write_text("first")
         with pytest.raises(nc.NarrowcastError, match="Another run"):
             nc.quantize_checkpoint(source, out, "fp8")
     assert file_bytes(out) == {"mine": b"first"}

@@ -2,13 +2,16 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import narrowcast as nc
+from narrowcast.containers.output import Destination
 from narrowcast.pipeline import journal, slabs
 
 from support import file_bytes, llama_tensors, save, save_llama
@@ -103,7 +106,7 @@ def test_a_change_starts_afresh_and_says_so(job, tmp_path, monkeypatch, change):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_finished_shard_that_vanished_is_not_trusted_again(job, tmp_path):
     assert attempt(job, 28, ctrl_c)
-    min((tmp_path / ".out.narrowcast-partial/new").glob("model-*")).unlink()
+    min((tmp_path / ".out.narrowcast-partial").glob("new*/model-*")).unlink()
     if (child := os.fork()) == 0:  # killed when that shard has its full size again, and no values yet
         try:
             slabs.write_at = lambda *_: os.kill(os.getpid(), 9)
@@ -149,3 +152,68 @@ def test_the_plan_says_where_a_weight_is_needed_whole(job):
     plan = job.run("int4", layout="awq", dry_run=True, max_memory="80MB")
     assert all(tensor["whole"] == (tensor["action"] == "quantize") for tensor in plan["tensors"])
     assert "cannot be cut finer" in plan["warnings"][-1]
+
+
+def test_other_kv_cache_statistics_start_afresh(job, tmp_path):
+    def run(maximum, out=job.out):
+        measured = {"model.layers.0.mlp.up_proj.input_absmax": np.float32([1])}
+        measured |= {f"model.layers.0.self_attn.{kind}_absmax": np.float32([maximum]) for kind in "kv"}
+        statistics = save(tmp_path / "statistics", measured, metadata={"narrowcast.statistics_version": "1"})
+        options = {"activation_stats": statistics / "model.safetensors", "kv_cache": "fp8"}
+        return nc.quantize_checkpoint(job.source, out, "fp8", **options, **OPTIONS)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Destination, "_publish", lambda *_: ctrl_c())
+        run(3.0)
+    assert run(5.0)["resumed_files"] == 0
+    run(5.0, tmp_path / "unbroken")
+    assert file_bytes(job.out) == file_bytes(tmp_path / "unbroken")
+
+
+def test_a_straggler_of_an_earlier_run_reaches_no_file_of_the_next(job, monkeypatch):
+    tasks, write_at = [], slabs.write_at
+
+    def stall(*task):
+        if task[0].name.startswith("model-00003"):
+            tasks.append((task[0], open(task[0], "r+b", buffering=0)))  # noqa: SIM115 (it outlives its run)
+            raise KeyboardInterrupt
+        write_at(*task)
+
+    def wake(done, total):
+        path, stream = tasks[0]
+        assert not path.parent.exists()
+        os.pwrite(stream.fileno(), b"stale" * 200, 1000)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(slabs, "write_at", stall)
+        job.run()
+    assert job.run(progress=wake)["resumed_files"] == 3 and file_bytes(job.out) == job.new
+    tasks[0][1].close()
+
+
+def test_the_first_release_left_its_work_in_a_folder_named_new(job, tmp_path):
+    assert attempt(job, 28, ctrl_c)
+    (folder,) = (tmp_path / ".out.narrowcast-partial").glob("new*")
+    folder.rename(folder.with_name("new"))
+    assert job.run()["resumed_files"] > 1 and file_bytes(job.out) == job.new
+
+
+def test_an_interruption_after_publishing_says_so(job, monkeypatch):
+    rename = os.rename
+    monkeypatch.setattr(os, "rename", lambda *paths: (rename(*paths), ctrl_c()))
+    with pytest.raises(KeyboardInterrupt, match="was written whole"):
+        job.run()
+    assert file_bytes(job.out) == job.new
+
+
+def test_a_run_that_saved_its_statistics_can_be_repeated(job, tmp_path, monkeypatch):
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": list(range(64))}))
+    options = {"calibrate": tmp_path / "ids.jsonl", "calibration_windows": 2, "calibration_length": 32}
+    options |= {"calibration_level": "search", "save_stats": tmp_path / "stats.safetensors", "overwrite": False}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(slabs, "write_at", lambda *_: ctrl_c())
+        job.run(**options)
+    assert options["save_stats"].exists() and job.run(**options)["quantized_layers"] == 7
+    shutil.rmtree(job.out)
+    with pytest.raises(nc.NarrowcastError, match=r"stats\.safetensors exists"):
+        job.run(**options)

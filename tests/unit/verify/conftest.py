@@ -1,16 +1,6 @@
 import pytest
 
-from support import llama_config, llama_tensors, save, save_llama, weight
-
-
-def wan_tensors():
-    shapes = {"patch_embedding.weight": (128, 4, 1, 2, 2), "proj_out.weight": (16, 128)}
-    shapes |= {"condition_embedder.time_proj.weight": (768, 128), "scale_shift_table": (1, 2, 128)}
-    block = {"ffn.net.0.proj.weight": (256, 128), "ffn.net.2.weight": (128, 256), "ffn.net.2.bias": (128,)}
-    block |= {"norm2.weight": (128,), "scale_shift_table": (1, 6, 128)}
-    block |= {f"attn{n}.to_{name}.weight": (128, 128) for n in (1, 2) for name in ("q", "k", "v", "out.0")}
-    shapes |= {f"blocks.0.{name}": shape for name, shape in block.items()}
-    return {name: weight(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+from support import llama_config, llama_tensors, save, save_llama, wan_transformer, weight
 
 
 def moe_tensors(**shapes):
@@ -26,9 +16,16 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
     oss = {"experts.gate_up_proj": (2, 128, 256), "experts.down_proj": (2, 128, 128), "router.weight": (2, 128)}
     stacked = {"experts.gate_up_proj": (2, 512, 128), "experts.down_proj": (2, 128, 256), "gate.weight": (2, 128)}
+    oss |= {"experts.gate_up_proj_bias": (2, 256), "experts.down_proj_bias": (2, 128), "router.bias": (2,)}
+    attention = {f"{letter}_proj.bias": weight(128) for letter in "qkvo"} | {"sinks": weight(2)}
+    norms = {f"{letter}_norm.weight": weight(64) for letter in "qk"}
+    attention, norms = ({f"model.layers.0.self_attn.{k}": v for k, v in own.items()} for own in (attention, norms))
+    wan_transformer().save_pretrained(folder / "wan")
     return {
         "llama": save_llama(folder / "llama"),
-        "wan": save(folder / "wan", wan_tensors(), config={"_class_name": "WanTransformer3DModel"}),
-        "oss": save(folder / "oss", moe_tensors(**oss), config=llama_config(model_type="gpt_oss")),
-        "moe": save(folder / "moe", moe_tensors(**stacked), config=llama_config(model_type="qwen3_moe")),
+        "wan": folder / "wan",
+        "oss": save(
+            folder / "oss", moe_tensors(**oss) | attention, config=llama_config(inner=128, model_type="gpt_oss")
+        ),
+        "moe": save(folder / "moe", moe_tensors(**stacked) | norms, config=llama_config(model_type="qwen3_moe")),
     }

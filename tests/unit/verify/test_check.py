@@ -46,7 +46,7 @@ def fp8_model(folder, shapes, dense=(), **config):
     for name, (rows, cols) in shapes.items():
         tensors[f"{name}.weight"] = np.ones((rows, cols), FP8)
         tensors[f"{name}.weight_scale_inv"] = np.full((-(-rows // 128), -(-cols // 128)), 0.75, np.float32)
-    return save(folder, tensors, config=llama_config(quantization_config=FP8_CONFIG | config))
+    return save(folder, tensors, config={"num_key_value_heads": 2, "quantization_config": FP8_CONFIG | config})
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_one_expert_with_an_infinite_input_scale(spoiled):
         for key in [key for key in tensors if key.endswith("weight_global_scale")]:
             tensors[key.replace("weight_global", "input_global")] = np.float32([30])
         tensors[name][:] = np.inf
-        tensors[f"{LAYER}self_attn.k_scale"] = np.float32([0])
+        tensors[f"{LAYER}self_attn.k_scale"], tensors[f"{LAYER}self_attn.v_scale"] = np.float32([[0], [1]])
 
     assert findings(spoiled("nvfp4", calibrate, "moe")) == {
         ("error", "scale-not-finite", name),
@@ -197,9 +197,7 @@ def test_a_stale_ignore_name_and_the_weight_that_it_misses(spoiled):
     }
 
 
-@pytest.mark.parametrize(
-    ("tied", "wanted"), [(True, set()), (False, {("warning", "missing-weight", "lm_head.weight")})]
-)
+@pytest.mark.parametrize(("tied", "wanted"), [(True, set()), (False, {("error", "missing-weight", "lm_head.weight")})])
 def test_only_an_untied_head_is_missing(tied, wanted, tmp_path):
     tensors = {name: value for name, value in llama_tensors().items() if name != "lm_head.weight"}
     source = save(tmp_path / "source", tensors, config=llama_config(tie_word_embeddings=tied))
@@ -210,7 +208,7 @@ def test_only_an_untied_head_is_missing(tied, wanted, tmp_path):
 def test_a_lost_layer_with_no_index_to_tell(tmp_path):
     tensors = {name: value for name, value in llama_tensors(layers=3).items() if ".1." not in name}
     out = save(tmp_path, tensors, config=llama_config(layers=3))
-    assert findings(out) == {("warning", "missing-weight", "model.layers.1")}
+    assert findings(out) == {("error", "missing-weight", "model.layers.1")}
 
 
 def test_a_skip_entry_that_matches_too_much(spoiled):
@@ -340,6 +338,7 @@ def test_damaged_files(tmp_path):
 
     def duplicate_tensor(folder, shard):
         save(folder / "x", {"a": weight(4), "c": weight(64)}).joinpath("model.safetensors").rename(shard)
+        (folder / "model.safetensors.index.json").unlink()
 
     def stale_index(folder, shard):
         index = folder / "model.safetensors.index.json"

@@ -46,6 +46,9 @@ class Gguf(Layout):
     def detects(self, bundle: Bundle) -> bool:
         return any(name.lower().endswith(CONTAINER.suffix) for name in bundle.weight_files)
 
+    def is_declared(self, bundle: Bundle) -> bool:
+        return True
+
     def declaration(self, bundle: Bundle) -> Declaration:
         """Each tensor states its own type."""
         if not self.detects(bundle):

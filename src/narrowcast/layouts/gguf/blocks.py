@@ -1,5 +1,6 @@
 """GGUF's blocks, which keep each scale beside its codes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -120,6 +121,10 @@ class Decoded(Weight):
     def of(entry: Entry, shape: Shape) -> "Decoded":
         kind = str(entry.block_type).lower()
         return Decoded(entry.name, shape, entry, dtype="F32", decoded=True, stored_as=kind, stored_bytes=entry.nbytes)
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return (self.entry,)
 
     # A convolution is read as one matrix, not as thousands of tiny ones.
     @property

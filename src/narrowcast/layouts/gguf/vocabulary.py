@@ -1,5 +1,6 @@
 """Reading tokenizer.json and SentencePiece's tokenizer.model, without the libraries that run them."""
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -189,6 +190,16 @@ def read_sentencepiece(file: SourceFile) -> Vocabulary:
     if not is_bpe or not falls_back_to_bytes or rewrites_text:
         raise _unknown(file, "a SentencePiece model that normalizes text, or is not BPE with byte fallback")
     return vocabulary
+
+
+def is_cut_sentencepiece(data: bytes) -> bool:
+    """Its pieces come first, and the trainer's settings after them. Other formats share its file name."""
+    if not re.match(rb"\n[\x00-\x7f]\n", data):
+        return False
+    try:
+        return 2 not in {number for number, _ in _fields(data)} or data.endswith(bytes(8))
+    except (ValueError, LookupError):
+        return True
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

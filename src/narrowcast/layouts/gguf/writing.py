@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowcast.containers.bundle import Bundle
 from narrowcast.containers.files import DENSE_DTYPES
-from narrowcast.containers.gguf import value_shape
+from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.gguf import architectures as known
 from narrowcast.layouts.gguf import settings as sizes
@@ -17,6 +17,8 @@ from narrowcast.layouts.views import InMemory
 from narrowcast.layouts.weights import Weight
 
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "MXFP4": 38, "NVFP4": 39}
+# Keys that say how one file holds its tensors, or how those were rounded.
+_OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
 _LONGEST_NAME = 127  # ComfyUI-GGUF's limit
 _EMBEDDING = "token_embd.weight"
 
@@ -96,6 +98,19 @@ def _warnings(source: Bundle, settings: sizes.Settings, names: set[str]) -> Iter
 
 
 def metadata(manifest: Manifest) -> dict[str, Any]:
+    """What we derive, and whatever else a GGUF source says."""
+    derived, source = _derived_metadata(manifest), manifest.source
+    for name in source.weight_files:
+        inherited = stored_metadata(source.files[name]) if name.lower().endswith(".gguf") else {}
+        for key, value in inherited.items():
+            # A value that we only read and would write again keeps its exact type.
+            is_unchanged = key in derived and derived[key] is source.metadata.get(key)
+            if is_unchanged or not (key in derived or key.startswith(_OF_ONE_FILE)):
+                derived[key] = value
+    return derived
+
+
+def _derived_metadata(manifest: Manifest) -> dict[str, Any]:
     kinds: Counter[str] = Counter()
     for tensor in [tensor for tensor in manifest.tensors if tensor.block_type] or manifest.tensors:
         kinds[tensor.block_type or tensor.dtype] += tensor.nbytes

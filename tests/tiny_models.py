@@ -1,0 +1,116 @@
+"""A tiny model of any language architecture of transformers, with one layer of each kind that the real one has."""
+
+import re
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+CLASSES = {
+    **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+VOCABULARY, WIDTH, INNER, MOST_PARAMETERS = 256, 256, 384, 60e6
+
+DEPTHS = "num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|num_(en|de)coder_layers|depth|num_blocks"
+SIZES = {
+    "vocab_size|vocab_size_per_layer_input|(en|de)coder_vocab_size": VOCABULARY,
+    "hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|out_hidden_size"
+    "|lru_width|attention_hidden_size|projection_dim|text_hidden_size|output_dim|vision_output_dim": WIDTH,
+    ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_inner|d_ff|dff|dim_ff|mlp_dim": INNER,
+    "(swa_)?num_(attention|key_value|kv|global_key_value)_heads|num_heads|n_heads?|(en|de)coder_attention_heads"
+    "|linear_num_(key_|value_)?heads|index_n_heads|num_query_groups|o_groups": 2,
+    "head_dim|(q|kv|o)_lora_rank|d_kv|kv_channels|hidden_size_per_layer_input|laurel_rank": 128,
+    "num_experts|num_local_experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
+    "num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|moe_top_k": 2,
+    "n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace|num_dense_layers|num_expert_group": 1,
+    "mamba_d_state|ssm_state_size|state_size|mamba_chunk_size|chunk_size": 16,
+    "mamba_n_heads|mamba_num_heads": 8,
+    "mamba_d_head|mamba_head_dim": 64,
+    "mamba_d_ssm": 512,
+    "num_kv_shared_layers": 0,
+}
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": INNER}
+_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_FOUR_HEADS = {"num_attention_heads": 4, "head_dim": 64}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+    "hc_lowrank": 128,
+}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+# What the rules above get wrong, and variants, which are named TYPE+WHAT. A dict reaches into a nested config.
+SPECIAL = {
+    "gemma4+moe": {"text_config": _GEMMA_4_EXPERTS},
+    "gemma4+towers": {
+        "vision_config": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1},
+        "audio_config": {"hidden_size": 128, "num_hidden_layers": 1, "output_proj_dims": 128},
+    },
+    "bamba": {"attn_layer_indices": [1]},
+    "codegen": {"n_head": 4},
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS,
+    **{kind: {"text_config": _FOUR_HEADS} for kind in ("glm4v", "glm46v", "glm_ocr", "glmga")},
+    "granitemoehybrid": _HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "molmo2": {"adapter_config": {"vision_feature_layer": [0, 1]}},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "step3p7": {"text_config": {"sliding_window": 16, "share_expert_dim": INNER}},
+    "zaya": {"num_experts_per_tok": 1},
+    "recurrent_gemma": {"num_hidden_layers": 3, "intermediate_size": 2 * INNER},
+}
+
+
+def shrunk(config, special):
+    """Keywords for a small config of the same class, with one layer of each kind that the default has."""
+    values = config.to_dict()
+    depth = next((v for k, v in values.items() if re.fullmatch(DEPTHS, k) and type(v) is int), None)
+    depth = depth or len(values.get("layers_block_type") or ())
+    per_layer = {k: v for k, v in values.items() if isinstance(v, list) and len(v) == depth and depth > 3}
+    kinds = [tuple(v[i] for v in per_layer.values() if isinstance(v[i], str)) for i in range(depth)]
+    kept = sorted(kinds.index(kind) for kind in set(kinds))
+    kept = kept if len(kept) > 1 else [0, 1]
+    small = {}
+    for key, value in values.items():
+        nested = getattr(config, key, None) if key in config.sub_configs else None
+        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
+        if isinstance(nested, transformers.PreTrainedConfig):
+            small[key] = shrunk(nested, special.get(key, {})) | {"model_type": nested.model_type}
+        elif key in per_layer:
+            counts = value == list(range(depth))
+            small[key] = list(range(len(kept))) if counts else [size or value[i] for i in kept]
+        elif re.fullmatch(DEPTHS, key) and type(value) is int:
+            small[key] = len(kept)
+        elif (size is not None and type(value) is int and value > 0) or (key == "head_dim" and value is None):
+            small[key] = size
+        elif re.search(r"(token_id|token_index|pad_index)$", key) and type(value) is int and value >= VOCABULARY:
+            small[key] = VOCABULARY - 1 - value % 50
+        elif re.search("(deepstack_visual|fullatt_block)_indexes|(cross_attention_layers|layers_indices)$", key):
+            small[key] = [1]
+    if "qk_rope_head_dim" in values and "kv_lora_rank" in values:  # here the head size is derived
+        small.pop("head_dim", None)
+    return small | {key: value for key, value in special.items() if key not in small or not isinstance(value, dict)}
+
+
+def build(architecture):
+    """Freshly initialised, in bfloat16. Raises if the architecture does not shrink."""
+    kind = architecture.partition("+")[0]
+    model_class = getattr(transformers, CLASSES[kind])
+    default = transformers.AutoConfig.for_model(kind)
+    config = type(default)(**shrunk(default, SPECIAL.get(architecture, {})))
+    with torch.device("meta"):
+        count = model_class(config).num_parameters()
+    if count > MOST_PARAMETERS:
+        raise ValueError(f"{count:,} parameters are left")
+    torch.manual_seed(0)
+    return model_class(config).to(torch.bfloat16)
