@@ -28,7 +28,8 @@ _CLASS_TABLES = (
 )
 # Other buffers can be computed again, and older checkpoints lack them.
 _TRAINED_BUFFER = re.compile(r"(correction|expert)_bias$")
-_DIFFUSERS_CLASSES = re.compile(r"Transformer|UNet|DiT|ControlNet|Controlnet|Autoencoder")
+# U-Nets and autoencoders are made from lists of block types, which one change at a time cannot explore.
+_DIFFUSERS_CLASSES = re.compile(r"Transformer|DiT|(Flux|SD3|QwenImage|Sana|Cosmos)ControlNetModel")
 
 
 @dataclass

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from narrowcast.layouts.catalogue import list_formats
     from narrowcast.layouts.swizzle import pack_ue8m0, swizzle, unpack_ue8m0, unswizzle
     from narrowcast.recipes.config import QuantConfig
+    from narrowcast.recipes.methods import supported_methods
     from narrowcast.recipes.reconcile import resolve_quant_config_from_disk
-    from narrowcast.recipes.specs import build_quant_config, supported_methods
+    from narrowcast.recipes.specs import build_quant_config
     from narrowcast.verify.check import check_checkpoint
     from narrowcast.verify.compare import compare_weights
     from narrowcast.verify.diff import diff_checkpoints

@@ -240,3 +240,15 @@ def test_no_network(tmp_path):
         places = {"HF_ENDPOINT": f"http://127.0.0.1:{held.getsockname()[1]}", "HF_HOME": str(tmp_path)}
         done = narrowcast("inspect", "org/model", **places, HF_HUB_OFFLINE="0", HF_TOKEN="", NO_PROXY="127.0.0.1")
     assert done.returncode == 2 and "Check the network" in done.stderr
+
+
+def test_a_whole_commit_is_preferred_offline_to_a_part_of_a_later_one(hub, tmp_path):
+    model = file_bytes(tmp_path / "model")
+    hub.files = {f"{part}/{name}": data for part in ("transformer", "vae") for name, data in model.items()}
+    hub.files["model_index.json"] = json.dumps({"transformer": ["a", "b"], "vae": ["a", "b"]}).encode()
+    nc.quantize_checkpoint("org/model", tmp_path / "online", "fp8")
+    hub.commit = "d" * 40
+    nc.check_checkpoint("org/model/vae")
+    hub.go_offline()
+    nc.quantize_checkpoint("org/model", tmp_path / "offline", "fp8")
+    assert file_bytes(tmp_path / "offline") == file_bytes(tmp_path / "online")

@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from narrowcast.checkpoint.locating import Location
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
-from narrowcast.checkpoint.source import Location, Source
+from narrowcast.checkpoint.source import Source
 from narrowcast.codec.tensor import dense_type
 from narrowcast.containers.files import DTYPE_NAMES
 from narrowcast.errors import InvalidValueError

@@ -6,8 +6,9 @@ from typing import Any, Unpack
 
 from narrowcast.calibration.budget import narrowest_format
 from narrowcast.calibration.job import Job, Settings
+from narrowcast.checkpoint.locating import Location
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
-from narrowcast.checkpoint.source import Component, Location, Source
+from narrowcast.checkpoint.source import Component, Source
 from narrowcast.containers.output import Destination
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.table import BlockSize

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from narrowcast.calibration.statistics import require_statistics_path
-from narrowcast.checkpoint.source import Location
+from narrowcast.checkpoint.locating import Location
 from narrowcast.extras import require
 
 

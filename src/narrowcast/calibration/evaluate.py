@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from narrowcast.calibration import require_torch
-from narrowcast.checkpoint.source import Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.arrays import Array
 from narrowcast.pipeline.run import Progress

@@ -21,7 +21,8 @@ from narrowcast.calibration.refining import (
     set_cache_scales,
 )
 from narrowcast.calibration.statistics import Statistics, require_statistics_path
-from narrowcast.checkpoint.source import Location, Source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source
 from narrowcast.codec.workers import thread_count
 from narrowcast.containers.files import SourceFile, json_bytes
 from narrowcast.containers.occupants import RECIPE_FILE

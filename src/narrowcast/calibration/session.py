@@ -17,7 +17,8 @@ from narrowcast.calibration.sensitivity import backpropagate
 from narrowcast.calibration.statistics import Statistics
 from narrowcast.calibration.streaming import StreamedModel, cannot_run, fast_dtype, load_config, pick_device
 from narrowcast.calibration.text import Tokens
-from narrowcast.checkpoint.source import Location, Source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source
 from narrowcast.errors import NarrowcastError, file_errors
 
 _FLAGS = ("--calibration-windows", "--calibration-length")

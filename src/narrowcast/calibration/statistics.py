@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.checkpoint.source import Location
+from narrowcast.checkpoint.locating import Location
 from narrowcast.containers import safetensors
 from narrowcast.containers.disk import replace_file
 from narrowcast.containers.files import SourceFile, TensorSpec

@@ -13,7 +13,8 @@ from narrowcast.calibration.corpus.containers import Piece, read_entries
 from narrowcast.calibration.corpus.padding import SpecialIds, unpadded
 from narrowcast.calibration.corpus.records import Chat, Placed, Sample, TokenRow, read_samples
 from narrowcast.calibration.corpus.templates import apply_template, without_template
-from narrowcast.checkpoint.source import Location, Source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError, about, file_errors
 from narrowcast.torch.configs import hub_arguments
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from narrowcast.checkpoint.source import Component, Location, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Component, open_source
 from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.files import DTYPES
 from narrowcast.layouts.weights import DenseWeight, Weight

@@ -32,8 +32,16 @@ def by_component(label: str, files: Mapping[str, SourceFile]) -> tuple[dict[str,
     for folder, entry in listed.items():
         is_used = isinstance(entry, list) and any(entry)  # an unused component is [null, null]
         has_config = f"{folder}/config.json" in files and not folder.startswith(("tokenizer", "processor"))
-        if is_used and folder not in folders and (folder in DENOISERS or has_config):
-            cause = f"{PIPELINE_INDEX} lists this component, but its weights are missing."
+        is_absent = is_used and len(entry) == 2 and not any(name.startswith(f"{folder}/") for name in files)
+        if is_absent or (is_used and folder not in folders and (folder in DENOISERS or has_config)):
+            cause = f"{PIPELINE_INDEX} lists this component, but its {'files' if is_absent else 'weights'} are missing."
             remedy = "Download them, or take it out of that list."
-            faults.append(Fault("no-weights", f"{label}/{folder}", cause, remedy, fatal=folder in DENOISERS))
+            faults.append(Fault("missing-component", f"{label}/{folder}", cause, remedy, fatal=folder in DENOISERS))
+        elif folder in folders and "config.json" not in folders[folder] and _is_safetensors(folders[folder]):
+            cause, remedy = "It is missing, so no library can build this component.", "Download it."
+            faults.append(Fault("missing-component", f"{label}/{folder}/config.json", cause, remedy, fatal=False))
     return folders, faults
+
+
+def _is_safetensors(files: Mapping[str, SourceFile]) -> bool:
+    return any(name.endswith(".safetensors") for name in files)

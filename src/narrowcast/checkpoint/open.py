@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from narrowcast.checkpoint.source import Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import about
 from narrowcast.formats.arrays import Array

@@ -14,11 +14,12 @@ OTHER_MODEL = "weights that are no part of the model"
 
 # Weights that a model needs beside its own: its other stages, and sentence-transformers' numbered modules.
 _COMPANION = re.compile(
-    r"^\d+_(?-i:[A-Z])\w+/|vae|t5|clip|encoder|projector|linear|head|tokenizer|vocoder|codec|speaker|spk|voice|training_args",
+    r"^\d+_(?-i:[A-Z])\w+/|(?<![a-z])(vae|umt5|t5[-_]?xxl|clip|encoder|projector|linear|head|tokenizer|vocoder|codec)(?![a-z])"
+    r"|speaker|spk|voice|campplus|training_args",
     re.IGNORECASE,
 )
 _WHOLE_MODEL = re.compile(r"(^|[-_./])(ema|weights?|model|checkpoint|consolidated|best|last|final|fp16|fp32|bf16)[-_.]")
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|xz|zst|7z)$")
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|xz|zst|7z|rar)$")
 _LARGE_SHARE = 0.1  # of the weights' size
 
 
@@ -58,10 +59,10 @@ def _why_not_own(name: str, series: list[SourceFile], bundle: Bundle | None) -> 
             return _why_not_own_tensors(name, series, bundle)
         except FaultError:  # its name must decide
             pass
-    if _COMPANION.search(name):
+    share = sum(file.size for file in series) / max(bundle.weight_bytes, 1)
+    if _COMPANION.search(name) and not math.isclose(share, 1, rel_tol=0.02):
         return None
-    is_large = sum(file.size for file in series) > _LARGE_SHARE * bundle.weight_bytes
-    return SECOND_COPY if is_large or _WHOLE_MODEL.search(name.lower()) else None
+    return SECOND_COPY if share > _LARGE_SHARE or _WHOLE_MODEL.search(name.lower()) else None
 
 
 def _why_not_own_tensors(name: str, series: list[SourceFile], bundle: Bundle) -> str | None:

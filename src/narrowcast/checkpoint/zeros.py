@@ -130,10 +130,10 @@ class ZeroFinder:
 
     def _is_never_zero(self, weight: Weight) -> bool:
         name = f".{weight.layer}."
-        if _STARTS_AT_ZERO.search(name) or (len(weight.shape) < 2 and not _NORM.search(name)):
-            return False
         if len(weight.shape) > 1 and _NEVER_ZERO.search(name):
             return True
+        if _STARTS_AT_ZERO.search(name) or (len(weight.shape) < 2 and not _NORM.search(name)):
+            return False
         return any(_Rows.of(_in_rows(twin)).filled.any() for twin in self._twins(weight))
 
     def _aligned_run(self, weight: Weight, rows: _Rows) -> Zeros | None:
@@ -141,8 +141,8 @@ class ZeroFinder:
         least_rows = count / 2 if _TABLE.search(name) else count / 8
         for start, stop in rows.runs():
             is_last = stop == count and not _TABLE.search(name)
-            is_long = stop - start > least_rows and (stop - start) * rows.row_bytes >= _LEAST_RUN
-            if start == stop or not (is_long or is_last):
+            is_long = stop - start > least_rows
+            if (stop - start) * rows.row_bytes < _LEAST_RUN or not (is_long or is_last):
                 continue
             twins = self._twins(weight)
             is_padding = any(not _Rows.of(_in_rows(twin)).filled[start:stop].any() for twin in twins)
@@ -187,6 +187,10 @@ def _cut_run(rows: _Rows, subject: str, also_whole_rows: bool = False) -> Zeros 
     return None
 
 
+def _is_unexplained(weight: Weight) -> bool:
+    return len(weight.shape) > 1 and weight.name.endswith(".weight") and not _STARTS_AT_ZERO.search(f".{weight.layer}.")
+
+
 def cut_files(weights: Mapping[str, Weight]) -> list[Fault]:
     """A fault for each file that ends in zeros which its weights cannot hold. A sound file costs one small read."""
     by_file: dict[SourceFile, list[tuple[Entry, Weight]]] = {}
@@ -206,7 +210,9 @@ def cut_files(weights: Mapping[str, Weight]) -> list[Fault]:
             tail.append((entry, weight))
             if any(file.read(entry.offset, length)):
                 break
-        if any(finder.examine(weight) for _, weight in tail):
+        # Whatever they are called, several layers in a row are not zero unless they start so.
+        layers = {weight for _, weight in tail[:-1] if _is_unexplained(weight)}
+        if (layers and len(tail) > 2) or any(finder.examine(weight) for _, weight in tail):
             cause = f"It ends in zeros, which begin in {tail[-1][0].name} and fill {len(tail) - 1:,} more tensors."
             remedy = "A download or a copy was cut short. Delete the file, and get it again."
             faults.append(Fault(CODE, str(file), cause, remedy, fatal=False))

@@ -22,7 +22,8 @@ def exchange(folder: Path, leaving: Iterable[str], staged: Path, arriving: Itera
     staging = staged.parent
     leaving, arriving = sorted(leaving, key=_rank, reverse=True), sorted(arriving, key=_rank)
     draft = staging / f"{RECORD}.draft"
-    draft.write_text(json.dumps({"version": _VERSION, "staged": staged.name, "leaving": leaving, "arriving": arriving}))
+    marks = {name: _mark(staged / name) for name in arriving}
+    draft.write_text(json.dumps({"version": _VERSION, "staged": staged.name, "leaving": leaving, "arriving": marks}))
     flush(draft)
     os.rename(draft, staging / RECORD)
     flush(staging)
@@ -37,18 +38,23 @@ def exchange(folder: Path, leaving: Iterable[str], staged: Path, arriving: Itera
 
 
 def undo(folder: Path, staging: Path) -> None:
-    """Put back the old checkpoint, if an exchange was begun and not finished."""
+    """Put back the old checkpoint, if an exchange was begun and not finished. What its owner has restored stays."""
     if not (staging / RECORD).exists():
         return
     record = json.loads((staging / RECORD).read_bytes())
-    for origin, target, names in (
-        (folder, staging / record["staged"], record["arriving"]),
-        (staging / ASIDE, folder, record["leaving"]),
-    ):
-        for name in reversed(names):
-            if os.path.lexists(origin / name) and not os.path.lexists(target / name):
-                _move(origin, target, name)
+    for name, mark in reversed(record["arriving"].items()):
+        if _mark(folder / name) == mark and not os.path.lexists(staging / record["staged"] / name):
+            _move(folder, staging / record["staged"], name)
+    for name in reversed(record["leaving"]):
+        if os.path.lexists(staging / ASIDE / name) and not os.path.lexists(folder / name):
+            _move(staging / ASIDE, folder, name)
     os.unlink(staging / RECORD)
+
+
+def _mark(path: Path) -> list[int] | None:
+    """What a rename keeps, and no other file of that name has."""
+    status = path.lstat() if os.path.lexists(path) else None
+    return status and [status.st_size, status.st_mtime_ns]
 
 
 def _rank(name: str) -> int:

@@ -107,6 +107,7 @@ class Repository:
     def mark_downloaded(self) -> None:
         if not self.is_offline:
             hub_cache.point_reference(self.name.repository, self.name.revision or "main", self.commit)
+            hub_cache.write_note(self.name.repository, "downloaded", *self.name[1:], data=self.commit.encode())
 
     def _require_space(self, size: int) -> None:
         existing = next(folder for folder in self.snapshot.absolute().parents if folder.exists())
@@ -181,7 +182,9 @@ def _files(repository: str, commit: str, sizes: dict[str, int]) -> dict[str, Sou
 
 def _cached(name: HubName) -> list[Repository]:
     found = []
-    for commit in hub_cache.commits_for(name.repository, name.revision):
+    # A later commit may be in the cache only in part, so the one that this very name fetched comes first.
+    downloaded = (hub_cache.read_note(name.repository, "downloaded", *name[1:]) or b"").decode().split()
+    for commit in dict.fromkeys([*downloaded, *hub_cache.commits_for(name.repository, name.revision)]):
         repository = Repository(name, commit, is_offline=True)
         if listing := hub_cache.read_note(name.repository, "listing", commit):
             repository.files = _files(name.repository, commit, json.loads(listing))

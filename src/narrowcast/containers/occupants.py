@@ -11,12 +11,16 @@ from typing import Any
 from narrowcast.containers import file_kinds, listing
 from narrowcast.containers.files import SourceFile
 from narrowcast.containers.listing import PIPELINE_INDEX, STEMS
-from narrowcast.errors import FaultError, InvalidValueError
+from narrowcast.errors import FaultError, InvalidValueError, some_of
 
 RECIPE_FILE = "narrowcast-recipe.json"
 
 _STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_MODEL_KEYS = {"model_type", "architectures", "_class_name"}
+_ALSO_STANDARD = re.compile(rf"({'|'.join(STEMS)})\.gguf|gptq_model-\d+bit[\w-]*\.safetensors")
+_MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
+_LOADED = re.compile(r"(\.safetensors|pytorch_model[^/]*\.bin)$")
+# All that a new repository holds.
+_BARE = re.compile(r"\..*|(README|LICEN[CS]E)(\.\w+)?", re.IGNORECASE)
 _WEIGHT_ENDINGS = (".safetensors", ".gguf")
 
 
@@ -40,15 +44,16 @@ class Occupants:
     def warnings(self) -> Iterator[str]:
         for name in self.preferred:
             yield f"{name} differs from the source's and may be yours, so it was kept. Delete it to get the source's."
-        for name in self.kept:
-            if "/" not in name and name.endswith((".safetensors", "model.bin")):
-                yield f"{name} was kept beside the new weights. A loader that reads all such files would take it too."
+        if weights := [name for name in self.kept if _LOADED.search(name)]:
+            yield f"Kept beside the new weights, where a loader may take them too: {some_of(weights, 6)}."
+        if checksums := [name for name in self.kept if file_kinds.why_left_behind(name) == file_kinds.CHECKSUM]:
+            yield f"Kept, but no longer true of the new files: {some_of(checksums, 6)}."
 
 
 def survey(folder: Path, arrivals: Arrivals, staged: Path | None = None) -> Occupants:
     """What writing to an existing folder would replace and keep. Side files are compared once they are `staged`."""
     replaced = set(_checkpoint_files(folder, arrivals.names))
-    if not replaced:
+    if not replaced and not all(map(_BARE.fullmatch, os.listdir(folder))):
         raise InvalidValueError(
             f"The output {folder} is not empty and holds no checkpoint that can be told from its other files, so even "
             "--overwrite will not write there. Choose a new folder."
@@ -140,24 +145,27 @@ def _settings(folder: Path, arriving: Collection[str]) -> Iterator[str]:
 
 
 def _weight_files(folder: Path, arriving: Collection[str]) -> list[str]:
+    """Nothing, unless it is clear which of the folder's weights its config describes."""
     names = _file_names(folder)
-    standard = [name for name in names if _STANDARD.fullmatch(name)]
-    if len({_STANDARD.sub(r"\1", name) for name in standard}) > 1:
+    config = _read(folder / "config.json")
+    is_described = not _MODEL_KEYS.isdisjoint(config)
+    own = [name for name in names if _STANDARD.fullmatch(name)]
+    if len({_STANDARD.sub(r"\1", name) for name in own}) > 1:
         return []
     if index := listing.find_index(names):
         weight_map = _read(folder / index).get("weight_map")
         listed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
-        standard += [name for name in names if name == index or (name in listed and name.endswith(".safetensors"))]
-    if standard:
-        return standard
+        own += [name for name in names if name == index or (name in listed and name.endswith(".safetensors"))]
+    is_pickled = any(name.endswith(".bin") and "pytorch_model" in name for name in names)
+    if not own and not is_pickled:
+        own = [name for name in names if _ALSO_STANDARD.fullmatch(name)]
+        own = own if len(own) == 1 else []
 
-    # Under any other name, weights are the checkpoint only if they are the one model that a config can describe.
-    loose = [name for name in names if name.endswith(_WEIGHT_ENDINGS) and not name.startswith(("adapter_", "."))]
-    is_described = "config.json" in names and not _MODEL_KEYS.isdisjoint(_read(folder / "config.json"))
-    ours = [name for name in loose if name.removesuffix(".gguf") in STEMS]
-    if len(ours) == 1 and (is_described or ours[0] in arriving or names == os.listdir(folder) == ours):
-        return ours
-    return loose if is_described and len(listing.first_of_each_series(loose)) == 1 else []
+    others = [name for name in os.listdir(folder) if name not in own and name != "config.json"]
+    is_shelf = any(name.endswith(_WEIGHT_ENDINGS) for name in others) or (own == ["model.gguf"] and others)
+    if is_described or not is_shelf or (not config and set(own) <= set(arriving)):
+        return own
+    return []
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -79,10 +79,9 @@ class Destination:
                 raise InvalidValueError(
                     f"The output {path} is a {found}, but a {wanted} is to be written. Choose another."
                 )
-            if os.path.ismount(path) or _within(Path.cwd(), path):
+            if os.path.ismount(path):
                 raise InvalidValueError(
-                    f"The output {path} is a mount point or holds the current folder, so it cannot be replaced in one "
-                    "step. Name a new folder inside it."
+                    f"The output {path} is a mount point, so no file can be moved into it. Name a folder inside it."
                 )
             if self.lone and any(_within(path, other) for other in arrivals.inputs):
                 raise InvalidValueError(f"The output {path} is an input of this run. Choose another.")
@@ -171,11 +170,12 @@ class Destination:
             flush(path)
         if self.lone:
             os.replace(folder / self.path.name, self.path)
-        elif occupants.kept:
+        elif occupants.kept or _within(Path.cwd(), self.path):
             names = {path.relative_to(folder).as_posix() for path in staged} - set(occupants.preferred)
             exchange.exchange(self.path, occupants.replaced, folder, sorted(names))
         else:
             if self.path.exists():
+                shutil.copymode(self.path, folder)
                 os.rename(self.path, self.staging / _OLD)
             os.rename(folder, self.path)
         flush(self.path.parent)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypedDict
 
 from narrowcast import kernels
-from narrowcast.checkpoint.source import Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.workers import collector_paused
 from narrowcast.containers.occupants import Arrivals, Occupants
 from narrowcast.containers.output import Build, Destination

@@ -31,15 +31,17 @@ STARTS_AT_ZERO = (
     r"\.(o_proj|out_proj|proj_out|to_out(\.0)?|to_add_out|down_proj|c_proj|proj|dense|dense_4h_to_h|o|wo|w2|fc2|linear2"
     r"|net\.2|ffn\.2|mlp\.2|conv[23]|out_layers\.3|bn[23]|(before|after)_proj|(add_)?[kv]_(img|proj_img)|add_[kv]_proj"
     r"|to_[kv]_ip(\.\d+)?|gate|router)\.$|lora|adapter|zero|controlnet|modulation|adaLN|_mod\.|norm\w*\.linear"
+    r"|final_layer|conv_out|\.out\.2\.|head\.head|hint_block|middle_block_out|pos_emb|position"
 )
 TABLES = r"embed|_emb\.|\.(wte|wpe|lm_head|shared|output|head|decoder|token_embd)\.$"  # often padded with rows of zeros
 NEVER_ZERO = (
     r"\.([qkv]_proj|(to_)?(q|k|v|qkv)|w[qkv13]|query|key|value|qkv_proj|query_key_value|c_attn|(gate|up|gate_up)_proj"
-    r"|fc1|c_fc|embed_tokens|word_embeddings|tok_embeddings|wte|shared|lm_head)\.$"
+    r"|fc1|c_fc|embed_tokens|word_embeddings|tok_embeddings|wte|shared|lm_head"
+    r"|net\.0\.proj|ffn\.0|(intermediate|pooler)\.dense|patch_embedding|context_embedder)\.$"
 )
 
 # What only some blocks of a sound model have.
-ONLY_SOME_BLOCKS = r"lora|sampl|shortcut|skip|relative_attention_bias|pre_ln|attn_norm|inv_freq|_scale$|time_conv"
+ONLY_SOME_BLOCKS = r"sampl|shortcut|skip|relative_attention_bias|pre_ln|attn_norm|inv_freq|_scale$|time_conv"
 
 # Siblings that runtimes merge into one matrix.
 FUSED = (

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from narrowcast.checkpoint.source import Component, Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.codec.tensor import dense_type
 from narrowcast.containers.files import DTYPES
 from narrowcast.errors import InvalidValueError

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from narrowcast.checkpoint.source import Component, Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.checkpoint.zeros import ZeroFinder
 from narrowcast.codec.workers import Scratch, run_all, thread_count
 from narrowcast.errors import Fault, FaultError, InvalidValueError

@@ -1,7 +1,8 @@
 """Whether a model has all its weights, in the number and the sizes that its config gives."""
 
+import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from narrowcast.checkpoint.source import Component
@@ -16,6 +17,7 @@ _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_l
 _NO_PARAMETER = re.compile(r"(inv_freq|position_ids|masked_bias|\.attn\.bias|_scale|num_batches_tracked)$")
 _BLOCK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?|h|experts)\.(\d{1,6})\.")
 _ONLY_SOME_BLOCKS = re.compile(families.ONLY_SOME_BLOCKS)
+_CLASSIFIER = re.compile(r"classif|score|head|qa_outputs|logits?_proj|\bcls\b")
 _MOST_LISTED = 1000
 
 
@@ -26,17 +28,20 @@ def check_completeness(component: Component) -> Iterator[Finding]:
     census = take_census(component.bundle.config, shapes)
     if census is None:
         yield from _unlike_blocks(shapes)
+        yield from _lone_biases(shapes)
         return
     findings = list(_lengths(census))
     absent = list(_absent(census))
-    # Where several layers are absent throughout, this is more likely a variant of the architecture than a damaged copy.
-    kinds = {pattern.rpartition(".")[0] for pattern, _ in absent if not census.found[pattern]}
+    # Where every block lacks several layers, this is more likely a variant of the architecture than a damaged copy.
+    kinds = {pattern.rpartition(".")[0] for pattern, place in absent if place and not census.found[pattern]}
     is_sure = len(kinds) < 2 and not census.is_stand_in and "auto_map" not in census.config
     for pattern, place in absent:
         yield _missing(census, pattern, place, is_sure)
     findings += _sizes(census, shapes)
+    findings += _absent_lists(census, ERROR if is_sure else WARNING)
+    findings += _absent_classifier(census, shapes)
     yield from (finding if len(kinds) < 2 else finding._replace(severity=WARNING) for finding in findings)
-    yield from _unlike_blocks(shapes if census.is_stand_in else census.unknown)
+    yield from _unlike_blocks(shapes) if census.is_stand_in else _unlike_blocks(census.unknown, with_gaps=False)
 
 
 def _missing(census: Census, pattern: str, place: Place, is_sure: bool) -> Finding:
@@ -73,6 +78,28 @@ def _lengths(census: Census) -> Iterator[Finding]:
             census.members[module] -= extra
 
 
+def _absent_lists(census: Census, severity: str) -> Iterator[Finding]:
+    """Whole towers, of which not one block is left."""
+    if census.is_stand_in or not (census.is_own_class or census.has_own_names):
+        return
+    for module, formula in census.inventory.lists.items():
+        if "*" in module or census.members[module] or not formula or _may_have_another_name(census, module):
+            continue
+        inside = [group for group in census.inventory.groups if scope_of(group.tensors[0]) == module and group.needed]
+        is_shared = any(pattern not in census.inventory.own for group in inside for pattern in group.tensors)
+        group = next(group for group in census.inventory.groups if module in group.tensors)
+        is_always_built = group.tensors == [module]  # or else it comes and goes with other tensors
+        if is_always_built and (is_shared or (inside and census.is_own_class)) and (stated := census.evaluate(formula)):
+            cause = f"The config has {_spelled(stated[1])}, and the checkpoint has none of them."
+            yield Finding.of("missing-weight", census.name_of(module, ()), cause, severity)
+
+
+def _absent_classifier(census: Census, names: Iterable[str]) -> Iterator[Finding]:
+    model_class = re.search(r"\w+For\w*(Classification|QuestionAnswering)", str(census.config.get("architectures")))
+    if model_class and not any(map(_CLASSIFIER.search, names)):
+        yield Finding.of("missing-weight", "classifier", f"{model_class[0]} needs a head, and there is none.", WARNING)
+
+
 def _are_drafts(census: Census, module: str, places: set[Place]) -> bool:
     """Layers for speculative decoding follow the last one. They are declared, or have tensors of their own."""
     declared = (census.setting(f"{nest}{key}") for key in _DRAFT_COUNTS for nest in ("", "text_config."))
@@ -105,7 +132,11 @@ def _places_of(census: Census, group: Group) -> set[Place]:
     having = {place for pattern in group.tensors for place in census.found[pattern]} & members
     # A switch that the config leaves out may follow from another setting, so its default proves nothing.
     is_needed = census.setting(group.if_set[0]) is group.if_set[1] if group.if_set else group.needed
-    if group.blocks == "some" or not (having or is_needed):
+    # A list whose length follows from no setting may have blocks of kinds that were never built.
+    is_irregular = any(
+        formula is None and f"{name}.*." in group.tensors[0] for name, formula in census.inventory.lists.items()
+    )
+    if group.blocks == "some" or is_irregular or not (having or is_needed):
         return having
     return having | {place for place in members if group.blocks == "all" or place[-1] == 0}
 
@@ -165,13 +196,15 @@ def _spelled(settings: Mapping[str, int]) -> str:
     return " and ".join(f"{key} {value:,}" for key, value in settings.items())
 
 
-def _unlike_blocks(names: Iterable[str]) -> Iterator[Finding]:
+def _unlike_blocks(names: Iterable[str], with_gaps: bool = True) -> Iterator[Finding]:
     """With no inventory to go by: one block that lacks a layer which all the others have, or a gap in the numbers."""
     lists: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for name in names:
         matches = list(_BLOCK.finditer(name))
-        if matches and not _ONLY_SOME_BLOCKS.search(name):
-            lists[name[: matches[-1].start(1)]][int(matches[-1][1])].add(name[matches[-1].end() :])
+        if matches and "lora" not in name:
+            held = lists[name[: matches[-1].start(1)]][int(matches[-1][1])]
+            if not _ONLY_SOME_BLOCKS.search(name):
+                held.add(name[matches[-1].end() :])
     for module, blocks in lists.items():
         fullest = max(blocks.values(), key=len)
         odd = [number for number, held in blocks.items() if held != fullest]
@@ -182,7 +215,18 @@ def _unlike_blocks(names: Iterable[str]) -> Iterator[Finding]:
             for name in lacking:
                 cause = "It is absent, although every other block has its like."
                 yield Finding.of("missing-weight", f"{module}{odd[0]}.{name}", cause, WARNING)
-        if max(blocks) + 1 - len(blocks) in range(1, len(blocks) // 2 + 1):
+        if with_gaps and max(blocks) + 1 - len(blocks) in range(1, len(blocks) // 2 + 1):
             first = next(number for number in range(max(blocks)) if number not in blocks)
             cause = f"It is absent, although the blocks are numbered up to {max(blocks):,}."
             yield Finding.of("missing-weight", f"{module}{first}", cause, WARNING)
+
+
+def _lone_biases(shapes: Mapping[str, Shape]) -> Iterator[Finding]:
+    """In a block, a module with nothing but a bias has lost its weight."""
+    modules = Counter(
+        module for name in shapes for module in itertools.accumulate(name.split(".")[:-1], "{}.{}".format)
+    )
+    for name, shape in shapes.items():
+        module, _, own = name.rpartition(".")
+        if own == "bias" and len(shape) == 1 and modules[module] == 1 and _BLOCK.search(name):
+            yield Finding.of("missing-weight", f"{module}.weight", "It is absent, although its bias is there.", WARNING)

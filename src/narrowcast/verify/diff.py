@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from narrowcast.checkpoint import zeros
-from narrowcast.checkpoint.source import Component, Location, Source, open_source
+from narrowcast.checkpoint.locating import Location
+from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.codec.workers import thread_count
 from narrowcast.errors import FaultError
 from narrowcast.formats.arrays import Array

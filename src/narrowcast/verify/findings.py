@@ -70,6 +70,6 @@ class Finding(NamedTuple):
 
     @staticmethod
     def of_fault(fault: Fault) -> "Finding":
-        # We can read past a stale index and a tail of zeros, but a loader then computes something else.
-        severity = ERROR if fault.fatal or fault.code in ("stale-index", zeros.CODE) else WARNING
+        # We can read past these, but a loader fails or computes something else.
+        severity = ERROR if fault.fatal or fault.code in ("stale-index", "missing-component", zeros.CODE) else WARNING
         return Finding(fault.code, severity, fault.subject, fault.cause, fault.remedy)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
-from narrowcast.checkpoint.source import Location
+from narrowcast.checkpoint.locating import Location
 from narrowcast.containers.disk import replace_file
 from narrowcast.errors import InvalidValueError, file_errors, plain
 from narrowcast.verify.verdicts import VERDICTS

@@ -41,7 +41,7 @@ def _exact(entry: str) -> Iterator[Matcher]:
 
 
 def _exact_or_regex(entry: str) -> Iterator[Matcher]:
-    return _starts(entry[3:]) if entry.startswith("re:") else _exact(entry)
+    yield matchers.expression(entry[3:]) if entry.startswith("re:") else matchers.equal_to(entry)
 
 
 def _transformers(entry: str) -> Iterator[Matcher]:

@@ -13,12 +13,15 @@ LEFT = {
     "training state": "checkpoint-500/optimizer.pt checkpoint-500/tokenizer.json global_step9/a_model_states.pt "
     "optimizer.pt scheduler.pt rng_state_0.pth trainer_state.json runs/Jan/events.out.tfevents.1",
     "checksum": "SHA256SUMS model.safetensors.sha256 checklist.chk model.sig checksums.txt md5sum.txt",
-    "secrets": ".env .env.local prod.env deploy/id_rsa .DS_Store",
-    "backup": "model.safetensors.bak config.json~ model.safetensors.aria2",
+    "secrets": "hf_token.json api_key.txt .env .env.local prod.env deploy/id_rsa .DS_Store",
+    "backup": "model.safetensors.1 model.safetensors_old model.safetensors.bak config.json~ model.safetensors.aria2",
     "another copy": "ema.pt backup/pytorch_model.bin backup/config.json gguf/model-q4.gguf export/model.onnx",
-    "data set": "train.jsonl",
+    "data set": "train.jsonl data/train.csv alpaca_data.json",
 }
-OWN = "README.md LICENSE assets/logo.png colbert_linear.pt Wan2.1_VAE.pth models_t5_umt5-xxl-enc-bf16.pth token_map.txt"
+OWN = (
+    "tokenizer.jsonl vae.ckpt speech_tokenizer_v1.onnx "
+    "README.md LICENSE assets/logo.png colbert_linear.pt Wan2.1_VAE.pth models_t5_umt5-xxl-enc-bf16.pth token_map.txt"
+)
 
 
 def write(folder, names):
@@ -46,7 +49,8 @@ def test_weights_by_what_they_hold(tmp_path):
     nc.quantize_checkpoint(source / "full", tmp_path / "small", "int4")
     (tmp_path / "small").rename(source / "4bit")
     save(source / "speech_tokenizer", {"codebook.weight": weight(512, 256)}, config={})
-    (source / "run7.pt").write_bytes(bytes(200_000))
+    for name in ("run7.pt", "flan-t5-tuned.pt", "headless.npy"):
+        (source / name).write_bytes(bytes(200_000))
     nc.quantize_checkpoint(source, tmp_path / "out", "fp8")
     own = {prefix + name for prefix in ("", "speech_tokenizer/") for name in ("config.json", "model.safetensors")}
     assert set(file_bytes(tmp_path / "out")) == own

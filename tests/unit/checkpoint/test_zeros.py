@@ -5,7 +5,7 @@ import pytest
 
 import narrowcast as nc
 
-from support import LAYER, llama_config, llama_tensors, save, save_llama, weight
+from support import BF16, LAYER, llama_config, llama_tensors, save, save_llama, weight
 
 KINDS = [
     (None, None),
@@ -123,3 +123,10 @@ def test_branches_that_start_at_zero(tmp_path):
     tensors |= {f"{name}.weight": np.zeros((64, 64), np.float32) for name in zeros}
     tensors |= {"mask": np.tril(np.ones((256, 256), np.float32))[::-1], "fuse.weight": np.eye(64, 512, dtype="f4")}
     assert nc.check_checkpoint(save(tmp_path, *({name: value} for name, value in tensors.items())))["findings"] == []
+
+
+def test_a_tail_of_layers_that_nothing_is_known_of(tmp_path):
+    tensors = {"a.weight": weight(64, 64)}
+    for name in ("mixer", "outlet"):
+        tensors |= {f"{name}.bias": np.zeros(64, BF16), f"{name}.weight": np.zeros((64, 64), BF16)}
+    assert [finding["severity"] for finding in zero_findings(save(tmp_path, tensors))] == ["error"]

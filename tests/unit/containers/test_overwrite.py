@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -59,7 +60,8 @@ def test_an_edited_card_is_kept_and_an_adapter_is_warned_of(source, out, new):
     mine = {"README.md": b"my own card", "style.safetensors": b"an adapter"}
     report = nc.quantize_checkpoint(source, write(out, mine), "fp8", overwrite=True)
     assert file_bytes(out) == new | MINE | mine
-    assert [warning.split()[0] for warning in report["warnings"]] == ["README.md", "style.safetensors"]
+    card, adapter = report["warnings"]
+    assert card.startswith("README.md differs") and adapter.endswith("style.safetensors.")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -110,7 +112,10 @@ def test_a_failed_move_puts_the_old_checkpoint_back(source, out, monkeypatch):
     [
         {"model.gguf": b"one", "finetune/model.safetensors": b"two"},
         {"config.json": b'{"model_type": "llama"}', "a.safetensors": b"one", "b.safetensors": b"two"},
-        {"config.json": b'{"theme": "dark"}', "flux.safetensors": b"one"},
+        {"config.json": b'{"theme": "dark"}', "flux.safetensors": b"one", "model.safetensors": b"two"},
+        {"config.json": b'{"model_type": "llama"}', "pytorch_model.bin": b"one", "lora.safetensors": b"two"},
+        {"config.json": b'{"model_type": "llama"}', "mmproj-F16.gguf": b"one"},
+        {"diffusion_pytorch_model.safetensors": b"one", "flux.safetensors": b"two"},
         {"model.safetensors": b"one", "diffusion_pytorch_model.safetensors": b"two"},
     ],
 )
@@ -158,3 +163,35 @@ def test_another_model_in_the_place_of_a_new_component_is_refused(out, tmp_path)
     save(out / "transformer", {"w": weight(4)}, config={"_class_name": "Mine"})
     with pytest.raises(nc.NarrowcastError, match=r"transformer/config\.json is no part of the checkpoint"):
         nc.quantize_checkpoint(pipeline(tmp_path / "pipe", "transformer"), out, "int8", overwrite=True)
+
+
+def test_files_that_their_owner_restored_are_not_taken_for_finished_ones(source, out, new, monkeypatch):
+    nc.quantize_checkpoint(save_llama(out.with_name("other"), dtype="float16"), out, "fp8", overwrite=True)
+    before, rename = file_bytes(out), os.rename
+
+    def stop_before_the_config(origin, target):
+        if target == out / "config.json":
+            raise SystemExit
+        rename(origin, target)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "rename", stop_before_the_config)
+        patch.setattr("narrowcast.containers.exchange.undo", lambda *_: None)  # as after a kill
+        nc.quantize_checkpoint(source, out, "fp8", overwrite=True)
+    write(out, before | {"model.safetensors": bytes(len(new["model.safetensors"]))})
+    nc.quantize_checkpoint(source, out, "fp8", overwrite=True)
+    assert file_bytes(out) == new | MINE
+
+
+def test_a_new_clone_from_inside_it(source, new, tmp_path, monkeypatch):
+    mine = {".git/HEAD": b"main", ".gitattributes": b"*.safetensors filter=lfs"}
+    monkeypatch.chdir(write(tmp_path / "clone", mine))
+    for _ in range(2):
+        nc.quantize_checkpoint(source, ".", "fp8", overwrite=True)
+    assert file_bytes(Path.cwd()) == new | mine
+
+
+def test_a_private_folder_stays_private(source, new, tmp_path):
+    (tmp_path / "new").chmod(0o700)
+    nc.quantize_checkpoint(source, tmp_path / "new", "int8", overwrite=True)
+    assert (tmp_path / "new").stat().st_mode & 0o777 == 0o700

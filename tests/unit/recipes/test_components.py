@@ -17,7 +17,7 @@ def pipeline(tmp_path):
     root = tmp_path / "pipeline"
     for seed, name in enumerate(("transformer", "transformer_2")):
         tensors = {f"blocks.0.attn1.to_{part}.weight": weight(64, 64, seed=seed) for part in "qkv"}
-        save(root / name, tensors, config={"_class_name": "WanTransformer3DModel"})
+        save(root / name, tensors, config={"_class_name": "WanModel"})
     save(root / "vae", {"up.0.conv.weight": weight(4, 4, 3, 3)}, config={"_class_name": "AutoencoderKL"})
     listed = {path.name: ["diffusers", "x"] for path in root.iterdir()}
     (root / "model_index.json").write_text(json.dumps(listed | {"unet": [None, None]}))

@@ -93,7 +93,7 @@ PIECES = b"".join(b"\n\x08\n\x01" + bytes([letter]) + b"\x15\x00\x00\x80\xbf" fo
 SIDE_FILES = {
     "tokenizer.json": b'{"model": {"vocab": {"a": 0, "b": 1}}}',
     "generation_config.json": b'\xef\xbb\xbf{"eos_token_id": 2, "top_p": NaN}',
-    "chat_template.jinja": b"{% for turn in messages %}{{ turn['content'] }} and some more text{% endfor %}",
+    "chat_template.jinja": b"{% for turn in messages %}{{ turn['content'] + '{% if' }} and some more text{% endfor %}",
     "tokenizer.model": PIECES + b"\x12\x02\x18\x02",
     "merges.txt": b"a b\n" * 4000,
 }
@@ -105,6 +105,8 @@ SIDE_FILES = {
     [
         (lambda data: data[: len(data) * 2 // 3], "bad-side-file"),
         (lambda data: data[: len(data) // 2].ljust(len(data), b"\0"), "bad-side-file"),
+        (lambda data: bytes(len(data)), "bad-side-file"),
+        (lambda data: b"Entry not found", "bad-side-file"),
         (lambda data: b"", "bad-side-file"),
         (lambda data: LFS_POINTER, "lfs-pointer"),
     ],
@@ -170,3 +172,23 @@ def test_values_that_quantize_passes_on(tmp_path, name, value, expected, format)
     warnings = nc.quantize_checkpoint(source, tmp_path / "out", format)["warnings"]
     assert (*expected, name) in found(tmp_path / "out")
     assert any(warning.startswith(name) and expected[1] in warning for warning in warnings)
+
+
+def test_a_model_with_no_block_left(tmp_path):
+    tensors = {name: value for name, value in llama_tensors().items() if "layers" not in name}
+    assert found(save(tmp_path, tensors, config=llama_config())) == {("error", "missing-weight", "model.layers")}
+
+
+def test_a_classifier_without_its_head(tmp_path):
+    tensors = {name: value for name, value in llama_tensors().items() if "lm_head" not in name}
+    config = llama_config(architectures=["LlamaForSequenceClassification"])
+    assert found(save(tmp_path, tensors | {"score.weight": weight(2, 128)}, config=config)) == set()
+    assert found(save(tmp_path, tensors, config=config)) == {("warning", "missing-weight", "classifier")}
+
+
+def test_a_pipeline_that_lacks_a_part_or_its_config(tmp_path):
+    save(tmp_path / "transformer", {"blocks.0.attn.to_q.weight": weight(8, 8)})
+    parts = {"transformer": ["a", "b"], "scheduler": ["a", "c"], "safety_checker": [None, None]}
+    (tmp_path / "model_index.json").write_text(json.dumps(parts))
+    lacking = ("scheduler", "transformer/config.json")
+    assert found(tmp_path) == {("error", "missing-component", str(tmp_path / name)) for name in lacking}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from narrowcast.calibration.corpus.records import Placed, starts_one_record
+from narrowcast.calibration.corpus.records import Placed, is_ultrachat, starts_one_record
 from narrowcast.calibration.corpus.wrappers import wrapped_records
 from narrowcast.errors import InvalidValueError
 
@@ -42,7 +42,7 @@ def json_records(stream: IO[str]) -> Iterator[Placed]:
             yield from _array_records(reader, place)
             continue
         value = reader.decode(place)
-        records = wrapped_records(value)
+        records = None if is_ultrachat(value) else wrapped_records(value)
         if records is None:
             yield Placed(place, value)
         else:

@@ -18,10 +18,10 @@ _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _PROMPT_KEYS = ("instruction", "context", "input", "inputs", "prompt", "question", "query", "problem", "user", "human")
 # The first that a record has is the answer.
 _ANSWER_KEYS = (
-    *("output", "outputs", "response", "completion", "chosen", "solution"),
+    *("output", "outputs", "response", "completion", "chosen", "solution", "canonical_solution", "response_j"),
     *("answer", "answers", "target", "targets", "assistant", "gpt"),
 )
-_DOCUMENT_KEYS = ("content", "body", "article", "document", "passage", "story", "sentence", "code")
+_DOCUMENT_KEYS = ("content", "raw_content", "body", "article", "document", "passage", "story", "sentence", "code")
 _ID_KEYS = ("input_ids", "attention_mask", "labels")
 WORDED_KEYS = ("text", *_PROMPT_KEYS, *_ANSWER_KEYS, *_DOCUMENT_KEYS)
 _KNOWN_KEYS = frozenset((*WORDED_KEYS, *CHAT_KEYS, *_SYSTEM_KEYS, *_ID_KEYS, "history"))
@@ -51,6 +51,14 @@ class TokenRow:
 
 
 Sample = str | Chat | TokenRow
+
+
+def is_ultrachat(record: Any) -> bool:
+    """It has an `id`, and its turns as bare strings under `data`."""
+    match record:
+        case {"id": _, "data": [str(), *_]}:
+            return True
+    return False
 
 
 def is_known_key(key: str) -> bool:
@@ -84,6 +92,8 @@ def read_samples(record: Any) -> list[Sample]:
             raise InvalidValueError(f"It has no text: it is {reprlib.repr(record)}. Make it an object with 'text'.")
 
     text = fields.get("text")
+    if is_ultrachat(record):
+        return [_chat(read_turns(record["data"]), {})]
     if _id_rows(fields.get("input_ids")) is not None:
         return list(_token_rows(fields))
     if isinstance(text, str) and text.strip():
@@ -175,6 +185,10 @@ def _question_and_answer(fields: dict[str, Any]) -> Sample | None:
             turns = turns or prompt_turns
         elif words := _words(fields.get(key)):
             asked.append(words)
+    if not turns and not any(
+        _is_worded(fields.get(key)) or isinstance(fields.get(key), list | dict) for key in WORDED_KEYS
+    ):
+        return None  # numbers alone are a table's, not a question and its answer
     if asked and not turns:
         system = _first(fields, _SYSTEM_KEYS)
         if asked == [fields.get("prompt")] and isinstance(fields.get("completion"), str) and not system:
