@@ -28,6 +28,8 @@ _CLASS_TABLES = (
 )
 # Other buffers can be computed again, and older checkpoints lack them.
 _TRAINED_BUFFER = re.compile(r"(correction|expert)_bias$")
+# Of the models with no language head, those that people quantize: text and image encoders.
+_ENCODERS = re.compile(r"text|bert|^(clip|siglip|dinov|vit$|wav2vec2$|t5|qwen|gemma)")
 # U-Nets and autoencoders are made from lists of block types, which one change at a time cannot explore.
 _DIFFUSERS_CLASSES = re.compile(r"Transformer|DiT|(Flux|SD3|QwenImage|Sana|Cosmos)ControlNetModel")
 
@@ -153,7 +155,8 @@ def builders() -> dict[str, Any]:
     """The builder's class for each `model_type` and `_class_name`."""
     found: dict[str, Any] = {}
     for table in _CLASS_TABLES:
-        found |= dict.fromkeys(table, TransformersModel)
+        kinds = filter(_ENCODERS.search, table) if table is modeling_auto.MODEL_MAPPING_NAMES else table
+        found |= dict.fromkeys(kinds, TransformersModel)
     for name in dir(diffusers.models):
         if _DIFFUSERS_CLASSES.search(name) and not name.startswith("Flax"):
             found[name] = DiffusersModel

@@ -27,6 +27,7 @@ from narrowcast.recipes.inventory import FILE_NAME, split_name
 TABLE = Path(__file__).parents[1] / "src/narrowcast/recipes" / FILE_NAME
 SECONDS_FOR_ONE = 120
 FEW = 4
+LONG = 6  # so many numbered modules are a list, even in a class that takes no other depth
 # Made smaller first, to save time. The full depth is still built once.
 EXPERTS = re.compile(r"(.*\.)?(num_experts|num_local_experts|n_routed_experts|moe_num_experts)")
 DEPTHS = re.compile(r"(.*\.)?(num_\w*layers|n_layers?|(en|de)coder_layers|depth|num_blocks)")
@@ -86,7 +87,8 @@ def find_lists(builds: list[Build]) -> set[str]:
                     numbers[match[1], place[: match[1].count("*")]].add(match[2])
             for (module, _), found in numbers.items():
                 lengths[module].add(frozenset(found))
-        new = {module for module, seen in lengths.items() if len(seen) > 1 and all(map(counts_up, seen))} - lists
+        counted = {module: seen for module, seen in lengths.items() if all(map(counts_up, seen))}
+        new = {module for module, seen in counted.items() if len(seen) > 1 or len(min(seen)) >= LONG} - lists
         if not new:
             return lists
         lists |= new
@@ -170,6 +172,14 @@ class Survey:
                 counts[number, place[:-1]] += 1
             if module:
                 found[module] = self._formula({(number, count) for (number, _), count in counts.items()})
+                lengths, settings = set(counts.values()), self.builds[0].settings
+                depths = [
+                    key
+                    for key in settings
+                    if DEPTHS.fullmatch(key) and type(settings[key]) is int and {settings[key]} == lengths
+                ]
+                if found[module] is None and len(depths) == 1:
+                    found[module] = {"times": depths}
         return found
 
     def _formula(self, measured: set[tuple[int, int]]) -> dict[str, Any] | None:

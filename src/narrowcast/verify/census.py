@@ -15,7 +15,12 @@ _STAND_IN = "llama"  # most architectures that transformers does not know keep i
 _HEADS = "num_attention_heads"
 _LATER_BLOCK = re.compile(r"\.[1-9]\d*\.")
 # Older spellings, which the loader renames.
-_OLD_SPELLINGS = (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias"))
+_OLD_SPELLINGS = (
+    ("LayerNorm.gamma", "LayerNorm.weight"),
+    ("LayerNorm.beta", "LayerNorm.bias"),
+    (".weight_g", ".parametrizations.weight.original0"),
+    (".weight_v", ".parametrizations.weight.original1"),
+)
 _DROPPED_SEGMENTS = ("vision_model.", "text_model.")
 
 
@@ -27,7 +32,7 @@ def scope_of(pattern: str) -> str:
 class Census:
     def __init__(self, inventory: Inventory, config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
         self.inventory, self.config = inventory, config
-        self.is_stand_in = False
+        self.is_stand_in, self.knows_blocks = False, True
         self.is_own_class = inventory.model_class in (config.get("_class_name"), *_listed(config.get("architectures")))
         known = {pattern for group in inventory.groups for pattern in group.tensors} | inventory.tied.keys()
         self._theirs, self._ours = _prefixes(inventory, known, shapes)
@@ -40,7 +45,8 @@ class Census:
         for name in (name for name in shapes if name.startswith(self._theirs)):
             spelled = self._ours + name.removeprefix(self._theirs)
             for old, new in respellings:
-                spelled = spelled.replace(old, new)
+                if old in spelled and spelled not in known:
+                    spelled = spelled.replace(old, new)
             pattern, place = split_name(spelled, inventory.lists)
             if pattern in known:
                 self.found[pattern][place] = name
@@ -74,13 +80,14 @@ class Census:
                 return value
         return None
 
-    def meets_assumptions(self) -> bool:
+    def unmet_assumptions(self) -> list[str]:
+        unmet = []
         for path, values in self.inventory.assumes.items():
             given = self.setting(path)
             is_flat = path == "text_config.model_type" and "text_config" not in self.config
             if given is not None and not is_flat and any(item not in values for item in _listed(given)):
-                return False
-        return True
+                unmet.append(path)
+        return unmet
 
     def evaluate(self, formula: Formula) -> tuple[int, dict[str, int]] | None:
         """Its value, and the settings that it comes from; None where the config does not say."""
@@ -110,11 +117,14 @@ def take_census(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Censu
         kind = own.get("model_type") or own.get("_class_name")
         if inventory := inventory_of(kind) if isinstance(kind, str) else None:
             census = Census(inventory, own, shapes)
-            if census.is_fitting and census.meets_assumptions():
+            unmet = census.unmet_assumptions()
+            # A list gives each block its kind, and says nothing of what lies outside the blocks.
+            if census.is_fitting and all(isinstance(census.setting(path), list) for path in unmet):
+                census.knows_blocks = not unmet
                 return census
     if (inventory := inventory_of(_STAND_IN)) and any(name.endswith("embed_tokens.weight") for name in shapes):
         census = Census(inventory, configs[-1], shapes)
-        census.is_stand_in = True
+        census.is_stand_in, census.knows_blocks = True, False
         return census if "model.layers" in census.found else None
     return None
 

@@ -41,7 +41,7 @@ def check_completeness(component: Component) -> Iterator[Finding]:
     findings += _absent_lists(census, ERROR if is_sure else WARNING)
     findings += _absent_classifier(census, shapes)
     yield from (finding if len(kinds) < 2 else finding._replace(severity=WARNING) for finding in findings)
-    yield from _unlike_blocks(shapes) if census.is_stand_in else _unlike_blocks(census.unknown, with_gaps=False)
+    yield from _unlike_blocks(census.unknown if census.knows_blocks else shapes, with_gaps=False)
 
 
 def _missing(census: Census, pattern: str, place: Place, is_sure: bool) -> Finding:
@@ -117,8 +117,10 @@ def _absent(census: Census) -> Iterator[tuple[str, Place]]:
             yield from _absent_head(census, group)
             continue
         places = _places_of(census, group)
-        for pattern in () if census.is_stand_in else group.tensors:
-            is_shared = pattern not in census.inventory.own or (census.is_own_class and census.has_own_names)
+        is_known = census.knows_blocks or not (census.is_stand_in or scope_of(group.tensors[0]))
+        for pattern in group.tensors if is_known else ():
+            is_special = pattern in census.inventory.own or pattern in census.inventory.tied
+            is_shared = not is_special or (census.is_own_class and census.has_own_names)
             is_expected = is_shared and not _may_have_another_name(census, pattern)
             if census.found[pattern] or (is_expected and not (pattern in stand_ins and "head" not in pattern)):
                 yield from ((pattern, place) for place in sorted(places - census.found[pattern].keys())[:_MOST_LISTED])
@@ -143,12 +145,12 @@ def _places_of(census: Census, group: Group) -> set[Place]:
 
 def _is_untied(census: Census) -> bool:
     """Multimodal configs often say both, and then mean that it is tied."""
-    said = [census.setting(_TIE), census.setting(f"text_config.{_TIE}")]
+    said = [own.get(_TIE) for own in (census.config, *census.config.values()) if isinstance(own, Mapping)]
     return False in said and True not in said
 
 
 def _absent_head(census: Census, group: Group) -> Iterator[tuple[str, Place]]:
-    is_unsaid = census.setting(_TIE) is None and "text_config" not in census.config and not census.is_stand_in
+    is_unsaid = _TIE not in str(census.config) and "text_config" not in census.config and not census.is_stand_in
     is_causal = "ForCausalLM" in str(census.config.get("architectures"))
     if not (_is_untied(census) or (is_unsaid and group.needed)) or not census.has_own_names:
         return
