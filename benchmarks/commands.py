@@ -6,7 +6,7 @@ from charts import speed_chart
 from setting import DOCS, Setting
 from timing import NARROWCAST, flushed, measure, remove, table, take_turns
 
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 
 # Formats that a transformers folder does not get by default.
 _FLAGS = {

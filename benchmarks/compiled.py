@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from narrowcast.codec.rules import Encoding
-from narrowcast.formats.table import TENSOR
+from narrowcast.codec.scale_rules import Encoding
+from narrowcast.formats.format import TENSOR
 
 
 def compiled(weight: Tensor, encoding: Encoding) -> Callable[[], Tensor]:

@@ -12,7 +12,7 @@ from setting import MissingInputError, Setting
 from timing import alternate, table
 
 import narrowcast as nc
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 
 ROWS, COLS = 14336, 4096
 LAYERS = 4  # of each format; and every other contender's pass runs between two of its own, which empties any cache

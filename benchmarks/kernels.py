@@ -11,11 +11,11 @@ from synthetic import gaussian
 from timing import alternate, table
 
 from narrowcast import kernels
-from narrowcast.codec.arrays import empty_tensor, quantize_into
-from narrowcast.codec.rules import Encoding
+from narrowcast.codec.quantize import empty_tensor, quantize_into
+from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.codec.workers import run_all
-from narrowcast.formats.table import FORMATS
+from narrowcast.codec.threads import run_all
+from narrowcast.formats.registry import FORMATS
 
 SHAPE = (28672, 4096)  # 235 MB
 

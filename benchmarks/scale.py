@@ -13,7 +13,7 @@ from timing import NARROWCAST, measure, remove, table, take_turns
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
-from narrowcast.verify.skips import check_skips
+from narrowcast.verify.check.skip_lists import check_skips
 
 _SIZES = {"2.7 GB": [(81920, 4096)] * 4, "27 GB": [(81920, 4096)] * 40, "One 4.3 GB tensor": [(131072, 16384)]}
 

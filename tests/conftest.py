@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
 from narrowcast import kernels
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 
 from support import SMOLLM2
 

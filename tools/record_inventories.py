@@ -22,9 +22,9 @@ import diffusers
 import transformers
 from model_builders import Saved, Settings, builders, skip_initialization
 
-from narrowcast.recipes.inventory import FILE_NAME, split_name
+from narrowcast.models.inventory import FILE_NAME, split_name
 
-TABLE = Path(__file__).parents[1] / "src/narrowcast/recipes" / FILE_NAME
+TABLE = Path(__file__).parents[1] / "src/narrowcast/models" / FILE_NAME
 SECONDS_FOR_ONE = 120
 FEW = 4
 LONG = 6  # so many numbered modules are a list, even in a class that takes no other depth

@@ -15,20 +15,20 @@ if TYPE_CHECKING:
     from narrowcast.api.quantize import quantize_checkpoint
     from narrowcast.api.record import record_activations
     from narrowcast.calibration.evaluate import evaluate_checkpoint
-    from narrowcast.checkpoint.describe import inspect_checkpoint
-    from narrowcast.checkpoint.open import open_checkpoint
-    from narrowcast.codec.arrays import quantize
+    from narrowcast.checkpoint.inspect import inspect_checkpoint
+    from narrowcast.checkpoint.mapping import open_checkpoint
+    from narrowcast.codec.quantize import quantize
     from narrowcast.codec.tensor import QuantizedTensor
-    from narrowcast.formats.table import register_format
-    from narrowcast.layouts.catalogue import list_formats
-    from narrowcast.layouts.swizzle import pack_ue8m0, swizzle, unpack_ue8m0, unswizzle
+    from narrowcast.formats.registry import register_format
+    from narrowcast.layouts.packings.swizzle import pack_ue8m0, swizzle, unpack_ue8m0, unswizzle
+    from narrowcast.layouts.registry import list_formats
+    from narrowcast.recipes.build import build_quant_config
     from narrowcast.recipes.config import QuantConfig
     from narrowcast.recipes.methods import supported_methods
     from narrowcast.recipes.reconcile import resolve_quant_config_from_disk
-    from narrowcast.recipes.specs import build_quant_config
-    from narrowcast.verify.check import check_checkpoint
-    from narrowcast.verify.compare import compare_weights
-    from narrowcast.verify.diff import diff_checkpoints
+    from narrowcast.verify.check.command import check_checkpoint
+    from narrowcast.verify.diff.command import diff_checkpoints
+    from narrowcast.verify.diff.in_memory import compare_weights
 
 __version__ = VERSION
 
@@ -62,26 +62,26 @@ __all__ = [
 _MODULES = {
     "QuantConfig": "recipes.config",
     "QuantizedTensor": "codec.tensor",
-    "build_quant_config": "recipes.specs",
-    "check_checkpoint": "verify.check",
-    "compare_weights": "verify.compare",
+    "build_quant_config": "recipes.build",
+    "check_checkpoint": "verify.check.command",
+    "compare_weights": "verify.diff.in_memory",
     "convert_checkpoint": "api.convert",
     "dequantize_checkpoint": "api.convert",
-    "diff_checkpoints": "verify.diff",
+    "diff_checkpoints": "verify.diff.command",
     "evaluate_checkpoint": "calibration.evaluate",
-    "inspect_checkpoint": "checkpoint.describe",
-    "list_formats": "layouts.catalogue",
-    "open_checkpoint": "checkpoint.open",
-    "pack_ue8m0": "layouts.swizzle",
-    "quantize": "codec.arrays",
+    "inspect_checkpoint": "checkpoint.inspect",
+    "list_formats": "layouts.registry",
+    "open_checkpoint": "checkpoint.mapping",
+    "pack_ue8m0": "layouts.packings.swizzle",
+    "quantize": "codec.quantize",
     "quantize_checkpoint": "api.quantize",
     "record_activations": "api.record",
-    "register_format": "formats.table",
+    "register_format": "formats.registry",
     "resolve_quant_config_from_disk": "recipes.reconcile",
-    "supported_methods": "recipes.specs",
-    "swizzle": "layouts.swizzle",
-    "unpack_ue8m0": "layouts.swizzle",
-    "unswizzle": "layouts.swizzle",
+    "supported_methods": "recipes.methods",
+    "swizzle": "layouts.packings.swizzle",
+    "unpack_ue8m0": "layouts.packings.swizzle",
+    "unswizzle": "layouts.packings.swizzle",
 }
 
 if not TYPE_CHECKING:

@@ -6,7 +6,7 @@ require("diffusers")
 require("transformers")
 
 # A pipeline's text encoders belong to transformers, so its quantizer is registered too.
-from narrowcast.torch import for_transformers  # noqa: E402, F401
-from narrowcast.torch.for_diffusers import NarrowcastConfig  # noqa: E402
+from narrowcast.torch.integrations import for_transformers  # noqa: E402, F401
+from narrowcast.torch.integrations.for_diffusers import NarrowcastConfig  # noqa: E402
 
 __all__ = ["NarrowcastConfig"]

@@ -45,7 +45,7 @@ class FaultError(CheckpointError):
         self.fault = fault
 
 
-def plain(text: object) -> str:
+def printable(text: object) -> str:
     """Text from a file or a user, with whatever could steer a terminal or reorder a line spelled out."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
@@ -60,7 +60,7 @@ def canonical(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
-def choose(what: str, given: object, valid: Iterable[str]) -> str:
+def parse_choice(what: str, given: object, valid: Iterable[str]) -> str:
     """The valid name that `given` spells, or an error that suggests the nearest."""
     names = {canonical(name): name for name in valid}
     spelled = canonical(str(given))
@@ -72,7 +72,7 @@ def choose(what: str, given: object, valid: Iterable[str]) -> str:
 
 
 @contextmanager
-def about(subject: object) -> Iterator[None]:
+def naming_errors(subject: object) -> Iterator[None]:
     """Put the name of a file or tensor before any error of ours raised inside."""
     try:
         yield

@@ -4,6 +4,6 @@ from narrowcast.extras import require
 
 require("transformers")
 
-from narrowcast.torch.for_transformers import NarrowcastConfig  # noqa: E402
+from narrowcast.torch.integrations.for_transformers import NarrowcastConfig  # noqa: E402
 
 __all__ = ["NarrowcastConfig"]

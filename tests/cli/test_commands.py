@@ -89,7 +89,7 @@ def test_an_interrupted_overwrite_keeps_the_old_checkpoint(source, tmp_path, sen
     narrowcast(*arguments, "fp8")
     before = file_bytes(tmp_path / "out")
     script = (
-        "import os, signal, time, narrowcast.cli, narrowcast.pipeline.slabs as slabs\n"
+        "import os, signal, time, narrowcast.cli, narrowcast.execute.slabs as slabs\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # background jobs inherit it ignored
         f"slabs.write_at = lambda *_: (os.kill(os.getpid(), signal.{sent}), time.sleep(0.1))\n"
         "narrowcast.cli.main()"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.catalogue import LAYOUTS, layouts_for, storages_for
-from narrowcast.recipes.model import fused_group
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
+from narrowcast.models.model_map import fused_group
 
 from support import LAYER, decoded, input_maxima, llama_config, llama_tensors, relative_error, save, weight
 
@@ -67,7 +67,7 @@ def quantized(tmp_path_factory):
     @functools.cache
     def build(model, format, layout):
         out, options = root / f"{model}-{format}-{layout}", {}
-        if all(storage.activations == ("static",) for storage in storages_for(LAYOUTS[layout], FORMATS[format])):
+        if all(row.activations == ("static",) for row in rows_for(LAYOUTS[layout], FORMATS[format])):
             names = [f"{EXPERTS}{e}.{p}_proj" for e in range(2) for p in ("gate", "up", "down")]
             stats = save(root / "names", dict.fromkeys([*names, *nc.open_checkpoint(source(model))], np.float32(0)))
             options["activation_stats"] = input_maxima(root / "maxima.json", stats)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 import narrowcast as nc
-from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.registry import LAYOUTS
 
 from support import LAYER, ROOT, assert_same_tensors, decoded, save_llama, stored
 

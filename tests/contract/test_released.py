@@ -6,7 +6,7 @@ import json
 import pytest
 
 import narrowcast as nc
-from narrowcast.layouts.catalogue import LAYOUTS
+from narrowcast.layouts.registry import LAYOUTS
 
 from support import DATA, decoded
 from support import stored as tensors

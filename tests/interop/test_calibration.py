@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import narrowcast as nc
-from narrowcast.calibration.streaming import load_config
-from narrowcast.calibration.text import Tokens
+from narrowcast.calibration.drivers.language import load_config
+from narrowcast.calibration.drivers.text import Tokens
 from narrowcast.checkpoint.source import open_source
 
 from support import save, stored

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.pipeline import cluster
+from narrowcast.execute import dask
 
 from support import LAYER, file_bytes, llama_tensors, narrowcast, save, save_llama
 
@@ -20,7 +20,7 @@ SMALL_SLABS = {"max_memory": "1MB", "shard_size": "1MB"}
 
 @pytest.fixture(scope="module")
 def client():
-    with cluster._local(distributed, 2) as local, distributed.Client(local, set_as_default=False) as client:
+    with dask._local(distributed, 2) as local, distributed.Client(local, set_as_default=False) as client:
         yield client
 
 
@@ -65,7 +65,7 @@ def test_a_workers_error_arrives_as_ours(client, tmp_path):
 
 
 def test_another_version_is_reported_first(client, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "VERSION", "99")
+    monkeypatch.setattr(dask, "VERSION", "99")
     with pytest.raises(nc.NarrowcastError, match=r"worker tcp://127\.0\.0\.1.* not 99"):
         nc.quantize_checkpoint(source, tmp_path / "out", "fp8", scheduler=client.scheduler.address)
     assert os.listdir(tmp_path) == ["src"]
@@ -105,7 +105,7 @@ def test_a_malformed_address(source, tmp_path, address):
 
 
 def test_a_scheduler_that_does_not_answer(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(dask, "_WAIT_SECONDS", 0.5)
     with socket.socket() as held:  # bound, so that nothing else can be there, and not listening
         held.bind(("127.0.0.1", 0))
         with pytest.raises(nc.NarrowcastError, match="No Dask scheduler with a worker answers"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.formats.arrays import pack_bits, unpack_bits
+from narrowcast.formats.bits import pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS
 from narrowcast.kernels.spec import Coding
 

@@ -10,7 +10,7 @@ import transformers
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
-from narrowcast.verify.completeness import check_completeness
+from narrowcast.verify.check.completeness import check_completeness
 
 import tiny_models
 from support import wan_transformer

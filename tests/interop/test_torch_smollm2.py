@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import narrowcast as nc
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 from narrowcast.torch import QuantLinear, load_model
 
 OPTIONS = {

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import narrowcast as nc
-from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.catalogue import LAYOUTS, storages_for
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS, rows_for
 
 from support import input_maxima, quantization_config, save_llama
 
@@ -20,9 +20,9 @@ CASES = [
         (name, {"method": format.name, "activations": activations})
         for name, layout in LAYOUTS.items()
         for format in FORMATS.values()
-        for storage in storages_for(layout, format)
-        for activations in storage.activations
-        if "vLLM" in storage.runtimes and not layout.stacks_of
+        for row in rows_for(layout, format)
+        for activations in row.activations
+        if "vLLM" in row.runtimes and not layout.stacks_of
     ),
     ("compressed-tensors", MIXED),
     ("modelopt", MIXED),

@@ -4,19 +4,19 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from narrowcast.checkpoint.locating import Location
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Source
 from narrowcast.codec.tensor import dense_type
-from narrowcast.containers.files import DTYPE_NAMES
+from narrowcast.containers.entry import DTYPE_NAMES
 from narrowcast.errors import InvalidValueError
-from narrowcast.layouts.catalogue import get_layout
-from narrowcast.pipeline.activations import read_input_maxima
-from narrowcast.pipeline.converting import LossyError, nearest_format, plan_converting
-from narrowcast.pipeline.dequantizing import plan_dequantizing
-from narrowcast.pipeline.steps import Outcome, untouched
-from narrowcast.pipeline.writing import Command, WriteOptions, write_checkpoint
-from narrowcast.verify import audit
+from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
+from narrowcast.io.locating import Location
+from narrowcast.layouts.registry import get_layout
+from narrowcast.plan.convert import LossyError, nearest_format, plan_converting
+from narrowcast.plan.dequantize import plan_dequantizing
+from narrowcast.plan.extra_scales import read_input_maxima
+from narrowcast.plan.steps import ComponentPlan, untouched
+from narrowcast.verify.check import audit
 
 
 def convert_checkpoint(
@@ -31,7 +31,7 @@ def convert_checkpoint(
     target = get_layout(layout)
     maxima = read_input_maxima(activation_stats) if activation_stats else {}
 
-    def decide(source: Source) -> list[Outcome]:
+    def decide(source: Source) -> list[ComponentPlan]:
         try:
             # GGUF is also a container for dense weights.
             chosen = [part for part in source.components if part.is_quantized or (layout_is_gguf and not part.folder)]
@@ -58,14 +58,14 @@ def dequantize_checkpoint(
     """Write a checkpoint dense, as `dtype` or in the model's own type, with any adapters merged."""
     name = None if dtype is None else DTYPE_NAMES[dense_type(dtype)]
 
-    def decide(source: Source) -> list[Outcome]:
+    def decide(source: Source) -> list[ComponentPlan]:
         merged = merge_adapters(source, lora)
         changed = [part for part in source.components if part.is_quantized or part in merged]
-        outcomes = [
+        plans = [
             plan_dequantizing(c, name) if c in changed or not c.folder else untouched(c) for c in source.components
         ]
         if not changed:
-            outcomes[0].warnings.append("Nothing in the source is quantized.")
-        return outcomes
+            plans[0].warnings.append("Nothing in the source is quantized.")
+        return plans
 
     return write_checkpoint(Command("dequantize", decide, audit), src, out, **options)

@@ -5,23 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from narrowcast.calibration.budget import narrowest_format
-from narrowcast.calibration.job import Job, Settings
-from narrowcast.checkpoint.locating import Location
+from narrowcast.calibration.job import CalibrationOptions, Job
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Component, Source
-from narrowcast.containers.output import Destination
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.table import BlockSize
-from narrowcast.layouts.catalogue import get_layout
-from narrowcast.pipeline.components import Request, plan_components
-from narrowcast.pipeline.loaders import DEQUANTIZE_ON_LOAD, lacks_plain_weights
-from narrowcast.pipeline.quantizing import Skips
-from narrowcast.pipeline.steps import Outcome
-from narrowcast.pipeline.writing import Command, WriteOptions, write_checkpoint
+from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
+from narrowcast.formats.format import BlockSize
+from narrowcast.io.destination import Destination
+from narrowcast.io.locating import Location
+from narrowcast.layouts.registry import get_layout
+from narrowcast.plan.loaders import DEQUANTIZE_ON_LOAD, lacks_plain_weights
+from narrowcast.plan.pipelines import QuantizeRequest, plan_components
+from narrowcast.plan.quantize import Skips
+from narrowcast.plan.steps import ComponentPlan
+from narrowcast.recipes.build import build_quant_config
 from narrowcast.recipes.config import QuantConfig
 from narrowcast.recipes.files import load_recipe, recipe_file
-from narrowcast.recipes.specs import build_quant_config
-from narrowcast.verify import audit
+from narrowcast.verify.check import audit
 
 
 def quantize_checkpoint(
@@ -60,25 +60,25 @@ def quantize_checkpoint(
     config = _config(format, recipe, flags | {"activations": activations})
     skips = Skips([skip] if isinstance(skip, str) else list(skip))
     text = calibrate, calibration_level, calibration_windows, calibration_length
-    settings = Settings(*text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code)
+    settings = CalibrationOptions(*text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code)
     destination = Destination.of(out, options.get("overwrite", False))
     settings.check(destination)
     merged: list[Component] = []
 
-    def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[Outcome]:
-        outcomes = plan_components(source, Request(config, target, skips, maxima, str(out)), merged)
-        if not any(step.scheme for outcome in outcomes for step in outcome.steps):
-            raise _nothing_to_quantize(source, outcomes)
-        component = outcomes[0].component
+    def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[ComponentPlan]:
+        plans = plan_components(source, QuantizeRequest(config, target, skips, maxima, str(out)), merged)
+        if not any(step.scheme for planned in plans for step in planned.steps):
+            raise _nothing_to_quantize(source, plans)
+        component = plans[0].component
         family, chosen = component.model.family, layout or config.layout or component.folder
-        if not chosen and family.transformers_only and lacks_plain_weights(outcomes[0]):
+        if not chosen and family.transformers_only and lacks_plain_weights(plans[0]):
             raise InvalidValueError(
                 f"{source.label}: transformers fails to load {family.name} with packed codes. Choose an 8-bit format, "
                 f"or pass --layout compressed-tensors and load the result with {DEQUANTIZE_ON_LOAD}."
             )
-        return outcomes
+        return plans
 
-    def decide(source: Source) -> list[Outcome]:
+    def decide(source: Source) -> list[ComponentPlan]:
         merged[:] = merge_adapters(source, lora)
         return job.decide(source)
 
@@ -106,8 +106,8 @@ def _config(format: Any, recipe: Any, flags: dict[str, Any]) -> QuantConfig:
     return config
 
 
-def _nothing_to_quantize(source: Source, outcomes: list[Outcome]) -> InvalidValueError:
-    steps = [step for outcome in outcomes for step in outcome.steps]
+def _nothing_to_quantize(source: Source, plans: list[ComponentPlan]) -> InvalidValueError:
+    steps = [step for planned in plans for step in planned.steps]
     counts = Counter(step.reason for step in steps if len(step.weight.shape) > 1) or Counter(s.reason for s in steps)
     reasons = "; ".join(f"{count} for '{reason}'" for reason, count in counts.most_common())
     return InvalidValueError(

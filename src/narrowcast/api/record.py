@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from narrowcast.calibration.statistics import require_statistics_path
-from narrowcast.checkpoint.locating import Location
 from narrowcast.extras import require
+from narrowcast.io.locating import Location
 
 
 @contextmanager
@@ -16,8 +16,8 @@ def record_activations(model: Any, path: Location, *, overwrite: bool = False) -
     Leaving it saves them to `path`, a .safetensors file for `quantize --activation-stats`.
     """
     torch = require("torch", "Recording activations")
-    from narrowcast.calibration.recording import Recorder
-    from narrowcast.torch.quantizing import require_module
+    from narrowcast.calibration.passes.recording import Recorder
+    from narrowcast.torch.loading.in_place import require_module
 
     require_module(model)
     require_statistics_path(path, overwrite)

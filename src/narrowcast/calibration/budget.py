@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.calibration.refining import Layer, layers_of
-from narrowcast.codec.arrays import quantize
-from narrowcast.codec.workers import Scratch
-from narrowcast.containers.files import DTYPES
-from narrowcast.errors import InvalidValueError, about
-from narrowcast.formats.arrays import Array, ceil_div
-from narrowcast.formats.table import FORMATS
-from narrowcast.layouts.catalogue import LAYOUTS, storages_for
+from narrowcast.calibration.refining import Matrix, layers_of
+from narrowcast.codec.quantize import quantize
+from narrowcast.codec.threads import Scratch
+from narrowcast.containers.entry import DTYPES
+from narrowcast.errors import InvalidValueError, naming_errors
+from narrowcast.formats.bits import Array, ceil_div
+from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.layout import Layout
-from narrowcast.pipeline.steps import Outcome, quantized_step
-from narrowcast.pipeline.targets import Target, resolve
-from narrowcast.recipes.config import LayerConfig, QuantConfig, Rule
-from narrowcast.recipes.model import module_group, single_expert
+from narrowcast.layouts.registry import LAYOUTS, rows_for
+from narrowcast.models.model_map import module_group, single_expert
+from narrowcast.plan.steps import ComponentPlan, quantized_step
+from narrowcast.plan.targets import Target, resolve
+from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
 
 _SAMPLED_ROWS = 128
 
@@ -30,7 +30,7 @@ def narrowest_format(layout: Layout | None) -> str:
     if layout:
         _require_mixing(layout)
     names = ("nvfp4", "mxfp4", "int4")
-    return next((name for name in names if layout and storages_for(layout, FORMATS[name])), names[0])
+    return next((name for name in names if layout and rows_for(layout, FORMATS[name])), names[0])
 
 
 def _require_mixing(layout: Layout) -> None:
@@ -56,18 +56,18 @@ class Option(NamedTuple):
 class Budget:
     """`outcome` is the plan that gives every layer that can be quantized the `narrowest` format."""
 
-    outcome: Outcome
+    planned: ComponentPlan
     narrowest: LayerConfig
     target_bits: float
 
     def __post_init__(self) -> None:
         """Refuses, from headers, what cannot be met."""
-        layout = self.outcome.layout
+        layout = self.planned.layout
         assert layout is not None
         _require_mixing(layout)
-        self._targets = dict(_candidates(self.narrowest, layout, self.outcome.component.dtype))
-        self._groups: dict[str, list[Layer]] = {}
-        for name, layer in layers_of(self.outcome).items():
+        self._targets = dict(_candidates(self.narrowest, layout, self.planned.component.dtype))
+        self._groups: dict[str, list[Matrix]] = {}
+        for name, layer in layers_of(self.planned).items():
             self._groups.setdefault(module_group(name), []).append(layer)
         self._size = sum(layer.weight.size for layers in self._groups.values() for layer in layers)
         self._bits = {group: dict(self._sizes(layers)) for group, layers in self._groups.items()}
@@ -78,15 +78,15 @@ class Budget:
                 f"{ceil_div(round(least * 1e6), 1000) / 1000:g}. Give at least that, or a narrower --format."
             )
 
-    def _sizes(self, layers: list[Layer]) -> Iterator[tuple[LayerConfig | None, int]]:
-        dense = DTYPES[self.outcome.component.dtype].itemsize
+    def _sizes(self, layers: list[Matrix]) -> Iterator[tuple[LayerConfig | None, int]]:
+        dense = DTYPES[self.planned.component.dtype].itemsize
         yield None, 8 * sum(w.size * dense if w.was_quantized else w.stored_bytes for w, _ in layers)
-        for config, (scheme, storage, encoding) in self._targets.items():
-            if not any(storage.misfit(scheme.format, *layer.weight.matrix_shape) for layer in layers):
-                steps = [quantized_step(layer.weight, scheme, storage, "", encoding) for layer in layers]
+        for config, (scheme, row, encoding) in self._targets.items():
+            if not any(row.misfit(scheme.format, *layer.weight.matrix_shape) for layer in layers):
+                steps = [quantized_step(layer.weight, scheme, row, "", encoding) for layer in layers]
                 yield config, 8 * sum(step.output_bytes for step in steps)
 
-    def choose(self, sensitivity_of: Callable[[Layer], Sensitivity | None]) -> tuple[QuantConfig, float]:
+    def choose(self, sensitivity_of: Callable[[Matrix], Sensitivity | None]) -> tuple[QuantConfig, float]:
         """The recipe, and its average bits for each weight that can be quantized."""
         options = {}
         for group, layers in self._groups.items():
@@ -98,24 +98,24 @@ class Budget:
             raise InvalidValueError(f"The model already fits --target-bits {self.target_bits:g}. Give fewer.")
         usual = counts.most_common(1)[0][0]
         rules = [
-            Rule(name, option.config)
+            LayerRule(name, option.config)
             for group, option in chosen.items()
             for name in dict.fromkeys(_pattern(layer.weight.layer) for layer in self._groups[group])
             if option.config != usual
         ]
         # What the narrowest format left dense is outside the budget, and stays so.
-        dense = (s.weight for s in self.outcome.steps if not s.scheme)
-        rules += [Rule(w.layer, None) for w in dense if not self.outcome.component.model.why_dense(w)]
-        layout = self.outcome.layout.name if self.outcome.layout else None
+        dense = (s.weight for s in self.planned.steps if not s.scheme)
+        rules += [LayerRule(w.layer, None) for w in dense if not self.planned.component.model.why_dense(w)]
+        layout = self.planned.layout.name if self.planned.layout else None
         return QuantConfig(usual, tuple(rules), layout=layout), sum(o.bits for o in chosen.values()) / self._size
 
     def _losses(
-        self, layer: Layer, configs: Mapping[LayerConfig | None, int], sensitivity: Sensitivity | None
+        self, layer: Matrix, configs: Mapping[LayerConfig | None, int], sensitivity: Sensitivity | None
     ) -> dict[LayerConfig | None, float]:
         """Without gradients, every layer's relative error is taken to cost the same."""
         weight, rows = layer.weight, layer.weight.matrix_shape[0]
         picked = slice(None, None, ceil_div(rows, _SAMPLED_ROWS))
-        with about(weight.name):
+        with naming_errors(weight.name):
             values = weight.values(0, slice(0, rows), Scratch())[picked].astype(np.float32)
             by_row, by_column = sensitivity or (None, np.ones(values.shape[1]))
             energy = (np.square(values, dtype=np.float64) @ by_column).sum() or 1.0
@@ -140,14 +140,14 @@ def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[
     first = resolve(narrowest, layout, dtype)
     yield narrowest, first
     for name, format in FORMATS.items():
-        rows = storages_for(layout, format)
+        rows = rows_for(layout, format)
         if not rows or format.element.bits <= first.scheme.format.element.bits or format.granularity == "tensor":
             continue
         # The losses are those of the weights, so activations are left alone where the layout allows it.
         offered = [mode for row in rows for mode in row.activations]
         mode = next((mode for mode in (narrowest.activations, "none", "dynamic") if mode in offered), None)
         config = replace(LayerConfig.of(name), activations=mode, rounding=narrowest.rounding)
-        if mode and set((target := resolve(config, layout, dtype)).storage.runtimes) >= set(first.storage.runtimes):
+        if mode and set((target := resolve(config, layout, dtype)).row.runtimes) >= set(first.row.runtimes):
             yield config, target
 
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from narrowcast.calibration import require_torch
-from narrowcast.checkpoint.locating import Location
 from narrowcast.checkpoint.source import Source, open_source
+from narrowcast.codec.threads import Progress
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.arrays import Array
-from narrowcast.pipeline.run import Progress
+from narrowcast.formats.bits import Array
+from narrowcast.io.locating import Location
 
 if TYPE_CHECKING:
-    from narrowcast.calibration.streaming import StreamedModel
+    from narrowcast.calibration.drivers.language import StreamedModel
 
 _PASS_TOKENS = 4096  # the weights are read once for so many
 _SCORED_ROWS = 128
@@ -36,8 +36,8 @@ def evaluate_checkpoint(
     require_torch("eval")
     import torch
 
-    from narrowcast.calibration.streaming import StreamedModel, load_config
-    from narrowcast.calibration.text import Tokens
+    from narrowcast.calibration.drivers.language import StreamedModel, load_config
+    from narrowcast.calibration.drivers.text import Tokens
 
     source = open_source(src).require_sound()
     config = load_config(source, trust_remote_code)
@@ -94,10 +94,10 @@ def evaluate_checkpoint(
 
 def _changed_settings(config: Any, quantized: Source, trust_remote_code: bool) -> list[str]:
     """A lone file has no config to compare, and that of a GGUF file holds only some settings."""
-    from narrowcast.calibration.streaming import load_config
+    from narrowcast.calibration.drivers.language import load_config
 
     component = quantized.components[0]
-    if "model_type" not in component.bundle.config or component.layout_name == "gguf":
+    if "model_type" not in component.files.config or component.layout_name == "gguf":
         return []
     expected, actual = (c.get_text_config().to_dict() for c in (config, load_config(quantized, trust_remote_code)))
     return [key for key, value in expected.items() if key not in _BOOKKEEPING and actual.get(key) != value]
@@ -105,7 +105,7 @@ def _changed_settings(config: Any, quantized: Source, trust_remote_code: bool) -
 
 def _score(models: "list[StreamedModel]", batch: Any) -> list[list[float]]:
     """For each window: the mean loss of each model, the mean KL divergence, and how often their first choices agree."""
-    from narrowcast.calibration.streaming import states_of
+    from narrowcast.calibration.drivers.language import states_of
 
     outputs, scores = [model.run_blocks(batch) for model in models], []
     for index, window in enumerate(batch):

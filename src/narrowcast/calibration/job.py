@@ -13,7 +13,7 @@ import numpy as np
 from narrowcast.calibration import require_torch
 from narrowcast.calibration.budget import Budget, Sensitivity
 from narrowcast.calibration.refining import (
-    Layer,
+    Matrix,
     Refinement,
     attention_modules,
     layers_of,
@@ -21,28 +21,27 @@ from narrowcast.calibration.refining import (
     set_cache_scales,
 )
 from narrowcast.calibration.statistics import Statistics, require_statistics_path
-from narrowcast.checkpoint.locating import Location
 from narrowcast.checkpoint.source import Source
-from narrowcast.codec.workers import thread_count
-from narrowcast.containers.files import SourceFile, json_bytes
-from narrowcast.containers.occupants import RECIPE_FILE
-from narrowcast.containers.output import Destination
-from narrowcast.errors import InvalidValueError, choose, file_errors
-from narrowcast.formats.table import TENSOR
-from narrowcast.pipeline.activations import PENDING
-from narrowcast.pipeline.run import Progress
-from narrowcast.pipeline.steps import Outcome
+from narrowcast.codec.threads import Progress, thread_count
+from narrowcast.errors import InvalidValueError, file_errors, parse_choice
+from narrowcast.formats.format import TENSOR
+from narrowcast.io.destination import Destination
+from narrowcast.io.file import SourceFile, json_bytes
+from narrowcast.io.locating import Location
+from narrowcast.io.occupants import RECIPE_FILE
+from narrowcast.plan.extra_scales import PENDING
+from narrowcast.plan.steps import ComponentPlan
 from narrowcast.recipes.config import QuantConfig
 
 if TYPE_CHECKING:
-    from narrowcast.calibration.session import Session
+    from narrowcast.calibration.run import CalibrationRun
 
 WINDOWS, LENGTH = 32, 512
-Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[Outcome]]  # given a recipe and input maxima
+Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[ComponentPlan]]  # given a recipe and input maxima
 
 
 @dataclass(frozen=True)
-class Settings:
+class CalibrationOptions:
     """The keywords of `quantize_checkpoint` that concern calibration."""
 
     calibrate: Location | None
@@ -84,7 +83,7 @@ class Job:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: CalibrationOptions,
         config: QuantConfig,
         plan: Planner,
         destination: Destination,
@@ -92,11 +91,13 @@ class Job:
     ) -> None:
         self._destination = destination
         self._settings, self._config, self._plan, self._options = settings, config, plan, options
-        self._level = choose("calibration level", settings.calibration_level or "feedback", ("feedback", "search"))
-        self._caches = choose("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
+        self._level = parse_choice(
+            "calibration level", settings.calibration_level or "feedback", ("feedback", "search")
+        )
+        self._caches = parse_choice("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
         saved = settings.activation_stats
         self._statistics = Statistics() if saved is None else Statistics.read(saved)
-        self._session: Session | None = None
+        self._session: CalibrationRun | None = None
         self._budget: Budget | None = None
         self.summary: dict[str, Any] = {}
 
@@ -105,27 +106,27 @@ class Job:
         asked = self._settings.calibrate is not None or self._settings.target_bits is not None
         return asked or bool(self._statistics.mean_squares)
 
-    def decide(self, source: Source) -> list[Outcome]:
+    def decide(self, source: Source) -> list[ComponentPlan]:
         settings, self._source = self._settings, source
         if settings.calibrate is not None:
-            from narrowcast.calibration.session import Session
+            from narrowcast.calibration.run import CalibrationRun
 
             sizes = settings.calibration_windows, settings.calibration_length
-            self._session = Session(source, settings.calibrate, *sizes, settings.trust_remote_code)
+            self._session = CalibrationRun(source, settings.calibrate, *sizes, settings.trust_remote_code)
             windows, length = self._session.ids.shape
             self.summary["calibration"] = {"level": self._level, "windows": windows, "length": length}
-        outcomes = self._planned(self._config)
+        plans = self._planned(self._config)
         if self._session:
-            self._session.require_layers(layers_of(outcomes[0]))
-            if self._changes_nothing(outcomes[0]):
-                outcomes[0].warnings.append(
+            self._session.require_layers(layers_of(plans[0]))
+            if self._changes_nothing(plans[0]):
+                plans[0].warnings.append(
                     "The search level changes nothing here, since no row's or block's scale is searched for. "
                     "Pass --calibration-level feedback, or --scale-rule search where the format has such scales."
                 )
         elif self._statistics.mean_squares:
-            self._require_own_statistics(outcomes)
+            self._require_own_statistics(plans)
         if settings.target_bits is not None:
-            quantized = [outcome for outcome in outcomes if not outcome.untouched]
+            quantized = [planned for planned in plans if not planned.untouched]
             if len(quantized) > 1 or self._config.default is None or self._config.rules:
                 raise InvalidValueError(
                     "--target-bits chooses the formats of one model. Give one model and no rules, and at most "
@@ -136,35 +137,35 @@ class Job:
                 source.fetch()
                 with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
                     return self._within_budget(self._budget)
-        return outcomes
+        return plans
 
-    def _changes_nothing(self, outcome: Outcome) -> bool:
+    def _changes_nothing(self, planned: ComponentPlan) -> bool:
         settings = self._settings
         if self._level == "feedback" or self._caches or settings.save_stats or settings.target_bits:
             return False
-        encodings = (step.encoding for step in outcome.steps if step.encoding)
+        encodings = (step.encoding for step in planned.steps if step.encoding)
         searches = any(encoding.search.offsets and encoding.format.block != TENSOR for encoding in encodings)
-        return not searches and not any(step.input_maximum == PENDING for step in outcome.steps)
+        return not searches and not any(step.input_maximum == PENDING for step in planned.steps)
 
-    def _require_own_statistics(self, outcomes: list[Outcome]) -> None:
-        layers = [(outcome, layer.weight) for outcome in outcomes for layer in layers_of(outcome).values()]
-        found = [mean_squares_of(outcome, weight, self._statistics) for outcome, weight in layers]
+    def _require_own_statistics(self, plans: list[ComponentPlan]) -> None:
+        layers = [(planned, layer.weight) for planned in plans for layer in layers_of(planned).values()]
+        found = [mean_squares_of(planned, weight, self._statistics) for planned, weight in layers]
         if layers and all(squares is None for squares in found):
             raise InvalidValueError(
                 f"{self._settings.activation_stats}: It names layers such as {min(self._statistics.mean_squares)}, "
                 f"and none that is to be quantized, such as {layers[0][1].layer}. Measure them on this model."
             )
 
-    def _planned(self, config: QuantConfig) -> list[Outcome]:
+    def _planned(self, config: QuantConfig) -> list[ComponentPlan]:
         maxima = dict.fromkeys(self._session.model.linears, PENDING) if self._session else self._statistics.maxima
-        outcomes = self._plan(self._source, config, maxima)
+        plans = self._plan(self._source, config, maxima)
         if self._caches:
-            pending = {f"{module}.{kind}": 1.0 for module in self._attentions(outcomes[0]) for kind in "kv"}
-            set_cache_scales(outcomes[0], pending or self._statistics.cache_maxima)
-        return outcomes
+            pending = {f"{module}.{kind}": 1.0 for module in self._attentions(plans[0]) for kind in "kv"}
+            set_cache_scales(plans[0], pending or self._statistics.cache_maxima)
+        return plans
 
-    def _attentions(self, outcome: Outcome) -> list[str]:
-        return list(self._session.model.parents_of(attention_modules(outcome))) if self._session else []
+    def _attentions(self, planned: ComponentPlan) -> list[str]:
+        return list(self._session.model.parents_of(attention_modules(planned))) if self._session else []
 
     @contextmanager
     def _running(self, scratch: Path, feeds_back: bool) -> Iterator[None]:
@@ -181,48 +182,48 @@ class Job:
                 session.measure_gradients(scratch)
             yield
 
-    def _within_budget(self, budget: Budget) -> list[Outcome]:
+    def _within_budget(self, budget: Budget) -> list[ComponentPlan]:
         measured = self._session.sensitivities if self._session else {}
 
-        def sensitivity(layer: Layer) -> Sensitivity | None:
+        def sensitivity(layer: Matrix) -> Sensitivity | None:
             rows, cols = layer.weight.matrix_shape
             if measured:  # a layer that no token reached costs nothing
                 return measured.get(layer.weight.layer, Sensitivity(np.zeros(rows), np.zeros(cols)))
-            squares = mean_squares_of(budget.outcome, layer.weight, self._statistics)
+            squares = mean_squares_of(budget.planned, layer.weight, self._statistics)
             return None if squares is None else Sensitivity(None, squares)
 
         recipe, bits = budget.choose(sensitivity)
-        if folder := budget.outcome.component.folder:
+        if folder := budget.planned.component.folder:
             recipe = QuantConfig(components=((folder, recipe),))
         sizes = {"asked": budget.target_bits, "chosen": round(bits, 4)}
         self.summary["target_bits"] = sizes | {"recipe": recipe.to_dict()}
         return self._planned(recipe)
 
-    def refine(self, outcomes: list[Outcome], scratch: Path) -> None:
+    def refine(self, plans: list[ComponentPlan], scratch: Path) -> None:
         session, feeds_back = self._session, bool(self._session) and self._level == "feedback"
         # Made first, because it reads each weight and names any that is not finite.
-        refinements = self._refinements(outcomes, scratch)
+        refinements = self._refinements(plans, scratch)
         with self._running(scratch, feeds_back):
             if self._budget:
-                outcomes[:] = self._within_budget(self._budget)
-                refinements = self._refinements(outcomes, scratch)
+                plans[:] = self._within_budget(self._budget)
+                refinements = self._refinements(plans, scratch)
                 with file_errors(scratch, "write"):
                     (scratch / RECIPE_FILE).write_bytes(json_bytes(self.summary["target_bits"]["recipe"]))
                 self._source.side_files[RECIPE_FILE] = SourceFile.local(scratch / RECIPE_FILE)
             if session:
-                attentions = self._attentions(outcomes[0]) if self._caches or self._settings.save_stats else []
+                attentions = self._attentions(plans[0]) if self._caches or self._settings.save_stats else []
                 self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
-                outcomes[0].warnings += session.warnings
+                plans[0].warnings += session.warnings
         if self._settings.save_stats is not None:
             self._statistics.save(self._settings.save_stats, self._destination.note_saved)
         if self._caches:
-            set_cache_scales(outcomes[0], self._statistics.cache_maxima)
+            set_cache_scales(plans[0], self._statistics.cache_maxima)
         if refinements:
             threads = thread_count(self._options.get("threads"))
             unreached = [name for refinement in refinements for name in refinement.finish(self._statistics, threads)]
             self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached
             if unreached:
-                outcomes[0].warnings.append(self._warning_of(unreached))
+                plans[0].warnings.append(self._warning_of(unreached))
 
     def _warning_of(self, unreached: list[str]) -> str:
         layers = f"{len(unreached)} layers, such as {unreached[0]}"
@@ -233,10 +234,10 @@ class Job:
             "its siblings'. More varied text may reach them."
         )
 
-    def _refinements(self, outcomes: list[Outcome], scratch: Path) -> list[Refinement]:
+    def _refinements(self, plans: list[ComponentPlan], scratch: Path) -> list[Refinement]:
         if not (self._session or self._statistics.mean_squares):
             return []
-        return [Refinement(o, scratch / str(number)) for number, o in enumerate(outcomes) if not o.untouched]
+        return [Refinement(o, scratch / str(number)) for number, o in enumerate(plans) if not o.untouched]
 
     def writing_progress(self) -> Progress | None:
         """After a model has run, the bar is full and writing is quick."""

@@ -7,42 +7,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.calibration.search import Encoder
-from narrowcast.calibration.spill import Spilled
+from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.calibration.statistics import Statistics
-from narrowcast.checkpoint.experts import split_experts, stack_experts
 from narrowcast.codec.encode import NotFiniteError, tensor_scales
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.codec.workers import Scratch, run_all
-from narrowcast.containers.files import DTYPES
-from narrowcast.errors import InvalidValueError, about
-from narrowcast.formats.arrays import Array
-from narrowcast.formats.table import FORMATS, TENSOR
-from narrowcast.layouts.catalogue import LAYOUTS
-from narrowcast.layouts.views import InMemory
-from narrowcast.layouts.weights import Weight
-from narrowcast.pipeline.activations import PENDING
-from narrowcast.pipeline.carrying import KV_SCALE
-from narrowcast.pipeline.steps import Outcome, Step, dense_step
-from narrowcast.recipes.naming import rename
+from narrowcast.codec.threads import Scratch, run_all
+from narrowcast.containers.entry import DTYPES
+from narrowcast.errors import InvalidValueError, naming_errors
+from narrowcast.formats.bits import Array
+from narrowcast.formats.format import TENSOR
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.experts import split_experts, stack_experts
+from narrowcast.models.names import rename
+from narrowcast.plan.extra_scales import KV_SCALE, PENDING
+from narrowcast.plan.steps import ComponentPlan, Step, dense_step
+from narrowcast.weights.spilled import Spilled
+from narrowcast.weights.views import InMemory
+from narrowcast.weights.weight import Weight
 
 # Leaves block scales room above the largest weight's, for the search and for what feedback adds.
 _HEADROOM = 1.75
 
 
-class Layer(NamedTuple):
+class Matrix(NamedTuple):
     """One matrix that is to be quantized: a step's weight, or one expert of it."""
 
     weight: Weight
     step: Step
 
 
-def layers_of(outcome: Outcome) -> dict[str, Layer]:
-    component, layers = outcome.component, {}
-    for step in (step for step in outcome.steps if step.encoding):
+def layers_of(planned: ComponentPlan) -> dict[str, Matrix]:
+    component, layers = planned.component, {}
+    for step in (step for step in planned.steps if step.encoding):
         stacked = len(step.weight.shape) > 2
         for weight in split_experts(step.weight, component.weights, component.model) if stacked else [step.weight]:
-            layers[weight.layer] = Layer(weight, step)
+            layers[weight.layer] = Matrix(weight, step)
     return layers
 
 
@@ -50,9 +50,9 @@ def values_of(weight: Weight) -> Array:
     return weight.values(0, slice(0, weight.matrix_shape[0]), Scratch())
 
 
-def mean_squares_of(outcome: Outcome, weight: Weight, statistics: Statistics) -> Array | None:
+def mean_squares_of(planned: ComponentPlan, weight: Weight, statistics: Statistics) -> Array | None:
     """Found under any of the layer's names."""
-    component = outcome.component
+    component = planned.component
     renamed = (rename(weight.layer, component.model.family, naming) for naming in ("native", "diffusers"))
     names = (name for name in (component.prefix + weight.layer, weight.layer, *renamed) if name)
     found = next((statistics.mean_squares[name] for name in names if name in statistics.mean_squares), None)
@@ -67,15 +67,15 @@ def mean_squares_of(outcome: Outcome, weight: Weight, statistics: Statistics) ->
 class Refinement:
     """Collects the quantized layers of one outcome in a scratch folder."""
 
-    def __init__(self, outcome: Outcome, scratch: Path) -> None:
-        self._outcome, self._scratch, self.layers = outcome, scratch, layers_of(outcome)
+    def __init__(self, planned: ComponentPlan, scratch: Path) -> None:
+        self._outcome, self._scratch, self.layers = planned, scratch, layers_of(planned)
         self._numbers = {name: number for number, name in enumerate(self.layers)}
         self._kept: dict[str, Spilled] = {}
         scratch.mkdir(exist_ok=True)
-        groups: dict[str, list[Layer]] = {}
+        groups: dict[str, list[Matrix]] = {}
         for layer in self.layers.values():
             groups.setdefault(layer.step.scale_group or layer.weight.layer, []).append(layer)
-        self.encoders: dict[str, Encoder] = {}
+        self.encoders: dict[str, SharedEncoder] = {}
         for members in groups.values():  # reads every weight, so a NaN is found before the long work
             self.encoders |= dict.fromkeys((member.weight.layer for member in members), _encoder(members))
 
@@ -96,7 +96,7 @@ class Refinement:
         def encode(name: str, _: Scratch) -> bool:
             weight, encoder = self.layers[name].weight, self.encoders[name]
             squares = mean_squares_of(self._outcome, weight, statistics)
-            with about(weight.name):
+            with naming_errors(weight.name):
                 values = values_of(weight)
                 self.keep(name, encoder.encode(values) if squares is None else encoder.weighted(values, squares))
             return squares is not None
@@ -125,7 +125,7 @@ class Refinement:
         return [name for name, found in zip(left, measured, strict=True) if not found]
 
 
-def _encoder(members: list[Layer]) -> Encoder:
+def _encoder(members: list[Matrix]) -> SharedEncoder:
     step = members[0].step
     encoding = step.encoding
     assert encoding is not None
@@ -133,7 +133,7 @@ def _encoder(members: list[Layer]) -> Encoder:
     def survey(groups: Sequence[int], measure: Callable[[int, Array], Array]) -> list[list[Array]]:
         def look(group: int, weight: Weight) -> Array:
             try:
-                with about(weight.name):
+                with naming_errors(weight.name):
                     return measure(group, values_of(weight))
             except NotFiniteError as error:
                 name, position = weight.locate(0, error.row, error.column)
@@ -144,29 +144,29 @@ def _encoder(members: list[Layer]) -> Encoder:
     [scale] = tensor_scales([0], lambda _: encoding, survey)
     if encoding.format.outer == TENSOR:
         divides = any(known.part == "outer_scale" and known.divides for known in step.fields)
-        return Encoder(encoding, scale * _HEADROOM, divides)
-    return Encoder(encoding, scale if encoding.format.block == TENSOR else None)
+        return SharedEncoder(encoding, scale * _HEADROOM, divides)
+    return SharedEncoder(encoding, scale if encoding.format.block == TENSOR else None)
 
 
-def attention_modules(outcome: Outcome) -> list[str]:
-    parts = (weight.layer.rpartition(".") for weight in outcome.component.weights.values() if len(weight.shape) == 2)
+def attention_modules(planned: ComponentPlan) -> list[str]:
+    parts = (weight.layer.rpartition(".") for weight in planned.component.weights.values() if len(weight.shape) == 2)
     return [parent for parent, _, own in parts if own in ("k_proj", "qkv_proj") and parent.endswith(".self_attn")]
 
 
-def set_cache_scales(outcome: Outcome, maxima: dict[str, float]) -> None:
+def set_cache_scales(planned: ComponentPlan, maxima: dict[str, float]) -> None:
     """Give the outcome FP8 KV-cache scales for these maxima, in place of any that it has."""
-    layout = outcome.layout
+    layout = planned.layout
     if layout is None or not layout.kv_scales:
         holders = " or ".join(name for name, known in LAYOUTS.items() if known.kv_scales)
         raise InvalidValueError(f"This layout holds no KV-cache scales. Choose --layout {holders}, or no --kv-cache.")
     if not maxima:
         raise InvalidValueError(
-            f"{outcome.component.bundle.label}: No keys or values were measured, so there are no KV-cache scales. "
+            f"{planned.component.files.label}: No keys or values were measured, so there are no KV-cache scales. "
             "They need --calibrate, and attention modules named self_attn; else leave out --kv-cache."
         )
-    outcome.steps = [step for step in outcome.steps if step.reason != KV_SCALE]
+    planned.steps = [step for step in planned.steps if step.reason != KV_SCALE]
     for name, maximum in maxima.items():
         module, _, kind = name.rpartition(".")
         scale = np.full(layout.kv_scale_shape, maximum / FORMATS["fp8-tensor"].element.highest, DTYPES["F32"])
         weight = InMemory.of(module + layout.kv_scales[f".{kind}_scale"], scale)
-        outcome.steps.append(dense_step(weight, KV_SCALE, "F32"))
+        planned.steps.append(dense_step(weight, KV_SCALE, "F32"))

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.checkpoint.locating import Location
 from narrowcast.containers import safetensors
-from narrowcast.containers.disk import replace_file
-from narrowcast.containers.files import SourceFile, TensorSpec
+from narrowcast.containers.entry import TensorSpec
 from narrowcast.errors import InvalidValueError, file_errors
-from narrowcast.formats.arrays import Array
-from narrowcast.pipeline.activations import MAXIMUM_SUFFIX, read_input_maxima
-from narrowcast.recipes.model import single_expert
+from narrowcast.formats.bits import Array
+from narrowcast.io.disk import replace_file
+from narrowcast.io.file import SourceFile
+from narrowcast.io.locating import Location
+from narrowcast.models.model_map import single_expert
+from narrowcast.plan.extra_scales import MAXIMUM_SUFFIX, read_input_maxima
 
 VERSION_KEY, VERSION = "narrowcast.statistics_version", "1"
 _MEAN_SQUARE_SUFFIX, _CACHE_SUFFIX = ".input_mean_square", "_absmax"

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from narrowcast.checkpoint.adapters import Adapter, Delta, read_adapter
+from narrowcast.checkpoint.lora_files import Adapter, Delta, read_adapter
 from narrowcast.checkpoint.source import Component, Source
-from narrowcast.codec.workers import Scratch
+from narrowcast.codec.threads import Scratch
 from narrowcast.errors import Fault, InvalidValueError
-from narrowcast.formats.arrays import Array
-from narrowcast.layouts.weights import Weight, common_step
-from narrowcast.recipes.families import DENOISERS
-from narrowcast.recipes.naming import rename
+from narrowcast.formats.bits import Array
+from narrowcast.models.families import DENOISERS
+from narrowcast.models.names import rename
+from narrowcast.weights.weight import Weight, common_step
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 
@@ -104,7 +104,7 @@ def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | Non
             delta.require_fit(component.weights[name], path)
             changes.setdefault((component, name), []).append(delta)
         changed = {component.folder for component, _ in places.values()}
-        source.components[0].bundle.faults += _doubts(path, adapter, changed, source)
+        source.components[0].files.faults += _doubts(path, adapter, changed, source)
     for (component, name), deltas in changes.items():
         component.weights[name] = Merged.of(component.weights[name], deltas)
     return list(dict.fromkeys(component for component, _ in changes))

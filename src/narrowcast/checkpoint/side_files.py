@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
-from narrowcast.containers import file_kinds, listing, safetensors
-from narrowcast.containers.bundle import Bundle
-from narrowcast.containers.file_kinds import SECOND_COPY
-from narrowcast.containers.files import SourceFile
+from narrowcast.containers import safetensors
+from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import FaultError
+from narrowcast.io import file_kinds, listing
+from narrowcast.io.file import SourceFile
+from narrowcast.io.file_kinds import SECOND_COPY
 
 OTHER_MODEL = "weights that are no part of the model"
 
@@ -23,11 +24,13 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|xz|zst|7z|rar)$")
 _LARGE_SHARE = 0.1  # of the weights' size
 
 
-def left_behind(files: Mapping[str, SourceFile], bundle: Bundle | None, listed: Collection[str] = ()) -> dict[str, str]:
-    """The files that do not travel, and why. Outside a pipeline's models there is no bundle, but its `listed` parts."""
+def left_behind(
+    others: Mapping[str, SourceFile], files: ModelFiles | None, listed: Collection[str] = ()
+) -> dict[str, str]:
+    """The files that do not travel, and why. Outside a pipeline's models `files` is None, and `listed` names those."""
     reasons = {}
     by_series: dict[object, list[str]] = {}
-    for name in files:
+    for name in others:
         if reason := file_kinds.why_left_behind(name):
             reasons[name] = reason
         elif (file_kinds.may_hold_weights(name) or _ARCHIVE.search(name)) and name.partition("/")[0] not in listed:
@@ -35,47 +38,47 @@ def left_behind(files: Mapping[str, SourceFile], bundle: Bundle | None, listed: 
 
     copies = set()
     for names in by_series.values():
-        if reason := _why_not_own(names[0], [files[name] for name in names], bundle):
+        if reason := _why_not_own(names[0], [others[name] for name in names], files):
             reasons |= dict.fromkeys(names, reason)
             copies.add(names[0].rpartition("/")[0])
     copies |= {name.rpartition("/")[0] for name, reason in reasons.items() if reason == SECOND_COPY}
     # A folder whose weights all stay behind is another model's, with its config and its tokenizer.
     for folder in copies - {""}:
-        inside = [name for name in files if name.startswith(f"{folder}/") and name not in reasons]
-        is_model = f"{folder}/config.json" in files or any(name.endswith(".index.json") for name in inside)
+        inside = [name for name in others if name.startswith(f"{folder}/") and name not in reasons]
+        is_model = f"{folder}/config.json" in others or any(name.endswith(".index.json") for name in inside)
         if is_model and not any(map(file_kinds.may_hold_weights, inside)):
             reasons |= dict.fromkeys(inside, SECOND_COPY)
-    for name in files.keys() - reasons.keys():
+    for name in others.keys() - reasons.keys():
         if name.endswith(".index.json") and any(other.startswith(name.partition(".")[0]) for other in reasons):
             reasons[name] = SECOND_COPY
     return dict(sorted(reasons.items()))
 
 
-def _why_not_own(name: str, series: list[SourceFile], bundle: Bundle | None) -> str | None:
-    if bundle is None:
+def _why_not_own(name: str, series: list[SourceFile], files: ModelFiles | None) -> str | None:
+    if files is None:
         return OTHER_MODEL
     if name.endswith(".safetensors"):
         try:
-            return _why_not_own_tensors(name, series, bundle)
+            return _why_not_own_tensors(name, series, files)
         except FaultError:  # its name must decide
             pass
-    share = sum(file.size for file in series) / max(bundle.weight_bytes, 1)
+    share = sum(file.size for file in series) / max(files.weight_bytes, 1)
     if _COMPANION.search(name) and not math.isclose(share, 1, rel_tol=0.02):
         return None
     return SECOND_COPY if share > _LARGE_SHARE or _WHOLE_MODEL.search(name.lower()) else None
 
 
-def _why_not_own_tensors(name: str, series: list[SourceFile], bundle: Bundle) -> str | None:
+def _why_not_own_tensors(name: str, series: list[SourceFile], files: ModelFiles) -> str | None:
     entries, metadata = safetensors.read_header(series[0])
     if "narrowcast.statistics_version" in metadata:
         return "calibration statistics"
     # Under other names or in another type, a copy still has the same matrices.
-    shapes = {entry.shape for entry in bundle.tensors.values()}
+    shapes = {entry.shape for entry in files.tensors.values()}
     values = sum(math.prod(entry.shape) for entry in entries)
-    own_values = sum(math.prod(entry.shape) for entry in bundle.tensors.values())
+    own_values = sum(math.prod(entry.shape) for entry in files.tensors.values())
     share = values * sum(file.size for file in series) / series[0].size / max(own_values, 1)
     alike = sum(entry.shape in shapes for entry in entries)
-    modules = {name.rpartition(".")[0] for name in bundle.tensors}
+    modules = {name.rpartition(".")[0] for name in files.tensors}
     shared = sum(entry.name.rpartition(".")[0] in modules for entry in entries)
     if 2 * shared > len(entries) and (share > _LARGE_SHARE or not _COMPANION.search(name)):
         return SECOND_COPY

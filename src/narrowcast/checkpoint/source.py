@@ -9,22 +9,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from narrowcast.checkpoint import zeros
-from narrowcast.checkpoint.folders import by_component
-from narrowcast.checkpoint.locating import Located, locate
-from narrowcast.checkpoint.locating import Location as Location
+from narrowcast.checkpoint.components import by_component
 from narrowcast.checkpoint.side_files import left_behind
-from narrowcast.codec.workers import collector_paused
-from narrowcast.containers import file_kinds
-from narrowcast.containers.bundle import Bundle, open_bundle
-from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, SourceFile
-from narrowcast.containers.listing import PIPELINE_INDEX
+from narrowcast.codec.threads import collector_paused
+from narrowcast.containers.entry import DENSE_DTYPES, DTYPE_NAMES
+from narrowcast.containers.model_files import ModelFiles, open_model_files
 from narrowcast.errors import Fault, FaultError, some_of
-from narrowcast.formats.arrays import DENSE_TYPES
-from narrowcast.layouts.catalogue import detect_layout
-from narrowcast.layouts.layout import Contents, Declaration, Layout
-from narrowcast.layouts.reading import read_contents
-from narrowcast.layouts.weights import Weight
-from narrowcast.recipes.model import Model, natural_order
+from narrowcast.formats.bits import DENSE_TYPES
+from narrowcast.io import file_kinds
+from narrowcast.io.file import SourceFile
+from narrowcast.io.listing import PIPELINE_INDEX
+from narrowcast.io.locating import Located, Location, locate
+from narrowcast.layouts.layout import Contents, Layout, StoredConfig
+from narrowcast.layouts.reader import read_contents
+from narrowcast.layouts.registry import detect_layout
+from narrowcast.models.model_map import ModelMap, natural_order
+from narrowcast.weights.weight import Weight
 
 _NOT_CACHED = "not in the hub's cache"
 
@@ -34,9 +34,9 @@ class Component:
     """One model. In a pipeline it has a folder of its own."""
 
     folder: str
-    bundle: Bundle
+    files: ModelFiles
     layout: Layout | None
-    declaration: Declaration | None
+    stored_config: StoredConfig | None
     contents: Contents
 
     @property
@@ -53,7 +53,7 @@ class Component:
 
     @property
     def faults(self) -> list[Fault]:
-        return self.bundle.faults + self.contents.faults
+        return self.files.faults + self.contents.faults
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
@@ -61,8 +61,8 @@ class Component:
         return {name: self.contents.weights[name] for name in natural_order(self.contents.weights)}
 
     @functools.cached_property
-    def model(self) -> Model:
-        return Model(self.bundle.config, self.weights.keys())
+    def model(self) -> ModelMap:
+        return ModelMap(self.files.config, self.weights.keys())
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -96,14 +96,14 @@ class Source:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(component.bundle.weight_bytes for component in self.components)
+        return sum(component.files.weight_bytes for component in self.components)
 
     @property
     def model_files(self) -> list[SourceFile]:
         """The weights, and the files that say how to read them."""
         files: list[SourceFile] = []
         for component in self.components:
-            files += [*component.bundle.own_files.values(), *component.bundle.quantization_files.values()]
+            files += [*component.files.own_files.values(), *component.files.quantization_files.values()]
         return files
 
     @property
@@ -130,7 +130,7 @@ class Source:
             repository.mark_downloaded()
         for component in self.components:
             cut = zeros.cut_files(component.contents.weights)
-            component.bundle.faults += [fault for fault in cut if fault not in component.bundle.faults]
+            component.files.faults += [fault for fault in cut if fault not in component.files.faults]
         return self
 
     def fetch_and_warn(self) -> "Source":
@@ -162,27 +162,27 @@ def open_source(src: Location, from_layout: str | None = None) -> Source:
     source = Source(label, [], located)
     folders, absent = by_component(label.rstrip("/"), located.files)
     for folder, members in folders.items():
-        bundle = None
+        files = None
         if folder or PIPELINE_INDEX not in members:
-            bundle = open_bundle(f"{label.rstrip('/')}/{folder}" if folder else label, members, located.lone)
-            asked = from_layout if from_layout and (not folder or _looks_quantized(bundle)) else None
-            source.components.append(read_component(folder, bundle, asked))
-        _add_side_files(source, f"{folder}/" if folder else "", members, bundle)
+            files = open_model_files(f"{label.rstrip('/')}/{folder}" if folder else label, members, located.lone)
+            asked = from_layout if from_layout and (not folder or _looks_quantized(files)) else None
+            source.components.append(read_component(folder, files, asked))
+        _add_side_files(source, f"{folder}/" if folder else "", members, files)
     if not source.components:
         remedy = "Download its components' safetensors files."
         raise FaultError(Fault("no-weights", label, "This pipeline has no component with weights.", remedy))
-    source.components[0].bundle.faults += [*_offline_faults(source), *absent]
+    source.components[0].files.faults += [*_offline_faults(source), *absent]
     return source
 
 
-def _add_side_files(source: Source, prefix: str, members: Mapping[str, SourceFile], bundle: Bundle | None) -> None:
-    own, repository = bundle.own_files if bundle else {}, source.located.repository
+def _add_side_files(source: Source, prefix: str, members: Mapping[str, SourceFile], files: ModelFiles | None) -> None:
+    own, repository = files.own_files if files else {}, source.located.repository
     others = {name: file for name, file in members.items() if name not in own}
     reasons = {}
     if repository and repository.is_offline:
         reasons = {n: file_kinds.why_left_behind(n) or _NOT_CACHED for n, file in others.items() if file.is_remote}
-    listed = () if bundle else members[PIPELINE_INDEX].read_json()
-    reasons |= left_behind({name: file for name, file in others.items() if name not in reasons}, bundle, listed)
+    listed = () if files else members[PIPELINE_INDEX].read_json()
+    reasons |= left_behind({name: file for name, file in others.items() if name not in reasons}, files, listed)
     for name, file in others.items():
         if name in reasons:
             source.left_behind[prefix + name] = reasons[name]
@@ -205,14 +205,14 @@ def _offline_faults(source: Source) -> list[Fault]:
     return [Fault("offline", repository.name.repository, cause, remedy, fatal=False)]
 
 
-def read_component(folder: str, bundle: Bundle, from_layout: str | None) -> Component:
-    layout = detect_layout(bundle, from_layout)
-    declaration = layout.declaration(bundle) if layout else None
-    if declaration and from_layout:
-        declaration = replace(declaration, guessed=False)
-    return Component(folder, bundle, layout, declaration, read_contents(bundle, layout, declaration))
+def read_component(folder: str, files: ModelFiles, from_layout: str | None) -> Component:
+    layout = detect_layout(files, from_layout)
+    stored_config = layout.stored_config(files) if layout else None
+    if stored_config and from_layout:
+        stored_config = replace(stored_config, guessed=False)
+    return Component(folder, files, layout, stored_config, read_contents(files, layout, stored_config))
 
 
-def _looks_quantized(bundle: Bundle) -> bool:
+def _looks_quantized(files: ModelFiles) -> bool:
     """Whether a pipeline's component has quantized tensors and no config, so that `--from-layout` is meant for it."""
-    return not bundle.quantization_config and bool(read_contents(bundle, None, None).faults)
+    return not files.quantization_config and bool(read_contents(files, None, None).faults)

@@ -12,14 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.codec.workers import Scratch
-from narrowcast.containers.files import DTYPES, Entry, SourceFile
+from narrowcast.codec.threads import Scratch
+from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.errors import CheckpointError, Fault
-from narrowcast.formats.arrays import Array
-from narrowcast.layouts.packing import WHOLE
-from narrowcast.layouts.weights import DenseWeight, PackedWeight, Weight
-from narrowcast.recipes import families
-from narrowcast.recipes.model import looks_like_experts
+from narrowcast.formats.bits import Array
+from narrowcast.io.file import SourceFile
+from narrowcast.layouts.packed import PackedWeight
+from narrowcast.models import families
+from narrowcast.models.model_map import looks_like_experts
+from narrowcast.weights.weight import WHOLE, DenseWeight, Weight
 
 CODE = "zero-filled"
 REMEDY = "Unless that is meant, a download or a copy was cut short: get the model again."

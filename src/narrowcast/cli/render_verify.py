@@ -7,7 +7,14 @@ _SHOWN = 5  # of each cause or code; --json has them all
 
 
 def compared(document: Document) -> list[str]:
-    from narrowcast.verify.wording import by_cause, decibels, facts, headline, number, words  # it brings in NumPy
+    from narrowcast.verify.diff.wording import (
+        by_cause,  # it brings in NumPy
+        decibels,  # it brings in NumPy
+        facts,  # it brings in NumPy
+        headline,  # it brings in NumPy
+        number,  # it brings in NumPy
+        words,  # it brings in NumPy
+    )
 
     lines = [headline(document), *table(list(facts(document).items()))]
     for cause, tensors in by_cause(document).items():

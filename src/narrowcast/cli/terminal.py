@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from narrowcast.errors import NarrowcastError, plain
+from narrowcast.errors import NarrowcastError, printable
 
 FAULT_FOUND, FAILED, INTERRUPTED = 1, 2, 130
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
-    _write("".join(plain(line) + "\n" for line in lines), stream or sys.stdout)
+    _write("".join(printable(line) + "\n" for line in lines), stream or sys.stdout)
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -26,7 +26,7 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "  ") -> list[str]:
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
 

@@ -7,11 +7,11 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.codec.rules import Encoding
+from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.arrays import Array
-from narrowcast.formats.table import TENSOR, grid
+from narrowcast.formats.bits import Array
+from narrowcast.formats.format import TENSOR, grid
 from narrowcast.kernels import reference
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.codec.workers import Scratch, row_ranges, run_all, thread_count
-from narrowcast.errors import InvalidValueError, choose
-from narrowcast.formats.arrays import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
+from narrowcast.codec.threads import Scratch, row_ranges, run_all, thread_count
+from narrowcast.errors import InvalidValueError, parse_choice
+from narrowcast.formats.bits import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
 from narrowcast.formats.elements import ScaleType
-from narrowcast.formats.table import Block, Format
+from narrowcast.formats.format import Block, Format
 from narrowcast.kernels.spec import Coding
 
 SLAB_VALUES = 1 << 21
@@ -156,4 +156,4 @@ def require_range(largest: float, dtype: DType) -> None:
 def dense_type(dtype: object) -> DType:
     """The NumPy type for a name, or for a NumPy or torch type."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
-    return DENSE_TYPES[choose("dtype", name, DENSE_TYPES)]
+    return DENSE_TYPES[parse_choice("dtype", name, DENSE_TYPES)]

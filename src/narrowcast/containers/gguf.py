@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.containers import headers
-from narrowcast.containers.files import MAX_NESTING, Container, Entry, SourceFile, TensorSpec
+from narrowcast.containers.entry import Container, Entry, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_AXES, MAX_HEADER_BYTES
 from narrowcast.errors import InvalidValueError, NarrowcastError
-from narrowcast.formats.arrays import round_up
+from narrowcast.formats.bits import round_up
+from narrowcast.io.file import MAX_NESTING, SourceFile
 
 ALIGNMENT = 32
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from narrowcast.containers.files import Entry, SourceFile
+from narrowcast.containers.entry import Entry
 from narrowcast.errors import FaultError
-from narrowcast.formats.arrays import round_up
+from narrowcast.formats.bits import round_up
+from narrowcast.io.file import SourceFile
 
 MAX_HEADER_BYTES = 100_000_000  # as in the official safetensors library
 MAX_AXES = 16

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 from narrowcast.containers import headers
-from narrowcast.containers.files import DTYPES, Container, Entry, SourceFile, SubByte, TensorSpec
+from narrowcast.containers.entry import DTYPES, Container, Entry, SubByte, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_HEADER_BYTES
 from narrowcast.errors import FaultError
+from narrowcast.io.file import SourceFile
 
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _CONVERT = (

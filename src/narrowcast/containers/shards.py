@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from narrowcast.containers.files import TensorSpec
-from narrowcast.containers.listing import INDEX
+from narrowcast.containers.entry import TensorSpec
+from narrowcast.io.listing import INDEX
 
 
 @dataclass(frozen=True)

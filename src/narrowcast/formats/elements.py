@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from narrowcast.formats.arrays import Array, DType
+from narrowcast.formats.bits import Array, DType
 
 
 @dataclass(frozen=True)

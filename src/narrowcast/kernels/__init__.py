@@ -3,7 +3,7 @@
 import functools
 import os
 
-from narrowcast.errors import about, choose
+from narrowcast.errors import naming_errors, parse_choice
 from narrowcast.kernels import reference
 from narrowcast.kernels._codec import targets
 from narrowcast.kernels.native import NativeKernels
@@ -25,5 +25,5 @@ def active() -> Kernels:
 
 @functools.cache
 def _chosen(forced: str | None) -> str:
-    with about("NARROWCAST_KERNELS"):
-        return choose("kernels for this processor", forced, AVAILABLE) if forced else list(AVAILABLE)[-1]
+    with naming_errors("NARROWCAST_KERNELS"):
+        return parse_choice("kernels for this processor", forced, AVAILABLE) if forced else list(AVAILABLE)[-1]

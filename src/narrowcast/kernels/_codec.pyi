@@ -1,4 +1,4 @@
-from narrowcast.formats.arrays import Array
+from narrowcast.formats.bits import Array
 
 _Block = tuple[int, int]
 _Fields = tuple[object, ...]

@@ -1,4 +1,4 @@
-from narrowcast.formats.arrays import Array
+from narrowcast.formats.bits import Array
 
 def round_panel(
     target: str,

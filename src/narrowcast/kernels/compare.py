@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.formats.arrays import Array, pack_bits, unpack_bits
+from narrowcast.formats.bits import Array, pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS, Element
 from narrowcast.kernels import _compare
 from narrowcast.kernels.native import DENSE_INDEX, element_fields

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.formats.arrays import Array
+from narrowcast.formats.bits import Array
 from narrowcast.formats.elements import ROUNDINGS
 from narrowcast.kernels import _feedback, native, reference
 from narrowcast.kernels.spec import Coding, ScaleSearch

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from narrowcast import kernels
 from narrowcast.formats.elements import SCALE_TYPES
-from narrowcast.formats.table import TENSOR, Format
+from narrowcast.formats.format import TENSOR, Format
 from narrowcast.kernels._linear import Target as Target
 from narrowcast.kernels._linear import targets
 from narrowcast.kernels.native import element_fields

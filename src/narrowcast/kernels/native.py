@@ -8,9 +8,9 @@ from typing import ParamSpec, TypeVar
 import numpy as np
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.arrays import DENSE_TYPES, Array
+from narrowcast.formats.bits import DENSE_TYPES, Array
 from narrowcast.formats.elements import ROUNDINGS, Element
-from narrowcast.formats.table import grid
+from narrowcast.formats.format import grid
 from narrowcast.kernels import reference
 from narrowcast.kernels._codec import Target
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch

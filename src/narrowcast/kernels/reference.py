@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowcast.formats.arrays import Array, ceil_div, pack_bits, round_up, unpack_bits
+from narrowcast.formats.bits import Array, ceil_div, pack_bits, round_up, unpack_bits
 from narrowcast.formats.elements import Element
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from narrowcast.formats.arrays import Array
+from narrowcast.formats.bits import Array
 from narrowcast.formats.elements import Element, ScaleType
 
 # Keeps every block's step, and its reciprocal, a normal float32.

@@ -2,24 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor, part_block
-from narrowcast.containers.files import DENSE_DTYPES, DTYPE_NAMES, DTYPES, Entry, TensorSpec
+from narrowcast.containers.entry import DENSE_DTYPES, DTYPE_NAMES, DTYPES, Entry, TensorSpec
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.arrays import Array, Shape
+from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.elements import SCALE_TYPES
-from narrowcast.formats.table import Format, grid
-from narrowcast.layouts.packing import PLAIN, CodeBytes, Extent, Packing
-
-
-class Scheme(NamedTuple):
-    """How one layer is quantized."""
-
-    format: Format
-    activations: str = "none"  # or "dynamic", "static", or the format that inputs are dynamically given
+from narrowcast.formats.format import Format, Scheme, grid
+from narrowcast.layouts.packings.basic import PLAIN, CodeBytes, Extent, Packing
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a layout is: a table of storages, and the config that tells a runtime about them."""
+"""What a layout is: a table of rows, and the config that tells a runtime about them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 
 from narrowcast.containers import safetensors, shards
-from narrowcast.containers.bundle import Bundle
-from narrowcast.containers.files import Container, Entry, TensorSpec
+from narrowcast.containers.entry import Container, Entry, TensorSpec
+from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import Fault, FaultError, canonical
-from narrowcast.layouts.fields import Scheme
-from narrowcast.layouts.storage import SERVERS, Storage
-from narrowcast.layouts.weights import Weight
+from narrowcast.formats.format import Scheme
+from narrowcast.layouts.row import SERVERS, LayoutRow
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
+from narrowcast.weights.weight import Weight
 
 Config = TypeVar("Config")
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # a size in a config
@@ -24,7 +24,7 @@ _CHOICES = ("quant_method", "activation_scheme", "scale_fmt", "strategy", "type"
 
 
 @dataclass(frozen=True)
-class Declaration:
+class StoredConfig:
     """What a checkpoint's config says about its layers."""
 
     schemes: Callable[[str], Sequence[Scheme]]  # what a quantized layer of this name may be, likeliest first
@@ -47,7 +47,7 @@ class Declaration:
         rules: Sequence[tuple[str, Scheme]] = (),
         ignored: Sequence[str] = (),
         **options: Any,
-    ) -> "Declaration":
+    ) -> "StoredConfig":
         exact = dict(reversed(rules))
         patterns = rule_patterns(rules, subject)
         # Rules name modules, which a wrapper may have renamed; then the tensors must decide.
@@ -59,7 +59,7 @@ class Declaration:
             positions = patterns.matching(layer)
             return [rules[positions[0]][1]] if positions else fallback
 
-        return Declaration(schemes, ignored, rules=rules, usual=next(iter(usual), None), **options)
+        return StoredConfig(schemes, ignored, rules=rules, usual=next(iter(usual), None), **options)
 
 
 @dataclass
@@ -82,13 +82,13 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class WrittenModel:
     """What a plan writes. The output's config is derived from it, so the two cannot disagree."""
 
-    source: Bundle
+    source: ModelFiles
     family: str
     tensors: Sequence[TensorSpec]
-    quantized: Mapping[str, tuple[Scheme, Storage]]  # by layer
+    quantized: Mapping[str, tuple[Scheme, LayoutRow]]  # by layer
     dense: Sequence[str]  # layers that a loader could take for quantized ones
     dense_patterns: Sequence[str] = ()  # regular expressions for the same, under the names loaders may give them
     kv_cache: bool = False
@@ -96,15 +96,15 @@ class Manifest:
     reordered: bool = False  # some weight has a group index
 
     @property
-    def groups(self) -> dict[tuple[Scheme, Storage], list[str]]:
-        groups: dict[tuple[Scheme, Storage], list[str]] = {}
+    def groups(self) -> dict[tuple[Scheme, LayoutRow], list[str]]:
+        groups: dict[tuple[Scheme, LayoutRow], list[str]] = {}
         for layer, kind in self.quantized.items():
             groups.setdefault(kind, []).append(layer)
         return groups
 
 
 @dataclass(frozen=True)
-class Description:
+class OutputConfig:
     quantization_config: dict[str, Any] | None = None  # goes into config.json
     documents: Mapping[str, Any] = field(default_factory=dict)  # JSON files of the layout's own
     metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
@@ -133,7 +133,7 @@ GROUP_CAVEATS = server_caveats((), "unusual groups", "takes groups of 32, 64 or 
 
 class Layout(ABC):
     name: ClassVar[str]
-    storages: ClassVar[tuple[Storage, ...]]
+    rows: ClassVar[tuple[LayoutRow, ...]]
     methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
     caveats: ClassVar[tuple[Caveat, ...]] = ()
     container: ClassVar[Container] = safetensors.CONTAINER
@@ -157,33 +157,33 @@ class Layout(ABC):
         """Whether a quantization config is of this layout's kind."""
         return canonical(str(config.get("quant_method"))) in self.methods
 
-    def config_of(self, bundle: Bundle) -> Mapping[str, Any]:
+    def config_of(self, files: ModelFiles) -> Mapping[str, Any]:
         """The checkpoint's config for this layout; empty if it has none."""
-        config = bundle.quantization_config
+        config = files.quantization_config
         if config and not self.claims(config):
             return {}
         # A file of the layout's own is the older form, and may say more.
-        return {**((self.config_file and bundle.document(self.config_file)) or {}), **config}
+        return {**((self.config_file and files.document(self.config_file)) or {}), **config}
 
-    def detects(self, bundle: Bundle) -> bool:
-        return bool(self.config_of(bundle))
+    def detects(self, files: ModelFiles) -> bool:
+        return bool(self.config_of(files))
 
-    def is_declared(self, bundle: Bundle) -> bool:
+    def is_declared(self, files: ModelFiles) -> bool:
         """Whether the checkpoint says that it has this layout, and is not merely found to fit it."""
-        return bool(self.config_of(bundle))
+        return bool(self.config_of(files))
 
-    def declare(self, given: Mapping[str, Any], subject: str) -> Declaration:
+    def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         """What a config says. An empty one gives the layout's usual schemes."""
         raise NotImplementedError
 
-    def declaration(self, bundle: Bundle) -> Declaration:
-        return self.declare(self.config_of(bundle), bundle.label)
+    def stored_config(self, files: ModelFiles) -> StoredConfig:
+        return self.read_config(self.config_of(files), files.label)
 
-    def read(self, bundle: Bundle) -> Contents | None:
-        """For a layout whose weights cannot be found from its table alone. It may fill in `bundle.config`."""
+    def read(self, files: ModelFiles) -> Contents | None:
+        """For a layout whose weights cannot be found from its table alone. It may fill in `files.config`."""
         return None
 
-    def arrange(self, weights: Sequence[Weight], source: Bundle, family: str) -> Arrangement:
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: str) -> Arrangement:
         """Called before anything is written, so this is also the place to refuse a model."""
         return Arrangement()
 
@@ -192,11 +192,11 @@ class Layout(ABC):
         return shards.by_size(layers, stem, limit)
 
     @abstractmethod
-    def describe(self, manifest: Manifest) -> Description: ...
+    def write_config(self, written: WrittenModel) -> OutputConfig: ...
 
 
 def rule_patterns(rules: Sequence[tuple[str, Scheme]], subject: str) -> PatternSet:
-    """A declaration's rules, of which only the regular expressions match anything."""
+    """A stored config's rules, of which only the regular expressions match anything."""
     return PatternSet([name for name, _ in rules], _if_expression, subject, "quantization config")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from narrowcast.layouts.fields import Scheme
+from narrowcast.formats.format import Scheme
 from narrowcast.layouts.layout import Caveat, Layout
 
 

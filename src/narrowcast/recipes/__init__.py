@@ -1,1 +1,1 @@
-"""Which layers get which precision: what users ask for, and what we know of model families."""
+"""Which layers get which precision, as users and other tools say it."""

@@ -5,9 +5,10 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from narrowcast.codec.rules import Encoding
-from narrowcast.errors import InvalidValueError, choose
-from narrowcast.formats.table import BlockSize, Format, format_names, get_format, meanings
+from narrowcast.codec.scale_rules import Encoding
+from narrowcast.errors import InvalidValueError, parse_choice
+from narrowcast.formats.format import BlockSize, Format
+from narrowcast.formats.registry import format_names, get_format, meanings
 from narrowcast.recipes.patterns import Patterns, with_runtime_names
 
 RECIPE_VERSION = 1
@@ -42,11 +43,11 @@ class LayerConfig:
         zero_point: bool = False,
     ) -> "LayerConfig":
         """Checked, and with every name in its one spelling."""
-        name = choose("format", format, format_names())
+        name = parse_choice("format", format, format_names())
         chosen = get_format(name).with_options(block_size, scale_type)
         rule, mode = Encoding.check(chosen, scale_rule, rounding)
         if activations is not None:
-            activations = choose("activations", activations, [*ACTIVATION_MODES, *format_names()])
+            activations = parse_choice("activations", activations, [*ACTIVATION_MODES, *format_names()])
         if zero_point and not chosen.element.integer:
             raise InvalidValueError(f"{name} has no zero points. Leave out zero_point.")
         rows, cols = chosen.block
@@ -75,7 +76,7 @@ class LayerConfig:
         return {"method": options.pop("format_name")} | {k: v for k, v in options.items() if v and v != "rint"}
 
 
-class Rule(NamedTuple):
+class LayerRule(NamedTuple):
     match: str
     layer: LayerConfig | None
 
@@ -91,7 +92,7 @@ class QuantConfig:
     """Made by `narrowcast.build_quant_config`. It either has `components` or describes one model."""
 
     default: LayerConfig | None = None
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[LayerRule, ...] = ()
     ignored: tuple[str, ...] = ()
     fallback_blocks: int | None = None
     serialized: bool = False  # it describes weights that are already quantized

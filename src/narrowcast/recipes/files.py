@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from narrowcast.containers.bundle import quantization_config_in
-from narrowcast.containers.files import MAX_NESTING
 from narrowcast.containers.headers import unique
+from narrowcast.containers.model_files import quantization_config_in
 from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.io.file import MAX_NESTING
 
 MAX_RECIPE_BYTES = 64 << 20
 MAX_YAML_NODES = 1_000_000  # once its aliases are expanded

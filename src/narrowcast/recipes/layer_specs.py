@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.errors import InvalidValueError, about, canonical, choose
-from narrowcast.formats.table import format_names
+from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
+from narrowcast.formats.registry import format_names
 from narrowcast.recipes.config import LayerConfig
-from narrowcast.recipes.options import Options
+from narrowcast.recipes.schema import Options
 
 # Weight and activation formats. Their scales are all E8M0, and only W4A4's hardware has more than one rounding mode.
 SCHEMES = {"W8A8_MXFP8": ("mxfp8", "mxfp8"), "W4A4_MXFP4": ("mxfp4", "mxfp4"), "W4A8_MXFP": ("mxfp4", "mxfp8")}
@@ -50,7 +50,7 @@ def layer_config(method: str | None, options: Options, parent: LayerConfig | Non
     elif method == "fp8" and "block_size" in settings:
         method = "fp8-block"
 
-    with about(options.place):
+    with naming_errors(options.place):
         layer = LayerConfig.of(method, **settings)
         if strict and layer.rounding != "rint" and not _rounds_freely(layer):
             asked = "W4A8_MXFP" if layer.format_name == "mxfp4" else scheme or method
@@ -83,8 +83,8 @@ def _scale_type(given: object) -> str | None:
 def _activations(options: Options, serialized: bool) -> str | None:
     scheme = options.take(str, "activation_scheme")
     if scheme is not None:
-        with about(f"{options.place}.activation_scheme"):
-            scheme = choose("activation scheme", scheme, ("dynamic", "static"))
+        with naming_errors(f"{options.place}.activation_scheme"):
+            scheme = parse_choice("activation scheme", scheme, ("dynamic", "static"))
     if scheme == "static" and not serialized:
         raise options.error(
             "activation_scheme",
@@ -101,8 +101,8 @@ def _scheme(method: str | None, options: Options, scale_type: str | None) -> str
     types = {}
     for key in TYPE_KEYS[:2]:
         if (value := options.raw(key)) is not None:
-            with about(f"{options.place}.{key}"):
-                types[key] = _ELEMENT_TYPES[choose("type", str(value).removeprefix("torch."), _ELEMENT_TYPES)]
+            with naming_errors(f"{options.place}.{key}"):
+                types[key] = _ELEMENT_TYPES[parse_choice("type", str(value).removeprefix("torch."), _ELEMENT_TYPES)]
     for key, value in (("scale_type", scale_type), (TYPE_KEYS[2], _scale_type(options.raw(*TYPE_KEYS[2:])))):
         if value not in (None, "ue8m0"):
             raise options.error(key, f"These schemes have only float8_e8m0fnu scales, not {value}. Leave it out.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from narrowcast.errors import InvalidValueError, about, canonical, choose
+from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
 from narrowcast.recipes.layer_specs import layer_methods
 from narrowcast.recipes.producers import producer_methods
 
@@ -38,10 +38,10 @@ def rule_method(name: str, place: str) -> str:
 
 
 def _choose(name: str, place: str, valid: Sequence[str]) -> str:
-    with about(f"{place}.method"):
+    with naming_errors(f"{place}.method"):
         if canonical(name) in _ONLY_IN_VLLM:
             raise InvalidValueError(
                 f"vLLM has the method '{name}', but narrowcast does not support it. Choose from: {', '.join(valid)}."
             )
-        known = choose("quantization method", name, valid)
+        known = parse_choice("quantization method", name, valid)
     return _ALIASES.get(known, known)

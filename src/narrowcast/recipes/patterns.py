@@ -8,7 +8,7 @@ dotted segments, anywhere in the name and in any letter case: `mlp.gate` picks n
 from collections.abc import Iterable, Iterator
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.layouts.vllm_omni import runtime_name
+from narrowcast.layouts.builtin.vllm_omni import runtime_name
 from narrowcast.matching.matchers import Matcher, containing, expression, glob, is_glob
 from narrowcast.matching.pattern_set import PatternSet
 

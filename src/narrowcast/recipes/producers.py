@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from narrowcast.errors import canonical
-from narrowcast.formats.table import format_names
-from narrowcast.layouts.catalogue import LAYOUTS
-from narrowcast.layouts.fields import Scheme
+from narrowcast.formats.format import Scheme
+from narrowcast.formats.registry import format_names
 from narrowcast.layouts.layout import Layout, unsupported
-from narrowcast.recipes.config import LayerConfig, QuantConfig, Rule
-from narrowcast.recipes.options import key_of
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
+from narrowcast.recipes.schema import key_of
 
 PRODUCERS = ("auto-round", "gptq", "awq", "compressed-tensors", "modelopt", "ascend", "comfyui")
 
@@ -29,11 +29,11 @@ def producer_of(config: Mapping[str, Any]) -> Layout | None:
 
 def from_producer(layout: Layout, config: Mapping[str, Any], place: str) -> QuantConfig:
     """Keys that only a producer's bookkeeping needs are passed over."""
-    declared = layout.declare(config, place)
+    declared = layout.read_config(config, place)
     bare = _FORMAT_KEYS.isdisjoint(map(key_of, config))
-    rules = [Rule(name, _layer(scheme, declared.power_of_two_scales, place)) for name, scheme in declared.rules]
+    rules = [LayerRule(name, _layer(scheme, declared.power_of_two_scales, place)) for name, scheme in declared.rules]
     if declared.within:
-        rules.insert(0, Rule(f"re:(?!(.*\\.)?({'|'.join(map(re.escape, declared.within))}))", None))
+        rules.insert(0, LayerRule(f"re:(?!(.*\\.)?({'|'.join(map(re.escape, declared.within))}))", None))
     return QuantConfig(
         declared.usual and _layer(declared.usual, declared.power_of_two_scales, place),
         tuple(rules),

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from narrowcast.errors import InvalidValueError, about
+from narrowcast.errors import InvalidValueError, naming_errors
+from narrowcast.recipes.build import build_quant_config
 from narrowcast.recipes.config import LayerConfig, QuantConfig
-from narrowcast.recipes.model_specs import is_mx_data
-from narrowcast.recipes.options import key_of
-from narrowcast.recipes.specs import build_quant_config
+from narrowcast.recipes.dialects import is_mx_data
+from narrowcast.recipes.schema import key_of
 
 _FAMILIES = {"fp8": "e4m3", "int8": "int8"}
 
@@ -15,7 +15,7 @@ _FAMILIES = {"fp8": "e4m3", "int8": "int8"}
 def resolve_quant_config_from_disk(config: Any, on_disk: Any) -> QuantConfig | None:
     """The config to load with. Weights that are already quantized are never quantized a second time by accident."""
     active = build_quant_config(config)
-    with about("The checkpoint's quantization config"):
+    with naming_errors("The checkpoint's quantization config"):
         disk = build_quant_config(on_disk or None)
     if disk is None or active is None:
         return active or disk

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.recipes.config import QuantConfig, Rule
+from narrowcast.recipes.config import LayerRule, QuantConfig
 from narrowcast.recipes.layer_specs import LAYER_KEYS, TYPE_KEYS, layer_config
 from narrowcast.recipes.methods import METHOD_KEYS, rule_method
-from narrowcast.recipes.options import Options
+from narrowcast.recipes.schema import Options
 
 _NAME_KEYS = (*METHOD_KEYS, "format")
 
 
-def read_rules(given: object, config: QuantConfig, place: str) -> list[Rule]:
+def read_rules(given: object, config: QuantConfig, place: str) -> list[LayerRule]:
     """From a list of mappings, or from a mapping of patterns to methods."""
     if given is None:
         return []
@@ -25,7 +25,7 @@ def read_rules(given: object, config: QuantConfig, place: str) -> list[Rule]:
     return [rule for number, spec in enumerate(given) for rule in _rules(Options(spec, f"{place}[{number}]"), config)]
 
 
-def _rules(options: Options, config: QuantConfig) -> list[Rule]:
+def _rules(options: Options, config: QuantConfig) -> list[LayerRule]:
     options.require_known(("match", *_NAME_KEYS, *LAYER_KEYS))
     patterns, method = options.names("match"), None
     if options.has_any(_NAME_KEYS):
@@ -34,4 +34,4 @@ def _rules(options: Options, config: QuantConfig) -> list[Rule]:
     if not patterns or not (method or adjusts_default or options.has_any(TYPE_KEYS)):
         raise InvalidValueError(f"{options.place}: A rule needs 'match' and 'method'. Add what is missing.")
     layer = None if method == "none" else layer_config(method, options, config.default, config.serialized)
-    return [Rule(pattern, layer) for pattern in patterns]
+    return [LayerRule(pattern, layer) for pattern in patterns]

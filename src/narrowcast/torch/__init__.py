@@ -7,10 +7,10 @@ require("torch")
 # ruff: noqa: E402
 from narrowcast.torch.checker import WeightChecker
 from narrowcast.torch.comparing import measure_error
-from narrowcast.torch.experts import QuantExperts
-from narrowcast.torch.linear import QuantLinear
-from narrowcast.torch.loading import load_model
-from narrowcast.torch.quantizing import quantize_model, set_activation_quantization
+from narrowcast.torch.layers.experts import QuantExperts
+from narrowcast.torch.layers.linear import QuantLinear
+from narrowcast.torch.loading.in_place import quantize_model, set_activation_quantization
+from narrowcast.torch.loading.load_model import load_model
 
 __all__ = [
     "QuantExperts",

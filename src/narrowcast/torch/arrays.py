@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from narrowcast.containers.files import DTYPES
-from narrowcast.formats.arrays import Array, DType
+from narrowcast.containers.entry import DTYPES
+from narrowcast.formats.bits import Array, DType
 
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 

@@ -11,23 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor, part_block
-from narrowcast.codec.workers import Scratch, thread_count
-from narrowcast.errors import InvalidValueError, NarrowcastError, about
-from narrowcast.formats.arrays import Array, ceil_div
-from narrowcast.formats.table import FORMATS, Block, BlockSize
-from narrowcast.layouts.fields import Scheme
-from narrowcast.layouts.swizzle import unpack_ue8m0
-from narrowcast.layouts.weights import Weight
-from narrowcast.recipes.model import natural_order
+from narrowcast.codec.threads import Scratch, thread_count
+from narrowcast.errors import InvalidValueError, NarrowcastError, naming_errors
+from narrowcast.formats.bits import Array, ceil_div
+from narrowcast.formats.format import Block, BlockSize, Scheme
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.live import Reading, Spec, find_reading
+from narrowcast.layouts.packings.swizzle import unpack_ue8m0
+from narrowcast.models.model_map import natural_order
 from narrowcast.recipes.patterns import Patterns
-from narrowcast.torch.linear import QuantLinear
+from narrowcast.torch.layers.linear import QuantLinear
 from narrowcast.torch.packed import Packed
-from narrowcast.verify.compare import as_array
-from narrowcast.verify.live import Reading, Spec, find_reading
-from narrowcast.verify.matching import match_weights
-from narrowcast.verify.pairs import Held, in_rows
-from narrowcast.verify.report import report
-from narrowcast.verify.verdicts import Standard
+from narrowcast.verify.diff.in_memory import as_array
+from narrowcast.verify.diff.pairing import match_weights
+from narrowcast.verify.diff.pairs import Held, in_rows
+from narrowcast.verify.diff.summary import report
+from narrowcast.verify.diff.verdicts import Standard
+from narrowcast.weights.weight import Weight
 
 # A model computes these for itself, so no update brings them back.
 _DERIVED = ("cos_sin_cache", "inv_freq", "freqs_cis", "_weight_fp32")
@@ -234,7 +234,7 @@ def _scramble(tensor: Tensor, generator: torch.Generator) -> None:
 
 def _checksum(weight: Weight, scratch: Scratch) -> str:
     digest, view = hashlib.sha256(f"{weight.dtype or 'float32'} {weight.shape}".encode()), in_rows(weight) or weight
-    with about(weight.name):
+    with naming_errors(weight.name):
         for index, rows in view.slabs() if weight.size else ():
             slab = view.read(index, rows, scratch)
             if isinstance(slab, QuantizedTensor):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.torch import device
-from narrowcast.torch.linear import QuantLinear
+from narrowcast.torch import device_codec
+from narrowcast.torch.layers.linear import QuantLinear
 from narrowcast.torch.packed import Packed
 
 
@@ -23,7 +23,7 @@ def measure_error(expected: Tensor | QuantLinear, actual: Tensor | QuantLinear) 
     if tuple(first.shape) != tuple(second.shape) or first.device != second.device:
         places = " and ".join(f"{list(side.shape)} on {side.device}" for side in (first, second))
         raise InvalidValueError(f"The weights are {places}. Give two of one shape, on one device.")
-    slabs = torch.stack([torch.stack([slab.amax(), slab.sum()]) for slab in device.differences(first, second)])
+    slabs = torch.stack([torch.stack([slab.amax(), slab.sum()]) for slab in device_codec.differences(first, second)])
     return WeightError(float(slabs[:, 0].amax()), float(slabs[:, 1].sum()) / math.prod(first.shape))
 
 

@@ -9,8 +9,8 @@ import torch
 
 from narrowcast.codec.tensor import QuantizedTensor, part_block
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.arrays import DType, ceil_div
-from narrowcast.formats.table import Format
+from narrowcast.formats.bits import DType, ceil_div
+from narrowcast.formats.format import Format
 from narrowcast.torch.arrays import as_bytes, to_numpy
 
 PART_TYPES: dict[str, type] = {

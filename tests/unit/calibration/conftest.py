@@ -2,8 +2,8 @@ import pytest
 import tokenizers
 import transformers
 
-from narrowcast.calibration.streaming import load_config
-from narrowcast.calibration.text import Tokens
+from narrowcast.calibration.drivers.language import load_config
+from narrowcast.calibration.drivers.text import Tokens
 from narrowcast.checkpoint.source import open_source
 
 from support import llama_config, llama_tensors, save

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import narrowcast as nc
-from narrowcast.calibration.streaming import StreamedModel, load_config
+from narrowcast.calibration.drivers.language import StreamedModel, load_config
 from narrowcast.checkpoint.source import open_source
 
 from support import FIXTURES, LAYER, decoded, file_bytes, llama_config, llama_tensors, needs_shared, save, stored

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import narrowcast as nc
-from narrowcast.codec import arrays
-from narrowcast.formats.table import FORMATS
+from narrowcast.codec import quantize
+from narrowcast.formats.registry import FORMATS
 
 from support import BF16, relative_error, to_torch, weight
 
@@ -121,7 +121,7 @@ def test_extreme_magnitudes_decode_finite(format):
 def test_bytes_do_not_depend_on_slabs_threads_or_stacking(format, monkeypatch):
     values = weight(2, 300, 544) * np.array([1, 4], BF16)[:, None, None]
     whole = [nc.quantize(matrix, format, scale_rule="search", threads=1) for matrix in values]
-    monkeypatch.setattr(arrays, "SLAB_VALUES", 3000)
+    monkeypatch.setattr(quantize, "SLAB_VALUES", 3000)
     stack = nc.quantize(values, format, scale_rule="search", threads=3)
     for name, part in stack.parts.items():
         assert part.tobytes() == np.stack([getattr(matrix, name) for matrix in whole]).tobytes()
@@ -141,7 +141,7 @@ def test_torch_tensors_and_strided_arrays(dtype):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_nan_and_infinity_are_refused_with_their_position(format, bad, monkeypatch):
-    monkeypatch.setattr(arrays, "SLAB_VALUES", 64)
+    monkeypatch.setattr(quantize, "SLAB_VALUES", 64)
     values = weight(2, 200, 64)
     values[1, 150, 7] = bad
     with pytest.raises(ValueError, match=r"\[1, 150, 7\]") as caught:

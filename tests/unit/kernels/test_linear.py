@@ -7,8 +7,8 @@ import pytest
 
 import narrowcast as nc
 from narrowcast import kernels
-from narrowcast.formats.arrays import DENSE_TYPES
-from narrowcast.formats.table import FORMATS, format_of
+from narrowcast.formats.bits import DENSE_TYPES
+from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.kernels import linear
 
 from support import BF16, weight

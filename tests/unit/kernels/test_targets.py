@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import narrowcast as nc
 from narrowcast import kernels
 from narrowcast.codec.encode import encode_rows
-from narrowcast.codec.rules import SCALE_RULES, Encoding
-from narrowcast.formats.arrays import DENSE_TYPES
+from narrowcast.codec.scale_rules import SCALE_RULES, Encoding
+from narrowcast.formats.bits import DENSE_TYPES
 from narrowcast.formats.elements import ELEMENTS, ROUNDINGS
-from narrowcast.formats.table import FORMATS, grid
+from narrowcast.formats.format import grid
+from narrowcast.formats.registry import FORMATS
 from narrowcast.kernels import reference
 from narrowcast.kernels.spec import Coding
 

@@ -9,7 +9,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
-from narrowcast.verify.skips import check_skips
+from narrowcast.verify.check.skip_lists import check_skips
 
 from support import save_llama
 
@@ -93,7 +93,7 @@ def test_the_findings_are_those_of_the_plain_loop(tmp_path, layout):
     rng, codes = random.Random(0), set()
     for _ in range(60):
         entries = list(dict.fromkeys(["lm_head", *(random_entry(rng, list(weights)) for _ in range(8))]))
-        component.declaration = replace(component.declaration, ignored=entries)
+        component.stored_config = replace(component.stored_config, ignored=entries)
         for runtime in RULES[layout]:
             found = [(finding.code, finding.tensor) for finding in check_skips(component, runtime)]
             assert found == list(naive_findings(entries, weights, RULES[layout], runtime)), (entries, runtime)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import narrowcast as nc
 from narrowcast import build_quant_config as build
 from narrowcast import resolve_quant_config_from_disk as resolve
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 from narrowcast.recipes.files import load_recipe
 
 from support import (

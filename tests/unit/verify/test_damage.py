@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import narrowcast as nc
-from narrowcast.formats.arrays import pack_bits, unpack_bits
+from narrowcast.formats.bits import pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS
-from narrowcast.formats.table import FORMATS
+from narrowcast.formats.registry import FORMATS
 
 from support import BF16, weight
 

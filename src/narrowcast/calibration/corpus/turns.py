@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from narrowcast.errors import InvalidValueError, about
+from narrowcast.errors import InvalidValueError, naming_errors
 
 Turn = dict[str, Any]  # a `role`, a string of `content` (a tool call may have none), and whatever else a template uses
 
@@ -56,7 +56,7 @@ def read_turns(chat: list[Any] | dict[str, Any]) -> list[Turn]:
         chat = rows_of_columns(chat) or [chat]
     turns: list[Turn] = []
     for number, item in enumerate(chat, 1):
-        with about(f"turn {number}"):
+        with naming_errors(f"turn {number}"):
             turns += _turns_of(item, _SIDES[len(turns) % 2])
     has_own_roles = any(isinstance(item, dict) and item.get("role") for item in chat)
     if not has_own_roles and not any(turn["role"] in _SIDES for turn in turns):

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.codec.workers import Scratch, row_ranges
-from narrowcast.containers.files import Entry, TensorSpec
+from narrowcast.codec.threads import Scratch, row_ranges
+from narrowcast.containers.entry import Entry, TensorSpec
 from narrowcast.containers.gguf import block_type
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.arrays import Array, DType, Shape, ceil_div
-from narrowcast.formats.table import Format
+from narrowcast.formats.bits import Array, DType, Shape, ceil_div
+from narrowcast.formats.format import Format
 from narrowcast.layouts.fields import Field
-from narrowcast.layouts.weights import Weight
+from narrowcast.weights.weight import Weight
 
 _DECODED_AT_ONCE = 1 << 17  # values; the gguf package makes several temporary copies
 

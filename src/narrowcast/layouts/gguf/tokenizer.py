@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from narrowcast.containers.bundle import Bundle
+from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.gguf import vocabulary as words
-from narrowcast.layouts.gguf.settings import parse
+from narrowcast.layouts.gguf.metadata import parse
 from narrowcast.layouts.gguf.vocabulary import AddedToken, TokenId, Vocabulary
 
 _MODEL_KEY = "tokenizer.ggml.model"
@@ -21,7 +21,7 @@ class _Template(msgspec.Struct):
     template: str
 
 
-class _Config(msgspec.Struct):
+class _TokenizerConfig(msgspec.Struct):
     added_tokens_decoder: dict[str, AddedToken] = {}
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
@@ -33,7 +33,7 @@ class _Config(msgspec.Struct):
     pad_token: str | AddedToken | None = None
 
 
-def _inherited(source: Bundle) -> dict[str, Any]:
+def _inherited(source: ModelFiles) -> dict[str, Any]:
     """The tokenizer of a source that is itself GGUF."""
     model = source.metadata.get(_MODEL_KEY)
     if not isinstance(model, str) or model in ("none", "no_vocab"):
@@ -41,17 +41,17 @@ def _inherited(source: Bundle) -> dict[str, Any]:
     return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
 
 
-def has_tokenizer(source: Bundle) -> bool:
-    return bool(_inherited(source)) or "tokenizer.json" in source.files or "tokenizer.model" in source.files
+def has_tokenizer(source: ModelFiles) -> bool:
+    return bool(_inherited(source)) or "tokenizer.json" in source.by_name or "tokenizer.model" in source.by_name
 
 
-def tokenizer_metadata(source: Bundle, size: int | None) -> dict[str, Any]:
+def tokenizer_metadata(source: ModelFiles, size: int | None) -> dict[str, Any]:
     """`size` is the height of the embedding, which the list of tokens must match."""
     if not has_tokenizer(source):
         return {_MODEL_KEY: "none"}
     if inherited := _inherited(source):
         return inherited
-    config = parse(source.document(_CONFIG) or {}, _Config, f"{source.label}/{_CONFIG}")
+    config = parse(source.document(_CONFIG) or {}, _TokenizerConfig, f"{source.label}/{_CONFIG}")
     vocabulary = _vocabulary(source, config)
     tokens, kinds = vocabulary.tokens, vocabulary.kinds
     size = size or len(tokens)
@@ -78,8 +78,8 @@ def tokenizer_metadata(source: Bundle, size: int | None) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | _chat_templates(source, config)
 
 
-def _vocabulary(source: Bundle, config: _Config) -> Vocabulary:
-    files = source.files
+def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:
+    files = source.by_name
     vocabulary = words.read_json(files["tokenizer.json"]) if "tokenizer.json" in files else None
     # SentencePiece's own file has the true scores. Beside a byte-level tokenizer, that name is another format's.
     if vocabulary is None or (vocabulary.scores is not None and "tokenizer.model" in files):
@@ -104,7 +104,7 @@ def _vocabulary(source: Bundle, config: _Config) -> Vocabulary:
     return vocabulary
 
 
-def _special_tokens(vocabulary: Vocabulary, config: _Config, source: Bundle) -> dict[str, Any]:
+def _special_tokens(vocabulary: Vocabulary, config: _TokenizerConfig, source: ModelFiles) -> dict[str, Any]:
     numbers = {text: number for number, text in vocabulary.tokens.items()}
     framing = dict(zip(("bos", "eos"), vocabulary.frame or (None, None), strict=True))
     values: dict[str, Any] = {}
@@ -120,10 +120,10 @@ def _special_tokens(vocabulary: Vocabulary, config: _Config, source: Bundle) -> 
     return values | {"add_bos_token": config.add_bos_token is not False, "add_eos_token": bool(config.add_eos_token)}
 
 
-def _chat_templates(source: Bundle, config: _Config) -> dict[str, Any]:
+def _chat_templates(source: ModelFiles, config: _TokenizerConfig) -> dict[str, Any]:
     given = config.chat_template or []
     templates = {"default": given} if isinstance(given, str) else {item.name: item.template for item in given}
-    for name, file in source.files.items():
+    for name, file in source.by_name.items():
         if name == "chat_template.jinja" or (name.startswith("additional_chat_templates/") and name.endswith(".jinja")):
             key = name.partition("/")[2].removesuffix(".jinja") or "default"
             templates[key] = words.contents(file).decode(errors="replace")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from narrowcast.containers.files import MAX_JSON_BYTES, SourceFile
 from narrowcast.errors import InvalidValueError
+from narrowcast.io.file import MAX_JSON_BYTES, SourceFile
 
 # GGUF numbers the kinds of token as SentencePiece does.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

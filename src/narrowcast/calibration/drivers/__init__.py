@@ -1,0 +1,1 @@
+"""What runs a model on data, one block at a time."""

@@ -1,0 +1,1 @@
+"""What is measured or changed as a model runs."""

@@ -1,0 +1,124 @@
+"""Which files of an unfinished output are done, so that the same command can go on from there."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from narrowcast.checkpoint.lora import Merged
+from narrowcast.errors import file_errors
+from narrowcast.plan.files import Plan
+from narrowcast.plan.steps import Step
+from narrowcast.version import VERSION
+from narrowcast.weights.views import InMemory
+from narrowcast.weights.weight import Weight
+
+JOURNAL_VERSION = 1
+
+
+def source_mark(paths: Iterable[Path]) -> str:
+    source = hashlib.sha256()
+    for path in sorted({os.path.realpath(path) for path in paths if path.is_file()}):
+        with file_errors(path, "read"):
+            status = os.stat(path)
+        source.update(repr((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return source.hexdigest()
+
+
+def fingerprint(plan: Plan) -> dict[str, object]:
+    """All that decides the output's bytes, in parts that can be named when one changes."""
+    recipe = hashlib.sha256()
+    read_as = [component.layout_name for component in plan.source.components]  # --from-layout changes the values
+    recipe.update(repr((read_as, plan.documents, sorted(plan.copies))).encode())
+    for shard, steps in plan.shards:
+        recipe.update(shard.name.encode() + shard.header)
+        for step in steps:
+            recipe.update(repr(list(_settings(step))).encode())
+    source = source_mark(plan.source.paths)
+    return {"journal": JOURNAL_VERSION, "version": VERSION, "source": source, "recipe": recipe.hexdigest()}
+
+
+def _settings(step: Step) -> Iterator[object]:
+    yield step.action, step.scale_group, step.input_maximum, step.row and step.row.tag
+    yield step.scheme and (step.scheme.format.name, step.scheme.format.block, step.scheme.format.scale_type.name)
+    yield step.encoding and (step.encoding.format.element.name, step.encoding.scale_rule, step.encoding.rounding)
+    weight: Weight | None = step.weight
+    while isinstance(weight, Weight):
+        yield type(weight).__name__, weight.scheme and weight.scheme.format.label
+        if isinstance(weight, Merged):
+            yield [(delta.up.file.location, delta.key, delta.scale) for delta in weight.deltas]
+            yield from (delta.key for delta in weight.deltas if delta.transposed)
+        if isinstance(weight, InMemory):  # such as the KV-cache scales of a statistics file
+            yield weight.array.tobytes()
+        weight = getattr(weight, "base", None)
+
+
+class Journal:
+    """A line of JSON for the fingerprint, then one for each file that is whole and flushed."""
+
+    def __init__(self, folder: Path, mark: dict[str, object]) -> None:
+        """Takes over, into an empty `folder`, what earlier runs finished in theirs, and deletes the rest."""
+        self._folder, self._path, self.mark = folder, folder.with_name("journal"), mark
+        self._finished: set[str] = set()
+        self.resumed = 0
+        self.changed: str | None = None  # why earlier work could not be used
+
+        earlier, *lines = self._lines() or [None]
+        others = [path for path in folder.parent.glob("*/") if path != folder]
+        if earlier == mark:
+            self._finished = {name for name in lines if isinstance(name, str) and self._take(name, others)}
+        elif lines:
+            old = earlier if isinstance(earlier, dict) else {}
+            differing = [key for key in ("version", "source", "recipe") if old.get(key) != mark[key]]
+            self.changed = differing[0] if differing else "version"  # of the journal itself
+        # First, so that no journal outlives the files it lists. A shard has its full size from the start, so one that
+        # is listed and written again would look finished after a second interruption.
+        self._write("wb", mark, *sorted(self._finished))
+        for path in others:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _take(self, name: str, folders: list[Path]) -> bool:
+        for folder in folders:
+            if (folder / name).is_file():
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.rename(folder / name, self._folder / name)
+                return True
+        return False
+
+    def _lines(self) -> list[object]:
+        found = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                found.append(json.loads(line))
+            except ValueError:  # torn by a crash
+                continue
+        return found
+
+    def has(self, name: str, size: int) -> bool:
+        """Whether a file is done. One that is listed but cut is struck out, before it is written again."""
+        if name not in self._finished:
+            return False
+        if (self._folder / name).stat().st_size == size:
+            self.resumed += 1
+            return True
+        self._finished.remove(name)
+        self._write("wb", self.mark, *sorted(self._finished))
+        (self._folder / name).unlink()
+        return False
+
+    def record(self, name: str) -> None:
+        self._write("ab", name)
+        self._finished.add(name)
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return any(name.endswith((".safetensors", ".gguf")) for name in self._finished)
+
+    def _write(self, mode: Literal["wb", "ab"], *values: object) -> None:
+        with open(self._path, mode) as stream:
+            stream.write(b"".join(b"\n" + json.dumps(value).encode() for value in values))
+            stream.flush()
+            os.fsync(stream.fileno())

@@ -1,0 +1,60 @@
+"""How many threads work on slabs of what size, within a memory budget."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from narrowcast.codec.tensor import SLAB_VALUES
+from narrowcast.codec.threads import thread_count
+from narrowcast.errors import InvalidValueError
+from narrowcast.execute.slabs import slab_rows
+from narrowcast.plan.steps import Step
+from narrowcast.weights.weight import WHOLE
+
+_INTERPRETER_BYTES = 80_000_000  # Python, NumPy and the libraries, before any weight
+_BYTES_PER_VALUE = 12  # a slab as stored, decoded to float32, encoded and repacked
+_LEAST_SLAB_VALUES = 1 << 14
+_UNITS = {
+    "": 1,
+    "k": 1000,
+    "m": 1000**2,
+    "g": 1000**3,
+    "t": 1000**4,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+
+
+class Resources(NamedTuple):
+    threads: int
+    slab_values: int
+    warnings: list[str]
+
+
+def parse_size(size: int | str, option: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", str(size).strip().lower())
+    if not match or (count := int(float(match[1]) * _UNITS[match[2]])) < 1:
+        raise InvalidValueError(f"{option} {size!r} is no size. Write it as 500MB, 2GiB or a number of bytes.")
+    return count
+
+
+def fit(steps: Iterable[Step], threads: int | None, max_memory: int) -> Resources:
+    budget = max(0, max_memory - _INTERPRETER_BYTES) // _BYTES_PER_VALUE
+    count = thread_count(threads)
+    slab_values = max(_LEAST_SLAB_VALUES, min(SLAB_VALUES, budget // count))
+    need, neediest = slab_values, None
+    for step in steps:
+        if not step.is_flat and step.weight.size:
+            # One expert's half of a stack may need the whole expert.
+            whole = 2 if step.weight.row_step == WHOLE else 1
+            values = whole * slab_rows(step, slab_values) * step.weight.matrix_shape[1]
+            if values > need:
+                need, neediest = values, step
+    warnings = []
+    if need > budget:
+        cause = f"{neediest.weight.name} cannot be cut finer" if neediest else "Python itself needs most of that"
+        total = (_INTERPRETER_BYTES + need * _BYTES_PER_VALUE) // 10**6
+        warnings.append(f"Memory may reach {total} MB, more than --max-memory: {cause}.")
+    return Resources(max(1, min(count, budget // need)), slab_values, warnings)

@@ -1,0 +1,1 @@
+"""Where files are: folders, the hub, and outputs that appear whole. It knows no tensor."""

@@ -1,0 +1,125 @@
+"""From what a user calls a source to its files: a folder, one file or one GGUF type, on disk or on the hub."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors, some_of
+from narrowcast.io import exchange, file_kinds, hub, hub_names, listing
+from narrowcast.io.destination import staging_of
+from narrowcast.io.file import SourceFile
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass
+class Located:
+    files: dict[str, SourceFile]  # by their names below `folder`
+    folder: Path  # for a model on the hub, where its files are once they are downloaded
+    lone: str | None = None  # the file that was asked for
+    repository: hub.Repository | None = None
+
+
+def locate(src: Location) -> Located:
+    if not isinstance(src, str | os.PathLike):
+        raise InvalidValueError(f"The source is a {type(src).__name__}. Give a path or a Hugging Face id.")
+    label, path = os.fspath(src), Path(src).expanduser()
+    untyped, gguf_type = hub_names.split_gguf_type(label)
+    with file_errors(label, "read"):
+        if path.is_file():
+            beside = [other for other in _neighbours(path) if other.is_file()]
+            return _one_file(label, path.name, {other.name: SourceFile.local(other) for other in beside}, path.parent)
+        if label and path.is_dir():
+            if (staging_of(path.resolve()) / exchange.RECORD).exists():
+                cause = "A run was stopped while it replaced this checkpoint's files, or is doing so now."
+                raise FaultError(Fault("missing-file", label, cause, "Run that command again, or wait for it."))
+            return Located(listing.list_folder(path), path)
+        if untyped and gguf_type and (folder := Path(untyped).expanduser()).is_dir():
+            return _gguf_type(label, gguf_type, listing.list_folder(folder), folder)
+        # A mistyped path inside a local model is not sent to the hub.
+        name = None if len(path.parts) > 2 and Path(*path.parts[:2]).is_dir() else hub_names.parse(untyped)
+    if name is None:
+        raise InvalidValueError(
+            f"The source '{label}' does not exist. Give a model folder, a .safetensors or .gguf file, "
+            "or a Hugging Face id such as org/name."
+        )
+    return _on_the_hub(label, name, gguf_type)
+
+
+def _neighbours(path: Path) -> list[Path]:
+    """The files that may belong with one, itself included."""
+    if listing.series_of(path.name) or path.stem in listing.STEMS:
+        return sorted(path.parent.iterdir())
+    return [path]
+
+
+def _on_the_hub(label: str, name: hub_names.HubName, gguf_type: str | None) -> Located:
+    found, errors = [], []
+    for repository in hub.open_repository(name):
+        try:
+            found.append(_in_repository(label, repository, gguf_type))
+        except InvalidValueError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return max(found, key=_has_local_weights)
+
+
+def _has_local_weights(located: Located) -> bool:
+    return any(file_kinds.may_hold_weights(name) and not file.is_remote for name, file in located.files.items())
+
+
+def _in_repository(label: str, repository: hub.Repository, gguf_type: str | None) -> Located:
+    path = repository.name.path
+    folder, _, file = path.rpartition("/") if path in repository.files else (path, "", "")
+    prefix = f"{folder}/" if folder else ""
+    files = {name.removeprefix(prefix): own for name, own in repository.files.items() if name.startswith(prefix)}
+    if not files and path:
+        weights = listing.first_of_each_series(filter(file_kinds.may_hold_weights, repository.files))
+        where = "its cached copy" if repository.is_offline else "the repository"
+        raise InvalidValueError(f"{label}: There is no '{path}' in {where}. Its weights are in: {some_of(weights)}.")
+    local = repository.snapshot / folder
+    if file.lower().endswith((".safetensors", ".gguf")):
+        located = _one_file(label, file, files, local)
+    elif gguf_type:
+        located = _gguf_type(label, gguf_type, files, local)
+    elif file and not file.endswith((".json", ".md")):  # the address of a config or a card stands for its folder
+        located = Located({file: files[file]}, local)
+    else:
+        located = Located(files, local)
+    located.repository = repository
+    return located
+
+
+def _one_file(label: str, name: str, beside: Mapping[str, SourceFile], folder: Path) -> Located:
+    series = listing.series_of(name)
+    if series and name.endswith(".gguf"):  # llama.cpp is given a split model by its first file
+        return Located({other: file for other, file in beside.items() if listing.series_of(other) == series}, folder)
+    if name.startswith(listing.STEMS) and listing.missing_shards([name]):
+        raise InvalidValueError(f"{label} is one shard of several. Give the folder that holds them all.")
+    files = {name: beside[name]}
+    if name.removesuffix(".safetensors") in listing.STEMS:  # it is that folder's model, so the configs are its own
+        for other, file in beside.items():
+            if other == "config.json" or file_kinds.why_left_behind(other) == file_kinds.QUANTIZATION:
+                files[other] = file
+    return Located(files, folder, name)
+
+
+def _gguf_type(label: str, gguf_type: str, files: Mapping[str, SourceFile], folder: Path) -> Located:
+    models = listing.first_of_each_series(listing.gguf_models(files))
+    if not models:
+        raise InvalidValueError(f"{label}: There is no GGUF file to choose from. Leave out ':{gguf_type}'.")
+    ending = re.compile(rf"(^|[-._/]){re.escape(gguf_type)}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
+    matches = [name for name in models if ending.search(name)]
+    # `model-Q4_K_M` is meant rather than `model-UD-Q4_K_M`, which can be asked for by that name.
+    plain = [name for name in matches if not re.search(rf"[-.]UD-{re.escape(gguf_type)}", name, re.IGNORECASE)]
+    matches = plain or matches
+    if len(matches) != 1:
+        cause = "Several GGUF files have" if matches else "No GGUF file has"
+        raise InvalidValueError(f"{label}: {cause} that type. Name one of these: {some_of(matches or models)}.")
+    parent, slash, name = matches[0].rpartition("/")
+    beside = {other.removeprefix(parent + slash): file for other, file in files.items() if other.startswith(parent)}
+    return _one_file(label, name, beside, folder / parent)

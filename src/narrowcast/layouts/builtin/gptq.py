@@ -1,0 +1,86 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and AutoRound write it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from narrowcast.layouts.layout import (
+    GROUP_CAVEATS,
+    Caveat,
+    Layout,
+    OutputConfig,
+    StoredConfig,
+    WrittenModel,
+    parse_config,
+    server_caveats,
+    unsupported,
+)
+from narrowcast.layouts.packings.int32_words import FIRST_ZERO_POINTS, gptq_rows, integer_config, integer_scheme
+from narrowcast.layouts.row import DECODED, SERVERS
+
+
+class _Override(msgspec.Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+
+
+class _GptqConfig(msgspec.Struct):
+    bits: int = 4
+    group_size: int = 128
+    sym: bool = True
+    checkpoint_format: str | None = None
+    format: str | None = None
+    is_marlin_format: bool = False
+    dynamic: dict[str, _Override] | None = None
+
+
+class Gptq(Layout):
+    name = "gptq"
+    methods = ("gptq", "gptq-marlin", "auto-gptq")
+    config_file = "quantize_config.json"
+    rows = (
+        *gptq_rows("gptq", 1, True, runtimes=(*SERVERS, "GPTQModel"), evidence=DECODED.format("auto-round")),
+        *gptq_rows("gptq_v2", 0, True, writes=False),
+    )
+    caveats = (
+        *server_caveats((), "partial blocks", "may refuse a short last group"),
+        *GROUP_CAVEATS,
+        Caveat("vLLM", (), "zero points", "takes only symmetric GPTQ; convert to awq instead"),
+        Caveat("vLLM", (), "reordered groups", "refuses reordered groups (desc_act)"),
+        Caveat("vLLM", (), "under four bits", "takes GPTQ in 4 or 8 bits only"),
+    )
+
+    def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
+        config = parse_config(given, _GptqConfig, subject)
+        tag = "marlin" if config.is_marlin_format else (config.checkpoint_format or config.format or "gptq").lower()
+        if tag not in ("gptq", "gptq_v2"):
+            raise unsupported(subject, f"GPTQ in the {tag} format")
+        rules, ignored = [], []
+        for key, own in (config.dynamic or {}).items():
+            if key.startswith("-:"):
+                ignored.append(f"re:{key[2:]}")
+                continue
+            symmetric = config.sym if own.sym is None else own.sym
+            scheme = integer_scheme(own.bits or config.bits, own.group_size or config.group_size, symmetric, subject)
+            rules.append((f"re:{key.removeprefix('+:')}", scheme))
+        usual = integer_scheme(config.bits, config.group_size, config.sym, subject)
+        return StoredConfig.of(
+            subject, [usual], rules, ignored, tags=(tag,), assumed=None if given else FIRST_ZERO_POINTS
+        )
+
+    def write_config(self, written: WrittenModel) -> OutputConfig:
+        ((scheme, _),) = written.groups
+        config = {
+            "quant_method": self.name,
+            **integer_config(scheme.format),
+            "sym": not scheme.format.zero_point,
+            "desc_act": written.reordered,
+            "checkpoint_format": "gptq",
+            "lm_head": "lm_head" in written.quantized,
+        }
+        if inside := [layer for layer in written.dense if re.search(r"\.\d+\.", layer)]:
+            config["dynamic"] = {f"-:{re.escape(layer)}$": {} for layer in inside}
+        return OutputConfig(config, {self.config_file: config})

@@ -1,0 +1,69 @@
+"""GGUF, as llama.cpp loads language models and ComfyUI-GGUF loads diffusion models."""
+
+from collections.abc import Sequence
+
+from narrowcast.containers.entry import TensorSpec
+from narrowcast.containers.gguf import CONTAINER
+from narrowcast.containers.model_files import ModelFiles
+from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.fields import Field
+from narrowcast.layouts.gguf import reader, writer
+from narrowcast.layouts.gguf.blocks import Blocks
+from narrowcast.layouts.layout import Arrangement, Caveat, Contents, Layout, OutputConfig, StoredConfig, WrittenModel
+from narrowcast.layouts.packings.basic import VECTOR
+from narrowcast.layouts.row import RAN, standard
+from narrowcast.weights.weight import Weight
+
+_RAN = RAN.format("llama.cpp")
+
+
+class Gguf(Layout):
+    name = "gguf"
+    container = CONTAINER
+    naming = "native"
+    mixes = True
+    fuses = False
+    quantizes_any_tensor = True
+    rows = (
+        *(
+            standard(name, Blocks(), tag=name.upper(), runtimes=("llama.cpp", "ComfyUI-GGUF"), evidence=_RAN)
+            for name in ("q8_0", "q4_0", "mxfp4")
+        ),
+        standard(
+            "nvfp4",
+            Blocks(groups=4),
+            Field(".scale", "outer_scale", ("F32",), VECTOR),
+            Field(".input_scale", "input_scale", ("F32",), VECTOR),
+            tag="NVFP4",
+            activations=("none", "static"),
+            multiple=(1, 64),
+            runtimes=("llama.cpp",),
+            evidence=_RAN,
+        ),
+    )
+    caveats = (Caveat("transformers", ("nvfp4",), "always", "ignores the tensor scales in GGUF, and computes noise"),)
+
+    def detects(self, files: ModelFiles) -> bool:
+        return any(name.lower().endswith(CONTAINER.suffix) for name in files.weight_files)
+
+    def is_declared(self, files: ModelFiles) -> bool:
+        return True
+
+    def stored_config(self, files: ModelFiles) -> StoredConfig:
+        """Each tensor states its own type."""
+        if not self.detects(files):
+            raise InvalidValueError(f"{files.label}: It has no .gguf file. Leave out --from-layout.")
+        return StoredConfig(lambda _: ())
+
+    def read(self, files: ModelFiles) -> Contents:
+        return reader.read(files, self.rows)
+
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: str) -> Arrangement:
+        return writer.arrange(weights, source, family)
+
+    def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
+        """Always one file, which is all that ComfyUI-GGUF and transformers load."""
+        return {stem + CONTAINER.suffix: [tensor for tensors in layers for tensor in tensors]}
+
+    def write_config(self, written: WrittenModel) -> OutputConfig:
+        return OutputConfig(metadata=writer.metadata(written))

@@ -1,0 +1,94 @@
+"""Every layout: finding one by name or from a checkpoint, and which formats each holds."""
+
+from typing import Any
+
+from narrowcast.containers.model_files import ModelFiles
+from narrowcast.errors import InvalidValueError, parse_choice
+from narrowcast.formats.format import Format
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.builtin.ascend import Ascend
+from narrowcast.layouts.builtin.auto_round import AutoRound
+from narrowcast.layouts.builtin.awq import Awq
+from narrowcast.layouts.builtin.comfyui import ComfyUi
+from narrowcast.layouts.builtin.compressed_tensors import CompressedTensors
+from narrowcast.layouts.builtin.gpt_oss import GptOss
+from narrowcast.layouts.builtin.gptq import Gptq
+from narrowcast.layouts.builtin.hf_fp8 import HfFp8
+from narrowcast.layouts.builtin.lightx2v import LightX2V
+from narrowcast.layouts.builtin.modelopt import ModelOpt
+from narrowcast.layouts.builtin.vllm_omni import VllmOmni
+from narrowcast.layouts.gguf.layout import Gguf
+from narrowcast.layouts.layout import Layout, unsupported
+from narrowcast.layouts.row import LayoutRow
+
+# In the order of detection: those with the surest marks first.
+_KINDS = (Gguf, ComfyUi, Ascend, ModelOpt, CompressedTensors, GptOss, VllmOmni, HfFp8, AutoRound, Gptq, Awq, LightX2V)
+LAYOUTS: dict[str, Layout] = {kind.name: kind() for kind in _KINDS}
+
+# Tensors that give away a layout that we know of but cannot read, where no config names it.
+_FOREIGN = {
+    "bitsandbytes": (".absmax", ".SCB", ".quant_map"),
+    "torchao": ("._weight_qdata",),
+    "quanto": (".weight._data",),
+}
+
+
+def get_layout(name: str) -> Layout:
+    return LAYOUTS[parse_choice("layout", name, LAYOUTS)]
+
+
+def detect_layout(files: ModelFiles, asked: str | None) -> Layout | None:
+    """None for a dense checkpoint. `asked` settles what the files leave open, and never overrules a config."""
+    found = next((layout for layout in LAYOUTS.values() if layout.detects(files)), None)
+    config = files.quantization_config
+    if config and found is None:
+        raise unsupported(files.label, f"the quantization method '{config.get('quant_method', 'unnamed')}'")
+    for method, suffixes in _FOREIGN.items() if found is None else ():
+        if any(name.endswith(suffixes) for name in files.tensors):
+            raise unsupported(files.label, f"the quantization method '{method}'")
+    if asked is None:
+        return found
+    layout = get_layout(asked)
+    if found and found is not layout and (config or found.name not in ("hf-fp8", "lightx2v")):
+        raise InvalidValueError(
+            f"{files.label}: Its files say {found.name}, not {layout.name}. Leave out --from-layout."
+        )
+    return layout
+
+
+def rows_for(layout: Layout, format: Format) -> list[LayoutRow]:
+    """The rows that can write a format, with some scale type."""
+    rows = [row for row in layout.rows if row.writes_parts(frozenset()) and row.holds(format)]
+    exact = [row for row in rows if row.scale_types == (format.scale_type.name,) and format.block in row.blocks]
+    if format.fixed or (exact and format.scale_type.dtype.itemsize == 1):
+        return exact
+    return [row for row in rows if row.scale_types not in (("ue8m0",), ("e4m3",))]
+
+
+def layouts_for(format: Format) -> list[str]:
+    names = [name for name, layout in LAYOUTS.items() if rows_for(layout, format)]
+    return sorted(names, key=lambda name: (name != CompressedTensors.name, name))
+
+
+def list_formats() -> list[dict[str, Any]]:
+    """Each format, the layouts that hold it, what loads them, and how that was verified."""
+    return [
+        {
+            "name": format.name,
+            "element": format.element.name,
+            "bits": format.element.bits,
+            "block": list(format.block),
+            "scale_type": format.scale_type.name,
+            "layouts": [_cell(name, rows_for(LAYOUTS[name], format)) for name in layouts_for(format)],
+        }
+        for format in FORMATS.values()
+    ]
+
+
+def _cell(layout: str, rows: list[LayoutRow]) -> dict[str, Any]:
+    return {
+        "name": layout,
+        "activations": list(dict.fromkeys(mode for row in rows for mode in row.activations)),
+        "runtimes": list(rows[0].runtimes),
+        "verified": rows[0].evidence,
+    }

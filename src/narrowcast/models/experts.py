@@ -1,0 +1,87 @@
+"""Mixture-of-experts weights, between one stack per projection and one matrix per expert."""
+
+from collections.abc import Iterable, Mapping
+
+from narrowcast.errors import InvalidValueError
+from narrowcast.models.model_map import ModelMap, single_expert, stacked_experts
+from narrowcast.weights.views import Rows, Stack, Transposed
+from narrowcast.weights.weight import Weight
+
+
+def out_by_in(stack: Weight, weights: Mapping[str, Weight], model: ModelMap) -> Weight:
+    """The stack, read as [out, in] matrices."""
+    return stack if stack.transposed == _is_in_by_out(stack, weights, model) else Transposed.of(stack)
+
+
+def _is_in_by_out(stack: Weight, weights: Mapping[str, Weight], model: ModelMap) -> bool:
+    module, projection = _require_known(stack)
+    gate_up, down = (
+        weights.get(f"{module}.{name}") or weights.get(f"{module}.{name}.weight")
+        for name in ("gate_up_proj", "down_proj")
+    )
+    if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
+        # The two shapes together can be read only one way, even where each is square.
+        if gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]):
+            return False
+        if gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+            return True
+    hidden = [bool(size == model.setting("hidden_size")) for size in stack.shape[1:]]
+    if hidden[0] != hidden[1]:
+        return hidden[0] != (projection == "down_proj")
+    return model.family.stacked_experts
+
+
+def _require_known(stack: Weight) -> tuple[str, str]:
+    known = stacked_experts(stack)
+    if known is None or (known[1] == "gate_up_proj" and stack.shape[1] % 2 and stack.shape[2] % 2):
+        raise InvalidValueError(
+            f"{stack.name}: This looks like a stack of experts, {list(stack.shape)}, in an arrangement that narrowcast "
+            f"does not know. Keep it dense with --skip '{stack.layer.rpartition('.')[2]}'."
+        )
+    return known
+
+
+def split_experts(stack: Weight, weights: Mapping[str, Weight], model: ModelMap) -> list[Weight]:
+    module, projection = _require_known(stack)
+    stack = out_by_in(stack, weights, model)
+    gate, up, down = model.family.expert_names
+    rows = stack.matrix_shape[0]
+    if projection != "gate_up_proj":
+        pieces = {{"gate_proj": gate, "up_proj": up, "down_proj": down}[projection]: range(rows)}
+    elif model.family.interleaved:
+        pieces = {gate: range(0, rows, 2), up: range(1, rows, 2)}
+    else:
+        pieces = {gate: range(rows // 2), up: range(rows // 2, rows)}
+    return [
+        Rows.of(f"{module}.{expert}.{name}.weight", stack, expert, picked)
+        for expert in range(stack.count)
+        for name, picked in pieces.items()
+    ]
+
+
+def stack_experts(weights: Iterable[Weight], model: ModelMap) -> list[Weight]:
+    """The same weights, with single experts joined into the stacks that the family's own checkpoints have."""
+    result: list[Weight] = []
+    modules: dict[str, dict[tuple[int, str], Weight]] = {}
+    for weight in weights:
+        expert = single_expert(weight.layer) if len(weight.shape) == 2 else None
+        if expert and expert[2] in model.family.expert_names:
+            modules.setdefault(expert[0], {})[expert[1:]] = weight
+        else:
+            result.append(weight)
+
+    gate, up, down = model.family.expert_names
+    for module, found in modules.items():
+        count = 1 + max(number for number, _ in found)
+        inner, hidden = next(weight.shape[:: -1 if name == down else 1] for (_, name), weight in found.items())
+        in_by_out = not (model.family.turned_by_shape and hidden in (inner, 2 * inner))
+        for stacked, names in (("gate_up_proj", (gate, up)), ("down_proj", (down,))):
+            shapes = {weight.shape for (_, name), weight in found.items() if name in names}
+            if len(found) != 3 * count or len(shapes) != 1:
+                raise InvalidValueError(
+                    f"{module}: Its experts are incomplete or differ in shape, so they cannot be stacked. "
+                    "Download the model again."
+                )
+            members = [[found[number, name] for name in names] for number in range(count)]
+            result.append(Stack.of(f"{module}.{stacked}", members, model.family.interleaved, transposed=in_by_out))
+    return result

@@ -1,0 +1,1 @@
+"""What becomes of each weight, and where it goes, decided from headers."""

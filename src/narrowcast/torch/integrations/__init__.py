@@ -1,0 +1,1 @@
+"""The quantizers that transformers and diffusers call."""

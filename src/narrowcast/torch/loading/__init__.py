@@ -1,0 +1,1 @@
+"""Bringing packed weights into a model, and saving them again."""

@@ -1,0 +1,134 @@
+"""Which tensor of one checkpoint is which of another, whatever the naming and the stacking of experts."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from narrowcast.checkpoint.source import Component, Source
+from narrowcast.errors import InvalidValueError
+from narrowcast.models.experts import split_experts
+from narrowcast.models.model_map import stacked_experts
+from narrowcast.models.names import naming_of, rename
+from narrowcast.verify.diff.pairs import Pair
+from narrowcast.weights.weight import Weight
+
+# What a whole file's names may start with, in one tool's export and not in another's.
+_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "model.")
+_GATE_AND_UP = (("gate_proj", "up_proj"), ("w1", "w3"), ("wi_0", "wi_1"), ("ffn_gate", "ffn_up"))
+_PARTNER = {**dict(_GATE_AND_UP), **{up: gate for gate, up in _GATE_AND_UP}}
+
+
+@dataclass
+class Matching:
+    """Names are those of the expected side, where it has the tensor."""
+
+    pairs: list[Pair] = field(default_factory=list)
+    missing: dict[str, Weight] = field(default_factory=dict)
+    extra: dict[str, Weight] = field(default_factory=dict)
+    components: list[tuple[Component, Component]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def match_sources(expected: Source, actual: Source) -> Matching:
+    matching = Matching()
+    ours, theirs = ({component.folder: component for component in s.components} for s in (expected, actual))
+    if ("" in ours) != ("" in theirs):
+        pipeline, single = (theirs, ours[""]) if "" in ours else (ours, theirs[""])
+        closest = _closest(single, pipeline.values())
+        if len(pipeline) > 1:
+            matching.warnings.append(
+                f"Only '{closest.folder}' of the pipeline is compared with {single.files.label}. "
+                "To choose another, give its folder."
+            )
+        pipeline.clear()
+        pipeline[""] = closest
+    for folder in {**ours, **theirs}:
+        if folder in ours and folder in theirs:
+            _match_components(ours[folder], theirs[folder], matching)
+        else:
+            component, lone = (ours[folder], matching.missing) if folder in ours else (theirs[folder], matching.extra)
+            lone |= {component.prefix + name: weight for name, weight in component.weights.items()}
+    return matching
+
+
+def _closest(single: Component, components: Iterable[Component]) -> Component:
+    return max(components, key=lambda component: len(component.weights.keys() & _renamed(single, component).keys()))
+
+
+def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
+    ours, theirs = expected.weights, _renamed(actual, expected)
+    ours, theirs = _unstacked(ours, theirs, expected), _unstacked(theirs, ours, actual)
+    if "gguf" in (expected.layout_name, actual.layout_name):  # it keeps these as settings
+        ours, theirs = ({n: w for n, w in s.items() if not n.endswith("rotary_emb.inv_freq")} for s in (ours, theirs))
+    our_head, their_head = _tied_head(ours, theirs, expected), _tied_head(theirs, ours, actual)
+    for component, head in ((expected, our_head), (actual, their_head)):
+        matching.warnings += [f"{component.files.label} ties {name}, so its embedding is compared." for name in head]
+    ours, theirs = ours | our_head, theirs | their_head
+    found = match_weights(*({expected.prefix + name: w for name, w in side.items()} for side in (ours, theirs)))
+    matching.pairs += found.pairs
+    matching.missing |= found.missing
+    matching.extra |= found.extra
+    matching.components.append((expected, actual))
+
+
+def _tied_head(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:
+    """Some tools store a tied head and some do not. The side without one runs on its embedding, so that stands in."""
+    heads = [name for name in other if name.endswith("lm_head.weight") and name not in weights]
+    embeddings = [weight for name, weight in weights.items() if name.endswith("embed_tokens.weight")]
+    is_tied = component.model.setting("tie_word_embeddings") is True
+    return {heads[0]: embeddings[0]} if is_tied and len(heads) == len(embeddings) == 1 else {}
+
+
+def match_weights(expected: dict[str, Weight], actual: dict[str, Weight]) -> Matching:
+    """By name alone."""
+    matching = Matching(extra={name: weight for name, weight in actual.items() if name not in expected})
+    for name, weight in expected.items():
+        if name in actual:
+            partner = _partner(name)
+            matching.pairs.append(Pair(name, weight, actual[name], expected.get(partner) if partner != name else None))
+        else:
+            matching.missing[name] = weight
+    return matching
+
+
+def _partner(name: str) -> str:
+    return ".".join(_PARTNER.get(segment, segment) for segment in name.split("."))
+
+
+def _renamed(component: Component, like: Component) -> dict[str, Weight]:
+    """A component's weights, under the spelling that has most names in common with another's."""
+    names, wanted = list(component.weights), like.weights.keys()
+    spellings = [names]
+    if not wanted >= set(names):
+        theirs = _prefix(wanted)
+        bare = [name.removeprefix(_prefix(names)) for name in names]
+        spellings += [[theirs + name for name in names], [theirs + name for name in bare], bare]
+        for family in dict.fromkeys(side.model.family for side in (component, like)):
+            style = naming_of([name.removeprefix(theirs) for name in wanted], family)
+            if style and style != naming_of(bare, family):
+                spellings.append([theirs + (rename(name, family, style) or name) for name in bare])
+    best = max((s for s in spellings if len(set(s)) == len(s)), key=lambda spelling: len(wanted & set(spelling)))
+    return dict(zip(best, component.weights.values(), strict=True))
+
+
+def _prefix(names: Collection[str]) -> str:
+    return next((prefix for prefix in _PREFIXES if all(name.startswith(prefix) for name in names)), "")
+
+
+def _unstacked(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:
+    """Stacks of experts taken apart, unless the other side stacks that block's experts in the same way."""
+    modules = {name: known[0] for name, weight in weights.items() if (known := stacked_experts(weight))}
+    others = {name: known[0] for name, weight in other.items() if (known := stacked_experts(weight))}
+    unlike = {
+        module
+        for name, module in (modules | others).items()
+        if name not in modules or name not in others or weights[name].shape != other[name].shape
+    }
+    result = dict(weights)
+    for name in (name for name, module in modules.items() if module in unlike):
+        with contextlib.suppress(InvalidValueError):  # a stack that we cannot read stays, and finds no match
+            singles = {w.name: w for w in split_experts(weights[name], component.weights, component.model)}
+            if singles and result.keys().isdisjoint(singles):
+                del result[name]
+                result |= singles
+    return result

@@ -1,0 +1,179 @@
+"""Weights made of other weights' rows, without reading anything yet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.codec.threads import Scratch
+from narrowcast.containers.entry import DTYPE_NAMES
+from narrowcast.formats.bits import Array, round_up, transposed
+from narrowcast.weights.weight import WHOLE, Weight, common_step
+
+
+def traits(weight: Weight, quantized: bool = True) -> dict[str, Any]:
+    """What a view inherits. One that has to decode its base is a float32 weight."""
+    if weight.scheme is not None and not quantized:
+        return {"dtype": "F32", "decoded": True, "stored_bytes": weight.stored_bytes}
+    return {
+        name: getattr(weight, name) for name in ("dtype", "scheme", "parts", "decoded", "stored_as", "stored_bytes")
+    }
+
+
+def has_tall_blocks(weight: Weight) -> bool:
+    return weight.scheme is not None and weight.scheme.format.granularity == "block"
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Weight):
+    """Reads each matrix of its base the other way round, so whole and decoded. Name and shape stay."""
+
+    base: Weight
+
+    @staticmethod
+    def of(base: Weight) -> "Transposed":
+        options = traits(base, quantized=False)
+        return Transposed(base.name, base.shape, base, transposed=not base.transposed, row_step=WHOLE, **options)
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        values = self.base.values(index, slice(0, self.base.matrix_shape[0]), scratch)
+        out = scratch.array(f"transposed {self.transposed}", values.shape[::-1], values.dtype)
+        return transposed(values, out)[rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Weight):
+    """Evenly spaced rows of one matrix of its base."""
+
+    base: Weight
+    index: int
+    picked: range
+
+    @staticmethod
+    def of(name: str, base: Weight, index: int, picked: range) -> "Rows":
+        height = base.scheme.format.block[0] if base.scheme else None
+        cuts_blocks = has_tall_blocks(base) and (picked.step > 1 or picked.start % (height or 1) > 0)
+        step = base.row_step if base.row_step == WHOLE or not cuts_blocks else 1
+        shape = len(picked), base.matrix_shape[1]
+        options = traits(base, not cuts_blocks)
+        options["stored_bytes"] = base.stored_bytes * shape[0] * shape[1] // base.size
+        return Rows(name, shape, base, index, picked, row_step=step, **options)
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        wanted, height = self.picked[rows], self.base.matrix_shape[0]
+        step = self.base.row_step or height
+        span = slice(wanted[0] // step * step, min(round_up(wanted[-1] + 1, step), height))
+        slab = (self.base.read if self.scheme else self.base.values)(self.index, span, scratch)
+        within = slice(wanted[0] - span.start, wanted[-1] + 1 - span.start, wanted.step)
+        return slab.rows(within) if isinstance(slab, QuantizedTensor) else slab[within]
+
+    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
+        return self.base.locate(self.index, self.picked[row], column)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Weight):
+    """One matrix for each tuple of members: their rows one after the other, or taken in turns."""
+
+    members: Sequence[Sequence[Weight]]
+    interleaved: bool
+
+    @staticmethod
+    def of(name: str, members: Sequence[Sequence[Weight]], interleaved: bool, transposed: bool) -> "Stack":
+        first = members[0][0]
+        rows, cols = first.shape[0] * len(members[0]), first.shape[1]
+        # Codes can be joined only where every part belongs to single rows.
+        joinable = all(member.scheme == first.scheme for group in members for member in group) and (
+            first.scheme is None or all(part_block(first.scheme.format, part)[0] == 1 for part in first.parts)
+        )
+        options = traits(first) if joinable else {"dtype": "F32", "decoded": True}
+        options["stored_bytes"] = sum(member.stored_bytes for group in members for member in group)
+        shape = (len(members), cols, rows) if transposed else (len(members), rows, cols)
+        return Stack(name, shape, members, interleaved, transposed=transposed, row_step=WHOLE, **options)
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        slabs = [
+            (member.read if self.scheme or self.dtype == member.dtype else member.values)(
+                0, slice(0, member.shape[0]), Scratch()
+            )
+            for member in self.members[index]
+        ]
+        first = slabs[0]
+        if not isinstance(first, QuantizedTensor):
+            return self._join([np.asarray(slab, None if self.dtype != "F32" else np.float32) for slab in slabs])[rows]
+        parts = {name: self._join([getattr(slab, name) for slab in slabs]) for name in first.parts}
+        return first.with_parts(self.matrix_shape, parts).rows(rows)
+
+    def _join(self, arrays: list[Array]) -> Array:
+        return np.stack(arrays, axis=int(self.interleaved)).reshape(-1, arrays[0].shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory(Weight):
+    """A small dense tensor that a plan makes up."""
+
+    array: Array
+
+    @staticmethod
+    def of(name: str, array: Array) -> "InMemory":
+        return InMemory(name, array.shape, array, dtype=DTYPE_NAMES[array.dtype])
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
+        return self.array.reshape(-1, *self.matrix_shape)[index, rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Renamed(Weight):
+    """An error in it still names the source's tensor."""
+
+    base: Weight
+
+    @staticmethod
+    def of(name: str, base: Weight) -> "Renamed":
+        return Renamed(name, base.shape, base, row_step=base.row_step, **traits(base))
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        return self.base.read(index, rows, scratch)
+
+    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
+        return self.base.locate(index, row, column)
+
+
+@dataclass(frozen=True, eq=False)
+class Reordered(Weight):
+    """A matrix or a bias in which row i of every head is row `order[i]` of that head in the base."""
+
+    base: Weight
+    order: Array
+
+    @staticmethod
+    def of(name: str, base: Weight, head: int, *, to_gguf: bool) -> "Reordered":
+        order = np.arange(head).reshape((2, -1) if to_gguf else (-1, 2)).T.reshape(-1)
+        step = common_step([base.row_step, head])
+        return Reordered(name, base.shape, base, order, row_step=step, **traits(base, not has_tall_blocks(base)))
+
+    def _in_base(self, rows: Array) -> Array:
+        within = rows % len(self.order)
+        return np.asarray(rows - within + self.order[within])
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        if len(self.shape) == 1:
+            return self.base.values(index, rows, scratch).take(self._in_base(np.arange(self.size)), axis=1)
+        step = self.row_step or self.shape[0]
+        span = slice(rows.start // step * step, min(round_up(rows.stop, step), self.shape[0]))
+        slab = (self.base.read if self.scheme else self.base.values)(index, span, scratch)
+        picked = self._in_base(np.arange(rows.start, rows.stop)) - span.start
+
+        def take(name: str, part: Array) -> Array:
+            out = scratch.array(f"{name} of order {self.order[1]}", (len(picked), part.shape[1]), part.dtype)
+            return part.take(picked, axis=0, out=out, mode="clip")
+
+        if not isinstance(slab, QuantizedTensor):
+            return take("values", slab)
+        parts = {name: take(name, part) for name, part in slab.parts.items() if part_block(slab.format, name)[0]}
+        return slab.with_parts((len(picked), self.shape[1]), parts)
+
+    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
+        return self.base.locate(index, int(self._in_base(np.array(row))), column)
