@@ -13,7 +13,7 @@ from timing import NARROWCAST, measure, remove, table, take_turns
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
-from narrowcast.verify.check.skip_lists import check_skips
+from narrowcast.runtimes.skip_lists import check_skips
 
 _SIZES = {"2.7 GB": [(81920, 4096)] * 4, "27 GB": [(81920, 4096)] * 40, "One 4.3 GB tensor": [(131072, 16384)]}
 
@@ -70,7 +70,7 @@ def _plan(source: Path, skipped: list[str]) -> None:
 
 def _check_headers(source: Path) -> None:
     (component,) = open_source(source).require_sound().components
-    assert not list(check_skips(component, None))
+    assert not list(check_skips(component.as_loadable(), None))
 
 
 def _processor_seconds(small: Callable[[], None], large: Callable[[], None], rounds: int) -> tuple[float, float]:

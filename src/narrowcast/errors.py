@@ -34,6 +34,7 @@ class Fault:
     cause: str
     remedy: str
     fatal: bool = True  # the weights cannot be trusted
+    may_be_sound: bool = False  # we cannot judge the file, which is not to say that it is wrong
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause} {self.remedy}"
@@ -43,6 +44,17 @@ class FaultError(CheckpointError):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault)
         self.fault = fault
+
+
+class BadCodesError(CheckpointError):
+    """Stored bytes that decode to nothing. Whoever reads the tensor knows its name."""
+
+    def __init__(self, cause: str, remedy: str = "Download the model again.") -> None:
+        super().__init__(f"{cause} {remedy}")
+        self.cause, self.remedy = cause, remedy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CheckpointError, self.args  # a cluster's worker sends the message alone
 
 
 def printable(text: object) -> str:
@@ -77,7 +89,7 @@ def naming_errors(subject: object) -> Iterator[None]:
     try:
         yield
     except NarrowcastError as error:
-        if not isinstance(error, FaultError):  # a fault names its own
+        if subject and not isinstance(error, FaultError):  # a fault names its own
             error.args = (f"{subject}: {error}",)
         raise
 
@@ -93,3 +105,7 @@ def file_errors(path: object, verb: str) -> Iterator[None]:
             "write": "Free some space, or choose an output in a folder that you can write to.",
         }
         raise FileError(f"Cannot {verb} {path}: {error.strerror or error}. {remedies[verb]}") from error
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

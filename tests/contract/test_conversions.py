@@ -10,7 +10,7 @@ import pytest
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
-from narrowcast.models.model_map import fused_group
+from narrowcast.models.projections import fused_group
 
 from support import LAYER, decoded, input_maxima, llama_config, llama_tensors, relative_error, save, weight
 

@@ -12,9 +12,10 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
 from narrowcast.io.locating import Location
 from narrowcast.layouts.registry import get_layout
-from narrowcast.plan.convert import LossyError, nearest_format, plan_converting
+from narrowcast.plan.convert import nearest_format, plan_converting
 from narrowcast.plan.dequantize import plan_dequantizing
 from narrowcast.plan.extra_scales import read_input_maxima
+from narrowcast.plan.planner import LossyError
 from narrowcast.plan.steps import ComponentPlan, untouched
 from narrowcast.verify.check import audit
 
@@ -65,7 +66,7 @@ def dequantize_checkpoint(
             plan_dequantizing(c, name) if c in changed or not c.folder else untouched(c) for c in source.components
         ]
         if not changed:
-            plans[0].warnings.append("Nothing in the source is quantized.")
+            plans[0] = plans[0].with_warnings("Nothing in the source is quantized.")
         return plans
 
     return write_checkpoint(Command("dequantize", decide, audit), src, out, **options)

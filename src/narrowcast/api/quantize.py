@@ -14,13 +14,13 @@ from narrowcast.formats.format import BlockSize
 from narrowcast.io.destination import Destination
 from narrowcast.io.locating import Location
 from narrowcast.layouts.registry import get_layout
-from narrowcast.plan.loaders import DEQUANTIZE_ON_LOAD, lacks_plain_weights
 from narrowcast.plan.pipelines import QuantizeRequest, plan_components
-from narrowcast.plan.quantize import Skips
+from narrowcast.plan.selection import Skips
 from narrowcast.plan.steps import ComponentPlan
-from narrowcast.recipes.build import build_quant_config
+from narrowcast.recipes.build import build_quant_config, config_from_flags
 from narrowcast.recipes.config import QuantConfig
 from narrowcast.recipes.files import load_recipe, recipe_file
+from narrowcast.runtimes.transformers import require_some_loader
 from narrowcast.verify.check import audit
 
 
@@ -67,15 +67,11 @@ def quantize_checkpoint(
 
     def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[ComponentPlan]:
         plans = plan_components(source, QuantizeRequest(config, target, skips, maxima, str(out)), merged)
-        if not any(step.scheme for planned in plans for step in planned.steps):
+        if not any(planned.quantizes for planned in plans):
             raise _nothing_to_quantize(source, plans)
-        component = plans[0].component
-        family, chosen = component.model.family, layout or config.layout or component.folder
-        if not chosen and family.transformers_only and lacks_plain_weights(plans[0]):
-            raise InvalidValueError(
-                f"{source.label}: transformers fails to load {family.name} with packed codes. Choose an 8-bit format, "
-                f"or pass --layout compressed-tensors and load the result with {DEQUANTIZE_ON_LOAD}."
-            )
+        if not (layout or config.layout or plans[0].component.folder):
+            rows = {step.row for step in plans[0].steps if step.row}
+            require_some_loader(source.label, plans[0].component.model, rows)
         return plans
 
     def decide(source: Source) -> list[ComponentPlan]:
@@ -94,13 +90,11 @@ def _config(format: Any, recipe: Any, flags: dict[str, Any]) -> QuantConfig:
         raise InvalidValueError(
             "Give either --format or --recipe, not both and not neither. 'narrowcast formats' lists them."
         )
-    try:
-        spec = format if recipe is None else load_recipe(recipe)
-        config = build_quant_config(spec, **{name: value for name, value in flags.items() if value is not None})
-    except InvalidValueError as error:
-        if isinstance(format, str) and str(error).startswith("recipe"):  # flags have no place in a recipe to name
-            error.args = (str(error).partition(": ")[2].replace("quantization method", "format"),)
-        raise
+    given = {name: value for name, value in flags.items() if value is not None}
+    if isinstance(format, str):
+        config = config_from_flags(format, given)
+    else:
+        config = build_quant_config(format if recipe is None else load_recipe(recipe), **given)
     if config is None or not config.layer_configs:
         raise InvalidValueError("The recipe names no format, so nothing is left to quantize. Name one, such as fp8.")
     return config

@@ -16,10 +16,12 @@ from narrowcast.errors import InvalidValueError, naming_errors
 from narrowcast.formats.bits import Array, ceil_div
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.layout import Layout
-from narrowcast.layouts.registry import LAYOUTS, rows_for
-from narrowcast.models.model_map import module_group, single_expert
-from narrowcast.plan.steps import ComponentPlan, quantized_step
-from narrowcast.plan.targets import Target, resolve
+from narrowcast.layouts.registry import mixing_layouts, rows_for
+from narrowcast.layouts.row import by_activations
+from narrowcast.models import roles
+from narrowcast.models.projections import module_group, single_expert
+from narrowcast.plan.steps import ComponentPlan, Target, quantized_step
+from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
 
 _SAMPLED_ROWS = 128
@@ -35,8 +37,7 @@ def narrowest_format(layout: Layout | None) -> str:
 
 def _require_mixing(layout: Layout) -> None:
     if not layout.mixes:
-        mixing = " or ".join(name for name, known in LAYOUTS.items() if known.mixes)
-        raise InvalidValueError(f"The {layout.name} layout cannot mix formats. Choose --layout {mixing}.")
+        raise InvalidValueError(f"The {layout.name} layout cannot mix formats. Choose --layout {mixing_layouts()}.")
 
 
 class Sensitivity(NamedTuple):
@@ -54,7 +55,7 @@ class Option(NamedTuple):
 
 @dataclass
 class Budget:
-    """`outcome` is the plan that gives every layer that can be quantized the `narrowest` format."""
+    """`planned` is the plan that gives every layer that can be quantized the `narrowest` format."""
 
     planned: ComponentPlan
     narrowest: LayerConfig
@@ -81,9 +82,9 @@ class Budget:
     def _sizes(self, layers: list[Matrix]) -> Iterator[tuple[LayerConfig | None, int]]:
         dense = DTYPES[self.planned.component.dtype].itemsize
         yield None, 8 * sum(w.size * dense if w.was_quantized else w.stored_bytes for w, _ in layers)
-        for config, (scheme, row, encoding) in self._targets.items():
-            if not any(row.misfit(scheme.format, *layer.weight.matrix_shape) for layer in layers):
-                steps = [quantized_step(layer.weight, scheme, row, "", encoding) for layer in layers]
+        for config, target in self._targets.items():
+            if not any(target.row.misfit(target.scheme.format, *layer.weight.matrix_shape) for layer in layers):
+                steps = [quantized_step(layer.weight, target, "") for layer in layers]
                 yield config, 8 * sum(step.output_bytes for step in steps)
 
     def choose(self, sensitivity_of: Callable[[Matrix], Sensitivity | None]) -> tuple[QuantConfig, float]:
@@ -105,7 +106,7 @@ class Budget:
         ]
         # What the narrowest format left dense is outside the budget, and stays so.
         dense = (s.weight for s in self.planned.steps if not s.scheme)
-        rules += [LayerRule(w.layer, None) for w in dense if not self.planned.component.model.why_dense(w)]
+        rules += [LayerRule(w.layer, None) for w in dense if self.planned.component.model.role(w) is roles.LINEAR]
         layout = self.planned.layout.name if self.planned.layout else None
         return QuantConfig(usual, tuple(rules), layout=layout), sum(o.bits for o in chosen.values()) / self._size
 
@@ -124,6 +125,7 @@ class Budget:
             losses: dict[LayerConfig | None, float] = {None: 0.0}
             for config in filter(None, configs):
                 encoding = self._targets[config].encoding
+                assert encoding is not None
                 rounded = quantize(values, encoding.format, scale_rule=encoding.scale_rule, threads=1).dequantize()
                 errors = np.square(rounded - values, dtype=np.float64) @ by_column
                 loss = errors.sum() / energy if by_row is None else errors @ by_row[picked] * picked.step
@@ -137,17 +139,17 @@ def _pattern(layer: str) -> str:
 
 def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[tuple[LayerConfig, Target]]:
     """The narrowest format, and the wider ones that each of its runtimes also loads."""
-    first = resolve(narrowest, layout, dtype)
+    first = target_for(narrowest, layout, dtype)
     yield narrowest, first
     for name, format in FORMATS.items():
         rows = rows_for(layout, format)
         if not rows or format.element.bits <= first.scheme.format.element.bits or format.granularity == "tensor":
             continue
         # The losses are those of the weights, so activations are left alone where the layout allows it.
-        offered = [mode for row in rows for mode in row.activations]
+        offered = by_activations(rows)
         mode = next((mode for mode in (narrowest.activations, "none", "dynamic") if mode in offered), None)
         config = replace(LayerConfig.of(name), activations=mode, rounding=narrowest.rounding)
-        if mode and set((target := resolve(config, layout, dtype)).row.runtimes) >= set(first.row.runtimes):
+        if mode and set((target := target_for(config, layout, dtype)).row.runtimes) >= set(first.row.runtimes):
             yield config, target
 
 

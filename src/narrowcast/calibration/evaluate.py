@@ -97,7 +97,7 @@ def _changed_settings(config: Any, quantized: Source, trust_remote_code: bool) -
     from narrowcast.calibration.drivers.language import load_config
 
     component = quantized.components[0]
-    if "model_type" not in component.files.config or component.layout_name == "gguf":
+    if "model_type" not in component.files.config or (component.layout and component.layout.rebuilds_config):
         return []
     expected, actual = (c.get_text_config().to_dict() for c in (config, load_config(quantized, trust_remote_code)))
     return [key for key, value in expected.items() if key not in _BOOKKEEPING and actual.get(key) != value]

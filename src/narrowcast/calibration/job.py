@@ -18,7 +18,7 @@ from narrowcast.calibration.refining import (
     attention_modules,
     layers_of,
     mean_squares_of,
-    set_cache_scales,
+    with_cache_scales,
 )
 from narrowcast.calibration.statistics import Statistics, require_statistics_path
 from narrowcast.checkpoint.source import Source
@@ -119,7 +119,7 @@ class Job:
         if self._session:
             self._session.require_layers(layers_of(plans[0]))
             if self._changes_nothing(plans[0]):
-                plans[0].warnings.append(
+                plans[0] = plans[0].with_warnings(
                     "The search level changes nothing here, since no row's or block's scale is searched for. "
                     "Pass --calibration-level feedback, or --scale-rule search where the format has such scales."
                 )
@@ -161,7 +161,7 @@ class Job:
         plans = self._plan(self._source, config, maxima)
         if self._caches:
             pending = {f"{module}.{kind}": 1.0 for module in self._attentions(plans[0]) for kind in "kv"}
-            set_cache_scales(plans[0], pending or self._statistics.cache_maxima)
+            plans[0] = with_cache_scales(plans[0], pending or self._statistics.cache_maxima)
         return plans
 
     def _attentions(self, planned: ComponentPlan) -> list[str]:
@@ -199,13 +199,13 @@ class Job:
         self.summary["target_bits"] = sizes | {"recipe": recipe.to_dict()}
         return self._planned(recipe)
 
-    def refine(self, plans: list[ComponentPlan], scratch: Path) -> None:
+    def refine(self, plans: list[ComponentPlan], scratch: Path) -> list[ComponentPlan]:
         session, feeds_back = self._session, bool(self._session) and self._level == "feedback"
         # Made first, because it reads each weight and names any that is not finite.
         refinements = self._refinements(plans, scratch)
         with self._running(scratch, feeds_back):
             if self._budget:
-                plans[:] = self._within_budget(self._budget)
+                plans = self._within_budget(self._budget)
                 refinements = self._refinements(plans, scratch)
                 with file_errors(scratch, "write"):
                     (scratch / RECIPE_FILE).write_bytes(json_bytes(self.summary["target_bits"]["recipe"]))
@@ -213,17 +213,21 @@ class Job:
             if session:
                 attentions = self._attentions(plans[0]) if self._caches or self._settings.save_stats else []
                 self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
-                plans[0].warnings += session.warnings
         if self._settings.save_stats is not None:
             self._statistics.save(self._settings.save_stats, self._destination.note_saved)
-        if self._caches:
-            set_cache_scales(plans[0], self._statistics.cache_maxima)
-        if refinements:
-            threads = thread_count(self._options.get("threads"))
-            unreached = [name for refinement in refinements for name in refinement.finish(self._statistics, threads)]
+        return self._finished(list(plans), refinements)
+
+    def _finished(self, plans: list[ComponentPlan], refinements: dict[int, Refinement]) -> list[ComponentPlan]:
+        unreached, warnings = [], list(self._session.warnings) if self._session else []
+        for number, refinement in refinements.items():
+            plans[number], own = refinement.finish(self._statistics, thread_count(self._options.get("threads")))
+            unreached += own
             self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached
-            if unreached:
-                plans[0].warnings.append(self._warning_of(unreached))
+        if unreached:
+            warnings.append(self._warning_of(unreached))
+        if self._caches:
+            plans[0] = with_cache_scales(plans[0], self._statistics.cache_maxima)
+        return [plans[0].with_warnings(*warnings), *plans[1:]]
 
     def _warning_of(self, unreached: list[str]) -> str:
         layers = f"{len(unreached)} layers, such as {unreached[0]}"
@@ -234,10 +238,11 @@ class Job:
             "its siblings'. More varied text may reach them."
         )
 
-    def _refinements(self, plans: list[ComponentPlan], scratch: Path) -> list[Refinement]:
+    def _refinements(self, plans: list[ComponentPlan], scratch: Path) -> dict[int, Refinement]:
+        """By the number of the plan."""
         if not (self._session or self._statistics.mean_squares):
-            return []
-        return [Refinement(o, scratch / str(number)) for number, o in enumerate(plans) if not o.untouched]
+            return {}
+        return {n: Refinement(planned, scratch / str(n)) for n, planned in enumerate(plans) if not planned.untouched}
 
     def writing_progress(self) -> Progress | None:
         """After a model has run, the bar is full and writing is quick."""

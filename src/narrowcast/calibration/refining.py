@@ -19,12 +19,11 @@ from narrowcast.formats.format import TENSOR
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.experts import split_experts, stack_experts
-from narrowcast.models.names import rename
+from narrowcast.models.projections import SELF_ATTENTION, attention_module
 from narrowcast.plan.extra_scales import KV_SCALE, PENDING
 from narrowcast.plan.steps import ComponentPlan, Step, dense_step
 from narrowcast.weights.spilled import Spilled
-from narrowcast.weights.views import InMemory
-from narrowcast.weights.weight import Weight
+from narrowcast.weights.weight import ArrayWeight, Weight
 
 # Leaves block scales room above the largest weight's, for the search and for what feedback adds.
 _HEADROOM = 1.75
@@ -53,8 +52,7 @@ def values_of(weight: Weight) -> Array:
 def mean_squares_of(planned: ComponentPlan, weight: Weight, statistics: Statistics) -> Array | None:
     """Found under any of the layer's names."""
     component = planned.component
-    renamed = (rename(weight.layer, component.model.family, naming) for naming in ("native", "diffusers"))
-    names = (name for name in (component.prefix + weight.layer, weight.layer, *renamed) if name)
+    names = component.names_of(weight.layer)
     found = next((statistics.mean_squares[name] for name in names if name in statistics.mean_squares), None)
     if found is not None and found.shape != weight.matrix_shape[1:]:
         raise InvalidValueError(
@@ -65,10 +63,10 @@ def mean_squares_of(planned: ComponentPlan, weight: Weight, statistics: Statisti
 
 
 class Refinement:
-    """Collects the quantized layers of one outcome in a scratch folder."""
+    """Collects the quantized layers of one plan in a scratch folder."""
 
     def __init__(self, planned: ComponentPlan, scratch: Path) -> None:
-        self._outcome, self._scratch, self.layers = planned, scratch, layers_of(planned)
+        self._planned, self._scratch, self.layers = planned, scratch, layers_of(planned)
         self._numbers = {name: number for number, name in enumerate(self.layers)}
         self._kept: dict[str, Spilled] = {}
         scratch.mkdir(exist_ok=True)
@@ -90,12 +88,12 @@ class Refinement:
         path = self._scratch / str(self._numbers[name])
         self._kept[name] = Spilled.of(weight.name, tensor, step.scheme, path, weight.stored_bytes)
 
-    def finish(self, statistics: Statistics, threads: int) -> list[str]:
-        """Encode what is left by weighted search, and change the steps. Returns the layers that had no statistics."""
+    def finish(self, statistics: Statistics, threads: int) -> tuple[ComponentPlan, list[str]]:
+        """Encode what is left by weighted search. Returns the new plan, and the layers that had no statistics."""
 
         def encode(name: str, _: Scratch) -> bool:
             weight, encoder = self.layers[name].weight, self.encoders[name]
-            squares = mean_squares_of(self._outcome, weight, statistics)
+            squares = mean_squares_of(self._planned, weight, statistics)
             with naming_errors(weight.name):
                 values = values_of(weight)
                 self.keep(name, encoder.encode(values) if squares is None else encoder.weighted(values, squares))
@@ -107,7 +105,7 @@ class Refinement:
         for name, layer in self.layers.items():
             pieces.setdefault(layer.step, []).append(self._kept[name])
         experts = [piece for step, own in pieces.items() if len(step.weight.shape) > 2 for piece in own]
-        stacks = {stack.layer: stack for stack in stack_experts(experts, self._outcome.component.model)}
+        stacks = {stack.layer: stack for stack in stack_experts(experts, self._planned.component.model)}
 
         def refined(step: Step) -> Step:
             weight = replace(stacks.get(step.weight.layer, pieces[step][0]), name=step.weight.name)
@@ -121,8 +119,9 @@ class Refinement:
                 )
             return replace(step, input_maximum=statistics.maxima[weight.layer])
 
-        self._outcome.steps = [refined(step) if step in pieces else step for step in self._outcome.steps]
-        return [name for name, found in zip(left, measured, strict=True) if not found]
+        steps = [refined(step) if step in pieces else step for step in self._planned.steps]
+        unreached = [name for name, found in zip(left, measured, strict=True) if not found]
+        return replace(self._planned, steps=steps), unreached
 
 
 def _encoder(members: list[Matrix]) -> SharedEncoder:
@@ -143,18 +142,18 @@ def _encoder(members: list[Matrix]) -> SharedEncoder:
 
     [scale] = tensor_scales([0], lambda _: encoding, survey)
     if encoding.format.outer == TENSOR:
-        divides = any(known.part == "outer_scale" and known.divides for known in step.fields)
+        divides = step.divides("outer_scale")
         return SharedEncoder(encoding, scale * _HEADROOM, divides)
     return SharedEncoder(encoding, scale if encoding.format.block == TENSOR else None)
 
 
 def attention_modules(planned: ComponentPlan) -> list[str]:
-    parts = (weight.layer.rpartition(".") for weight in planned.component.weights.values() if len(weight.shape) == 2)
-    return [parent for parent, _, own in parts if own in ("k_proj", "qkv_proj") and parent.endswith(".self_attn")]
+    matrices = (weight for weight in planned.component.weights.values() if len(weight.shape) == 2)
+    return [module for weight in matrices if (module := attention_module(weight.layer))]
 
 
-def set_cache_scales(planned: ComponentPlan, maxima: dict[str, float]) -> None:
-    """Give the outcome FP8 KV-cache scales for these maxima, in place of any that it has."""
+def with_cache_scales(planned: ComponentPlan, maxima: dict[str, float]) -> ComponentPlan:
+    """The plan with FP8 KV-cache scales for these maxima, in place of any that it has."""
     layout = planned.layout
     if layout is None or not layout.kv_scales:
         holders = " or ".join(name for name, known in LAYOUTS.items() if known.kv_scales)
@@ -162,11 +161,13 @@ def set_cache_scales(planned: ComponentPlan, maxima: dict[str, float]) -> None:
     if not maxima:
         raise InvalidValueError(
             f"{planned.component.files.label}: No keys or values were measured, so there are no KV-cache scales. "
-            "They need --calibrate, and attention modules named self_attn; else leave out --kv-cache."
+            f"They need --calibrate, and attention modules named {SELF_ATTENTION}; else leave out --kv-cache."
         )
-    planned.steps = [step for step in planned.steps if step.reason != KV_SCALE]
+    steps = []
     for name, maximum in maxima.items():
         module, _, kind = name.rpartition(".")
         scale = np.full(layout.kv_scale_shape, maximum / FORMATS["fp8-tensor"].element.highest, DTYPES["F32"])
-        weight = InMemory.of(module + layout.kv_scales[f".{kind}_scale"], scale)
-        planned.steps.append(dense_step(weight, KV_SCALE, "F32"))
+        weight = ArrayWeight.of(module + layout.kv_scales[f".{kind}_scale"], scale)
+        steps.append(dense_step(weight, KV_SCALE, "F32"))
+    others = planned.steps[: len(planned.steps) - len(planned.cache_steps)]
+    return replace(planned, steps=[*others, *steps], cache_steps=steps)

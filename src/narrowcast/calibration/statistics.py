@@ -14,7 +14,7 @@ from narrowcast.formats.bits import Array
 from narrowcast.io.disk import replace_file
 from narrowcast.io.file import SourceFile
 from narrowcast.io.locating import Location
-from narrowcast.models.model_map import single_expert
+from narrowcast.models.projections import single_expert
 from narrowcast.plan.extra_scales import MAXIMUM_SUFFIX, read_input_maxima
 
 VERSION_KEY, VERSION = "narrowcast.statistics_version", "1"

@@ -6,7 +6,7 @@ from narrowcast.errors import Fault
 from narrowcast.io import listing
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX
-from narrowcast.models.families import DENOISERS
+from narrowcast.models.names import DENOISERS
 
 _WEIGHT_ENDINGS = (".safetensors", listing.INDEX, ".gguf", "model.bin", "model.bin.index.json")
 

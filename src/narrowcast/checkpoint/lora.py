@@ -14,9 +14,8 @@ from narrowcast.checkpoint.source import Component, Source
 from narrowcast.codec.threads import Scratch
 from narrowcast.errors import Fault, InvalidValueError
 from narrowcast.formats.bits import Array
-from narrowcast.models.families import DENOISERS
-from narrowcast.models.names import rename
-from narrowcast.weights.weight import Weight, common_step
+from narrowcast.models.names import ADAPTER_PREFIXES, DENOISERS, aliases
+from narrowcast.weights.weight import View, Weight, common_step
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 
@@ -25,29 +24,11 @@ _Spellings: TypeAlias = dict[tuple[str | None, str], _Place]
 
 _STRIP_ROWS = 64  # products are taken over fixed strips, so that their rounding does not depend on the slab
 
-# What trainers put before a layer's name, and the component that each means; None for the main model.
-_PREFIXES = {
-    "base_model.model.": None,
-    "model.diffusion_model.": None,
-    "diffusion_model.": None,
-    "transformer.": None,
-    "unet.": None,
-    "model.": None,
-    "lora_unet_": None,
-    "lora_transformer_": None,
-    "lycoris_": None,
-    "lora_te_": "text_encoder",
-    "lora_te1_": "text_encoder",
-    "lora_te2_": "text_encoder_2",
-    "lora_te3_": "text_encoder_3",
-}
-
 
 @dataclass(frozen=True, eq=False)
-class Merged(Weight):
+class Merged(View):
     """A weight plus its adapters' changes, in float32. Anything but a matrix is read as one row per output."""
 
-    base: Weight
     deltas: tuple[Delta, ...]
 
     @staticmethod
@@ -71,6 +52,15 @@ class Merged(Weight):
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return (self.shape[0], self.size // self.shape[0]) if len(self.shape) > 1 else (1, self.size)
+
+    @property
+    def unedited(self) -> Weight:
+        return self.base
+
+    def settings(self) -> Iterator[object]:
+        yield from super().settings()
+        yield [(delta.up.file.location, delta.key, delta.scale) for delta in self.deltas]
+        yield from (delta.key for delta in self.deltas if delta.transposed)
 
     def original(self, rows: slice, scratch: Scratch) -> Array:
         if len(self.shape) > 2:
@@ -152,8 +142,8 @@ def _spellings(source: Source) -> _Spellings:
     for own_names in (True, False):  # a weight's own name beats another's alias
         for component in source.components:
             for name in component.weights:
-                others = [rename(name, component.model.family, naming) for naming in ("native", "diffusers")]
-                others += [name.removeprefix(prefix) for prefix in _PREFIXES]
+                others = aliases(name, component.model.family)
+                others += [name.removeprefix(prefix) for prefix in ADAPTER_PREFIXES]
                 for spelling in [name] if own_names else filter(None, others):
                     found.setdefault((component.folder, _flat(spelling)), (component, name))
                     if component.folder:
@@ -166,6 +156,8 @@ def _spellings(source: Source) -> _Spellings:
 def _target(delta: Delta, names: _Spellings) -> _Place | None:
     keys = [(None, delta.target)]
     stripped = [
-        (part, delta.target.removeprefix(text)) for text, part in _PREFIXES.items() if delta.target.startswith(text)
+        (part, delta.target.removeprefix(text))
+        for text, part in ADAPTER_PREFIXES.items()
+        if delta.target.startswith(text)
     ]
     return next((names[part, _flat(name)] for part, name in (*keys, *stripped) if (part, _flat(name)) in names), None)

@@ -15,6 +15,7 @@ from narrowcast.formats.bits import Array
 from narrowcast.io.file import SourceFile, parse_json
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
+from narrowcast.models.names import without_processor
 from narrowcast.weights.weight import Weight
 
 _HALF = re.compile(
@@ -190,9 +191,7 @@ def _delta(layer: str, found: dict[str, Entry], settings: _Settings, strength: f
     if not isinstance(alpha, int | float | None) or not math.isfinite(alpha or 0):
         raise InvalidValueError(f"{path}: The alpha of '{layer}' is {alpha!r}, not a number. Repair it.")
     scale = 1.0 if alpha is None else alpha / (math.sqrt(rank) if settings.get(layer, "use_rslora") else rank)
-    # The oldest diffusers files name the attention processor, not its layers.
-    target = re.sub(r"\.processor\.(to_\w+)$", r".\1", layer)
-    target += ".0" if target != layer and target.endswith("to_out") else ""
+    target = without_processor(layer)
     return Delta(up.name, f"{target}.weight", up, down, scale * strength, bool(settings.get(layer, "fan_in_fan_out")))
 
 

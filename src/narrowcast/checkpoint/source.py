@@ -15,6 +15,7 @@ from narrowcast.codec.threads import collector_paused
 from narrowcast.containers.entry import DENSE_DTYPES, DTYPE_NAMES
 from narrowcast.containers.model_files import ModelFiles, open_model_files
 from narrowcast.errors import Fault, FaultError, some_of
+from narrowcast.findings import ZERO_FILLED
 from narrowcast.formats.bits import DENSE_TYPES
 from narrowcast.io import file_kinds
 from narrowcast.io.file import SourceFile
@@ -23,7 +24,9 @@ from narrowcast.io.locating import Located, Location, locate
 from narrowcast.layouts.layout import Contents, Layout, StoredConfig
 from narrowcast.layouts.reader import read_contents
 from narrowcast.layouts.registry import detect_layout
-from narrowcast.models.model_map import ModelMap, natural_order
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.names import aliases, natural_order
+from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.weights.weight import Weight
 
 _NOT_CACHED = "not in the hub's cache"
@@ -54,6 +57,24 @@ class Component:
     @property
     def faults(self) -> list[Fault]:
         return self.files.faults + self.contents.faults
+
+    def as_loadable(self) -> Loadable:
+        weights, layout = self.weights.values(), self.layout
+        return Loadable(
+            self.files.label,
+            self.model,
+            layout,
+            layout.config_of(self.files) if layout else {},
+            self.stored_config,
+            weights,
+            [Layer.of(weight) for weight in weights if weight.scheme],
+            self.is_quantized,
+            is_whole=not any(fault.fatal for fault in self.faults),
+        )
+
+    def names_of(self, layer: str) -> list[str]:
+        """What a file of measurements may call a layer."""
+        return [self.prefix + layer, layer, *aliases(layer, self.model.family)]
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
@@ -136,7 +157,7 @@ class Source:
     def fetch_and_warn(self) -> "Source":
         """For the calls that return no document to hold a warning."""
         for fault in self.fetch().faults:
-            if fault.code in (zeros.CODE, "duplicate-tensor"):
+            if fault.code in (ZERO_FILLED, "duplicate-tensor"):
                 warnings.warn(str(fault), stacklevel=3)
         return self
 

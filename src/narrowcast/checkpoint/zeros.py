@@ -15,15 +15,13 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
 from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.errors import CheckpointError, Fault
+from narrowcast.findings import ZERO_FILLED
 from narrowcast.formats.bits import Array
 from narrowcast.io.file import SourceFile
 from narrowcast.layouts.packed import PackedWeight
-from narrowcast.models import families
-from narrowcast.models.model_map import looks_like_experts
+from narrowcast.models import roles
+from narrowcast.models.projections import looks_like_experts
 from narrowcast.weights.weight import WHOLE, DenseWeight, Weight
-
-CODE = "zero-filled"
-REMEDY = "Unless that is meant, a download or a copy was cut short: get the model again."
 
 _LEAST_RUN = 2048  # bytes
 _LEAST_END = 128  # bytes, at the end of a tensor
@@ -35,9 +33,7 @@ _BLANK_WORDS = np.array([[byte] * 8 for byte in _BLANK_BYTES], np.uint8).view(np
 _TWINS_READ = 4
 
 _NUMBER = re.compile(r"\d+")
-_STARTS_AT_ZERO, _NEVER_ZERO, _TABLE, _NORM = map(
-    re.compile, (families.STARTS_AT_ZERO, families.NEVER_ZERO, families.TABLES, families.DENSE["norm"])
-)
+_STARTS_AT_ZERO, _NEVER_ZERO, _TABLE = map(re.compile, (roles.STARTS_AT_ZERO, roles.NEVER_ZERO, roles.TABLES))
 
 
 class Zeros(NamedTuple):
@@ -133,7 +129,7 @@ class ZeroFinder:
         name = f".{weight.layer}."
         if len(weight.shape) > 1 and _NEVER_ZERO.search(name):
             return True
-        if _STARTS_AT_ZERO.search(name) or (len(weight.shape) < 2 and not _NORM.search(name)):
+        if _STARTS_AT_ZERO.search(name) or (len(weight.shape) < 2 and not roles.NORM.fits(weight.layer)):
             return False
         return any(_Rows.of(_in_rows(twin)).filled.any() for twin in self._twins(weight))
 
@@ -216,5 +212,5 @@ def cut_files(weights: Mapping[str, Weight]) -> list[Fault]:
         if (layers and len(tail) > 2) or any(finder.examine(weight) for _, weight in tail):
             cause = f"It ends in zeros, which begin in {tail[-1][0].name} and fill {len(tail) - 1:,} more tensors."
             remedy = "A download or a copy was cut short. Delete the file, and get it again."
-            faults.append(Fault(CODE, str(file), cause, remedy, fatal=False))
+            faults.append(Fault(ZERO_FILLED, str(file), cause, remedy, fatal=False))
     return faults

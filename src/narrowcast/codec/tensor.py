@@ -11,7 +11,8 @@ from narrowcast.codec.threads import Scratch, row_ranges, run_all, thread_count
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.bits import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
 from narrowcast.formats.elements import ScaleType
-from narrowcast.formats.format import Block, Format
+from narrowcast.formats.format import Format
+from narrowcast.formats.parts import part_block
 from narrowcast.kernels.spec import Coding
 
 SLAB_VALUES = 1 << 21
@@ -122,19 +123,6 @@ class QuantizedTensor:
             largest = float(np.abs(values).max())
         require_range(largest, out.dtype)
         return largest
-
-
-def part_block(format: Format, part: str) -> Block:
-    """The weights that one entry of a part covers."""
-    blocks: dict[str, Block | None] = {
-        "codes": (1, 1),
-        "scales": format.block,
-        "zero_points": format.block,
-        "outer_scale": format.outer,
-        "group_index": (None, 1),
-        "smoothing": (None, 1),
-    }
-    return blocks.get(part) or (None, None)
 
 
 def recast_scales(scales: Array, old: ScaleType, new: ScaleType) -> Array | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from narrowcast.containers import headers
 from narrowcast.containers.entry import DTYPES, Container, Entry, SubByte, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_HEADER_BYTES
-from narrowcast.errors import FaultError
+from narrowcast.errors import Fault, FaultError
 from narrowcast.io.file import SourceFile
 
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
@@ -17,15 +17,13 @@ _CONVERT = (
     "narrowcast never opens pickles, because they can run code. If you trust this one, load it with transformers "
     "and call save_pretrained, or pass torch.load(path, weights_only=True) to safetensors.torch.save_file."
 )
-_IMPOSTORS = (
-    (b"PK\x03\x04", "This is a zipped pickle, not a safetensors file.", _CONVERT),
-    (b"\x80", "This is a pickle, not a safetensors file.", _CONVERT),
-    (b"GGUF", "This is a GGUF file, not a safetensors file.", "Give it the ending .gguf."),
-)
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80")  # zipped, and bare
+_IMPOSTORS = ((b"GGUF", "This is a GGUF file, not a safetensors file.", "Give it the ending .gguf."),)
 
 
 def pickle_error(file: SourceFile) -> FaultError:
-    return file.fault("not-safetensors", "The weights are a pickle.", _CONVERT)
+    cause = "This is a pickle, not a safetensors file."
+    return FaultError(Fault("not-safetensors", str(file), cause, _CONVERT, may_be_sound=True))
 
 
 def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, str]]:
@@ -33,6 +31,8 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, str]]:
     start = file.read(0, 256)
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES or not start[8:].lstrip().startswith(b"{"):
+        if start.startswith(_PICKLE_STARTS):
+            raise pickle_error(file)
         headers.refuse_impostors(file, start, "not-safetensors", _IMPOSTORS)
         if file.size <= 8:
             raise headers.too_short(file)

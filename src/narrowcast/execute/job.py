@@ -25,7 +25,7 @@ from narrowcast.plan.files import Plan, lay_out
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.plan.summary import report
 
-Refine: TypeAlias = Callable[[list[ComponentPlan], Path], None]
+Refine: TypeAlias = Callable[[list[ComponentPlan], Path], list[ComponentPlan]]
 
 
 class Auditor(Protocol):
@@ -54,7 +54,7 @@ class Command:
     name: str
     decide: Callable[[Source], list[ComponentPlan]]  # sees headers only
     auditor: Auditor
-    refine: Refine | None = None  # may change the steps before a real run, and gets a scratch folder
+    refine: Refine | None = None  # may give other plans before a real run, and gets a scratch folder
     inputs: Collection[Location | None] = ()  # files that it reads besides the source
 
 
@@ -108,8 +108,7 @@ def write_checkpoint(
         stack.enter_context(_judging_failures(build, None if command.refine else journal))
         if command.refine:
             (scratch := build.folder.with_name(f"{build.folder.name}-scratch")).mkdir()
-            command.refine(plans, scratch)
-            plan = lay_out(source, plans, destination, shard_bytes)
+            plan = lay_out(source, command.refine(plans, scratch), destination, shard_bytes)
         passed = run(plan, build.folder, resources, progress, journal, executor)
         if source_mark(paths) != mark["source"]:
             raise InvalidValueError(f"{source.label} changed while it was being read. Run the command again.")

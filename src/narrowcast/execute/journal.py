@@ -8,13 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from narrowcast.checkpoint.lora import Merged
 from narrowcast.errors import file_errors
 from narrowcast.plan.files import Plan
 from narrowcast.plan.steps import Step
 from narrowcast.version import VERSION
-from narrowcast.weights.views import InMemory
-from narrowcast.weights.weight import Weight
 
 JOURNAL_VERSION = 1
 
@@ -45,15 +42,8 @@ def _settings(step: Step) -> Iterator[object]:
     yield step.action, step.scale_group, step.input_maximum, step.row and step.row.tag
     yield step.scheme and (step.scheme.format.name, step.scheme.format.block, step.scheme.format.scale_type.name)
     yield step.encoding and (step.encoding.format.element.name, step.encoding.scale_rule, step.encoding.rounding)
-    weight: Weight | None = step.weight
-    while isinstance(weight, Weight):
-        yield type(weight).__name__, weight.scheme and weight.scheme.format.label
-        if isinstance(weight, Merged):
-            yield [(delta.up.file.location, delta.key, delta.scale) for delta in weight.deltas]
-            yield from (delta.key for delta in weight.deltas if delta.transposed)
-        if isinstance(weight, InMemory):  # such as the KV-cache scales of a statistics file
-            yield weight.array.tobytes()
-        weight = getattr(weight, "base", None)
+    for weight in step.weight.lineage():
+        yield from weight.settings()
 
 
 class Journal:

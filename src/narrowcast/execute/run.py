@@ -18,7 +18,7 @@ from narrowcast.execute.slabs import Slab, cut, naming, write_slab
 from narrowcast.formats.bits import Array
 from narrowcast.io.disk import create, flush
 from narrowcast.plan.files import Plan
-from narrowcast.plan.steps import Step
+from narrowcast.plan.steps import Step, scale_partners
 
 Group: TypeAlias = tuple[tuple[Step, ...], int]  # the steps that share a tensor scale, and a matrix of their stack
 _Write: TypeAlias = tuple[Slab, list[int], float | None]  # with its outputs' offsets and its tensor scale
@@ -72,12 +72,8 @@ class _Runner:
         self.passed: set[tuple[str, str]] = set()
         self._scales: dict[Group, float] = {}
         self._partners: dict[Step, tuple[Step, ...]] = {}
-        for planned in plan.plans:
-            groups: dict[str, list[Step]] = {}
-            for step in planned.steps:
-                if step.scale_group is not None:
-                    groups.setdefault(step.scale_group, []).append(step)
-            self._partners |= {step: tuple(group) for group in groups.values() for step in group}
+        for planned, _ in plan.components:
+            self._partners |= scale_partners(planned.steps)
 
     def advance(self, count: float) -> None:
         self._done += count

@@ -141,7 +141,7 @@ def conformed(tensor: QuantizedTensor, step: Step) -> QuantizedTensor:
         tensor = replace(tensor, format=format, scales=scales, zero_points=zero_points)
     if step.input_maximum is not None:
         reach = format.element.highest * (format.scale_type.largest if format.outer else 1)
-        divides = any(field.part == "input_scale" and field.divides for field in step.fields)
+        divides = step.divides("input_scale")
         scale = np.full((1, 1), reach / step.input_maximum if divides else step.input_maximum / reach, np.float32)
         divisors = tensor.divisors - {"input_scale"} | ({"input_scale"} if divides else set())
         tensor = replace(tensor, input_scale=scale, divisors=divisors)
@@ -154,7 +154,7 @@ def encoded(slab: Slab, source: Array | QuantizedTensor, scale: float | None, sc
     format, (rows, cols) = step.encoding.format, values.shape
     codes = scratch.array("new codes", (rows, format.row_bytes(cols)), np.uint8)
     scales = scratch.array("new scales", format.grid(rows, cols), format.scale_type.dtype)
-    divides = any(field.part == "outer_scale" and field.divides for field in step.fields)
+    divides = step.divides("outer_scale")
     tensor = encode_rows(values, step.encoding, codes, scales, scale, divides)
     if isinstance(source, QuantizedTensor) and source.input_scale is not None:
         divisors = tensor.divisors | (source.divisors & {"input_scale"})

@@ -18,18 +18,14 @@ CHANNEL: Block = (1, None)
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is `(code - zero point) * block scale * outer scale`.
+    """A weight is `(code - zero point) * block scale * outer scale`. Formats that decode alike are equal."""
 
-    `block` is (rows, columns) of an [out, in] matrix; None stands for the whole axis. `outer` is the block of a
-    second, float32 scale. Formats that decode alike are equal, whatever their names.
-    """
-
-    name: str = field(compare=False)
-    element: Element
-    block: Block
-    scale_type: ScaleType
-    outer: Block | None = None
-    zero_point: bool = False
+    name: str = field(compare=False)  # as `narrowcast formats` lists it
+    element: Element  # the type of a code
+    block: Block  # the rows and columns of an [out, in] matrix under one scale; None stands for the whole axis
+    scale_type: ScaleType  # what those scales are stored as
+    outer: Block | None = None  # the block of a second, float32 scale
+    zero_point: bool = False  # each block has one; without, it is 0
     signed_scale: bool = field(default=False, compare=False)  # encoding gives the extreme the negative end
     fixed: bool = field(default=False, compare=False)  # a standard sets the block and the scale type
 
@@ -53,6 +49,12 @@ class Format:
     def granularity(self) -> str:
         rows, cols = self.block
         return "tensor" if rows is None else "block" if rows > 1 else "channel" if cols is None else "group"
+
+    @property
+    def chosen_block(self) -> tuple[int, int] | None:
+        """The block, where it is one of several that the format could have."""
+        rows, cols = self.block
+        return (rows, cols) if rows and cols and not self.fixed else None
 
     @property
     def has_tensor_scale(self) -> bool:

@@ -52,7 +52,7 @@ class SourceFile:
 def parse_json(text: bytes | str, subject: str) -> dict[str, Any]:
     """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
     try:
-        document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        document = json.loads(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
         if not isinstance(document, dict):
             raise ValueError("it is not an object")
         require_shallow(document)

@@ -6,19 +6,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.containers.entry import DENSE_DTYPES, DTYPE_NAMES, DTYPES, Entry, TensorSpec
-from narrowcast.errors import CheckpointError
+from narrowcast.errors import BadCodesError
 from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.elements import SCALE_TYPES
-from narrowcast.formats.format import Format, Scheme, grid
+from narrowcast.formats.format import TENSOR, Block, Format, Scheme, grid
+from narrowcast.formats.parts import PARTS, part_block
 from narrowcast.layouts.packings.basic import PLAIN, CodeBytes, Extent, Packing
 
 
 @dataclass(frozen=True)
 class Field:
     suffix: str
-    part: str  # an array of QuantizedTensor
+    part: str  # a key of PARTS
     dtypes: tuple[str, ...] = DENSE_DTYPES  # the first is written, but float scales keep their own type
     packing: Packing = PLAIN
     divides: bool = False
@@ -32,8 +33,11 @@ class Field:
             return scheme.activations == "static"
         return self.part != "zero_points" or scheme.format.zero_point
 
+    def block(self, format: Format) -> Block:
+        return part_block(format, self.part)
+
     def extent(self, format: Format, rows: int, cols: int) -> Extent:
-        return Extent(*grid(part_block(format, self.part), rows, cols), format.element)
+        return Extent(*grid(self.block(format), rows, cols), format.element)
 
     def shape(self, format: Format, rows: int, cols: int) -> Shape:
         return self.packing.shape(self.extent(format, rows, cols))
@@ -47,7 +51,7 @@ class Field:
 
     def row_step(self, format: Format) -> int | None:
         """The multiple of weight rows on which a slab may start; None if the field is the same for all rows."""
-        height = part_block(format, self.part)[0]
+        height = self.block(format)[0]
         return None if height is None else height * self.packing.row_step
 
     def items_before(self, format: Format, row: int, cols: int) -> int:
@@ -84,10 +88,10 @@ class Field:
         part = self.packing.unpack(stored, self.extent(format, rows, cols))
         if self.part == "scales":
             part = part.view(format.scale_type.dtype)
-        elif self.part in ("outer_scale", "input_scale", "smoothing"):
+        elif PARTS[self.part].is_scale:
             part = part.astype(np.float32)
         elif self.part == "group_index" and not 0 <= part.min() <= part.max() < format.grid(rows, cols)[1]:
-            raise CheckpointError(f"Its {self.suffix[1:]} names a group that does not exist. Download the model again.")
+            raise BadCodesError(f"Its {self.suffix[1:]} names a group that does not exist.")
         neutral = self.neutral(format, rows, cols)
         return {} if neutral is not None and np.array_equal(part, neutral) else {self.part: part}
 
@@ -97,6 +101,9 @@ class Note(Field):
     """A tensor that describes the layer and holds no part of it."""
 
     part: str = "note"
+
+    def block(self, format: Format) -> Block:
+        return TENSOR
 
     def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
         return {}

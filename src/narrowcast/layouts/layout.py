@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -12,9 +12,11 @@ from narrowcast.containers.entry import Container, Entry, TensorSpec
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import Fault, FaultError, canonical
 from narrowcast.formats.format import Scheme
-from narrowcast.layouts.row import SERVERS, LayoutRow
+from narrowcast.layouts.row import LayoutRow
+from narrowcast.layouts.skip_syntax import SkipList
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
+from narrowcast.models.families import Family
 from narrowcast.weights.weight import Weight
 
 Config = TypeVar("Config")
@@ -86,7 +88,7 @@ class WrittenModel:
     """What a plan writes. The output's config is derived from it, so the two cannot disagree."""
 
     source: ModelFiles
-    family: str
+    family: Family
     tensors: Sequence[TensorSpec]
     quantized: Mapping[str, tuple[Scheme, LayoutRow]]  # by layer
     dense: Sequence[str]  # layers that a loader could take for quantized ones
@@ -110,32 +112,25 @@ class OutputConfig:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
 
 
-@dataclass(frozen=True)
-class Caveat:
-    """A runtime's known failure on checkpoints that are valid in this layout."""
+class InputConvention(NamedTuple):
+    """How a layout's runtimes round a layer's inputs, which its config does not record."""
 
-    runtime: str
-    formats: tuple[str, ...]  # empty for all
-    when: str  # a key of runtimes.CONDITIONS
-    text: str
-
-
-def server_caveats(formats: tuple[str, ...], when: str, text: str) -> tuple[Caveat, ...]:
-    return tuple(Caveat(runtime, formats, when, text) for runtime in SERVERS)
-
-
-FP8_BLOCK_CAVEATS = (
-    *server_caveats(("fp8-block",), "partial blocks", "may refuse partial blocks"),
-    *server_caveats(("fp8-block",), "blocks not 128x128", "has kernels for 128x128 blocks only"),
-)
-GROUP_CAVEATS = server_caveats((), "unusual groups", "takes groups of 32, 64 or 128 only")
+    mx_rule: str = "max"
+    mxfp4_rule: str | None = None
+    mxfp4_rounding: str = "rint"
+    int8_reach: float = 127.0  # the code that a token's largest magnitude is scaled to
 
 
 class Layout(ABC):
     name: ClassVar[str]
     rows: ClassVar[tuple[LayoutRow, ...]]
     methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
-    caveats: ClassVar[tuple[Caveat, ...]] = ()
+    skip_list: ClassVar[SkipList | None]  # None where it has none
+    rank: ClassVar[int] = 50  # in the order of detection, in which those with the surest marks come first
+    is_recipe: ClassVar[bool] = True  # a config that it claims can be a recipe; not so where its methods name formats
+    default_format: ClassVar[str | None] = None  # if it has one, its name is a recipe's method
+    rebuilds_config: ClassVar[bool] = False  # its files hold some of the model's settings, and no tables made from them
+    input_convention: ClassVar[InputConvention] = InputConvention()
     container: ClassVar[Container] = safetensors.CONTAINER
     naming: ClassVar[str | None] = None  # the names that its runtime gives a diffusion model: "native" or "diffusers"
     naming_by_family: ClassVar[Mapping[str, str]] = {}
@@ -144,7 +139,6 @@ class Layout(ABC):
     stacks_of: ClassVar[str | None] = None  # it holds only this family's experts, stacked
     bias_type: ClassVar[str | None] = None  # of a quantized layer's bias
     narrows_scales_to: ClassVar[str | None] = None  # its loader casts every float scale
-    skips_by_substring: ClassVar[bool] = False  # how vLLM matches its skip list
     mixes: ClassVar[bool] = False  # layers may differ in scheme
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
@@ -156,6 +150,10 @@ class Layout(ABC):
     def claims(self, config: Mapping[str, Any]) -> bool:
         """Whether a quantization config is of this layout's kind."""
         return canonical(str(config.get("quant_method"))) in self.methods
+
+    def recognizes(self, config: Mapping[str, Any]) -> bool:
+        """Whether a recipe whose method is a format has keys that only this layout's configs have."""
+        return False
 
     def config_of(self, files: ModelFiles) -> Mapping[str, Any]:
         """The checkpoint's config for this layout; empty if it has none."""
@@ -183,7 +181,7 @@ class Layout(ABC):
         """For a layout whose weights cannot be found from its table alone. It may fill in `files.config`."""
         return None
 
-    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: str) -> Arrangement:
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
         """Called before anything is written, so this is also the place to refuse a model."""
         return Arrangement()
 

@@ -9,16 +9,21 @@ from narrowcast.codec.threads import Scratch
 from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.formats.bits import Array
 from narrowcast.layouts.fields import Field
+from narrowcast.layouts.row import LayoutRow
 from narrowcast.weights.weight import Weight
 
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight(Weight):
     stored: tuple[tuple[Field, Entry], ...]
+    row: LayoutRow  # the one that the reader matched
 
     @property
     def entries(self) -> Sequence[Entry]:
         return [entry for _, entry in self.stored]
+
+    def entry_of(self, part: str) -> Entry | None:
+        return next((entry for field, entry in self.stored if field.part == part), None)
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> QuantizedTensor:
         assert self.scheme is not None
@@ -51,3 +56,8 @@ class PackedWeight(Weight):
         for field, _ in stored:
             field.combine(parts)
         return parts
+
+
+def packed_source(weight: Weight) -> PackedWeight | None:
+    """The stored layer that a weight is, or is a view of."""
+    return next((source for source in weight.lineage() if isinstance(source, PackedWeight)), None)

@@ -152,7 +152,13 @@ def _best_reading(
     ):
         remedy = stored_config.way_to_choose
         raise FaultError(Fault("ambiguous", entry.name, "Its shapes allow more than one reading.", remedy))
-    return max(readings, key=lambda reading: len(reading.stored))
+    return max(readings, key=_closeness)
+
+
+def _closeness(weight: PackedWeight) -> tuple[int, bool]:
+    """Several rows may have the same tensors, and differ in what the config says of activations."""
+    assert weight.scheme is not None
+    return len(weight.stored), weight.scheme.activations in weight.row.activations
 
 
 def _meaning(weight: PackedWeight) -> object:
@@ -200,6 +206,7 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
         layer + row.weight_suffix,
         (*stack, cols, rows) if row.transposed else (*stack, rows, cols),
         tuple(stored),
+        row,
         scheme=scheme._replace(format=format),
         transposed=row.transposed,
         row_step=common_step(field.row_step(format) for field, _ in stored),

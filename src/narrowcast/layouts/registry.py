@@ -1,29 +1,28 @@
 """Every layout: finding one by name or from a checkpoint, and which formats each holds."""
 
+import importlib
+import pkgutil
 from typing import Any
 
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.format import Format
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts.builtin.ascend import Ascend
-from narrowcast.layouts.builtin.auto_round import AutoRound
-from narrowcast.layouts.builtin.awq import Awq
-from narrowcast.layouts.builtin.comfyui import ComfyUi
+from narrowcast.layouts import builtin
 from narrowcast.layouts.builtin.compressed_tensors import CompressedTensors
-from narrowcast.layouts.builtin.gpt_oss import GptOss
-from narrowcast.layouts.builtin.gptq import Gptq
-from narrowcast.layouts.builtin.hf_fp8 import HfFp8
-from narrowcast.layouts.builtin.lightx2v import LightX2V
-from narrowcast.layouts.builtin.modelopt import ModelOpt
-from narrowcast.layouts.builtin.vllm_omni import VllmOmni
 from narrowcast.layouts.gguf.layout import Gguf
 from narrowcast.layouts.layout import Layout, unsupported
-from narrowcast.layouts.row import LayoutRow
+from narrowcast.layouts.row import LayoutRow, by_activations
 
-# In the order of detection: those with the surest marks first.
-_KINDS = (Gguf, ComfyUi, Ascend, ModelOpt, CompressedTensors, GptOss, VllmOmni, HfFp8, AutoRound, Gptq, Awq, LightX2V)
-LAYOUTS: dict[str, Layout] = {kind.name: kind() for kind in _KINDS}
+
+def _built_in() -> dict[str, Layout]:
+    for module in pkgutil.iter_modules(builtin.__path__):
+        importlib.import_module(f"{builtin.__name__}.{module.name}")
+    kinds: list[Any] = sorted({Gguf, *Layout.__subclasses__()}, key=lambda kind: (kind.rank, kind.name))
+    return {kind.name: kind() for kind in kinds}
+
+
+LAYOUTS = _built_in()  # in the order of detection
 
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {
@@ -70,6 +69,10 @@ def layouts_for(format: Format) -> list[str]:
     return sorted(names, key=lambda name: (name != CompressedTensors.name, name))
 
 
+def mixing_layouts() -> str:
+    return " or ".join(name for name, layout in LAYOUTS.items() if layout.mixes)
+
+
 def list_formats() -> list[dict[str, Any]]:
     """Each format, the layouts that hold it, what loads them, and how that was verified."""
     return [
@@ -88,7 +91,7 @@ def list_formats() -> list[dict[str, Any]]:
 def _cell(layout: str, rows: list[LayoutRow]) -> dict[str, Any]:
     return {
         "name": layout,
-        "activations": list(dict.fromkeys(mode for row in rows for mode in row.activations)),
+        "activations": list(by_activations(rows)),
         "runtimes": list(rows[0].runtimes),
         "verified": rows[0].evidence,
     }

@@ -1,8 +1,8 @@
 """A row of a layout's table: which formats it holds, and in which tensors."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from narrowcast.formats.elements import ROUNDINGS
 from narrowcast.formats.format import Block, Format, Scheme
@@ -17,6 +17,17 @@ SERVERS = ("vLLM", "SGLang")
 RAN = "run in {}"
 DECODED = "decoded by {}"
 READ = "built from reading its source"
+
+
+class Misfit(NamedTuple):
+    """Why a matrix of some size cannot be stored."""
+
+    side: str
+    size: int
+    unit: int
+
+    def __str__(self) -> str:
+        return f"{self.side} {self.size} is not a multiple of {self.unit}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +73,12 @@ class LayoutRow:
     def takes_scale_type(self, name: str) -> bool:
         return name in self.scale_types or (MODEL in self.scale_types and name in FLOAT_SCALES)
 
-    def misfit(self, format: Format, rows: int, cols: int) -> str | None:
-        """Why a matrix of this size cannot be stored."""
+    def misfit(self, format: Format, rows: int, cols: int) -> Misfit | None:
         block = (None, None) if self.partial_blocks else format.block
         for axis, size, *units in zip(("height", "width"), (rows, cols), self.multiple, block, strict=True):
             for unit in units:
                 if unit and size % unit:
-                    return f"{axis} {size} is not a multiple of {unit}"
+                    return Misfit(axis, size, unit)
         return None
 
     def fields_for(self, scheme: Scheme, parts: frozenset[str] = frozenset()) -> tuple[Field, ...]:
@@ -84,3 +94,12 @@ def standard(name: str, *fields: Field, **options: Any) -> LayoutRow:
     """The row for a format whose block and scale type are fixed."""
     format = FORMATS[name]
     return LayoutRow(format.element.name, (format.block,), (format.scale_type.name,), fields, format.outer, **options)
+
+
+def by_activations(rows: Iterable[LayoutRow]) -> dict[str, LayoutRow]:
+    """Each kind of activations that the rows offer, the default first, with the first row that has it."""
+    offered: dict[str, LayoutRow] = {}
+    for row in rows:
+        for mode in row.activations:
+            offered.setdefault(mode, row)
+    return offered

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.models.model_map import ModelMap, single_expert, stacked_experts
+from narrowcast.models.families import Family
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import DOWN, GATE, GATE_UP, UP, single_expert, stacked_experts
 from narrowcast.weights.views import Rows, Stack, Transposed
 from narrowcast.weights.weight import Weight
 
@@ -16,8 +18,7 @@ def out_by_in(stack: Weight, weights: Mapping[str, Weight], model: ModelMap) -> 
 def _is_in_by_out(stack: Weight, weights: Mapping[str, Weight], model: ModelMap) -> bool:
     module, projection = _require_known(stack)
     gate_up, down = (
-        weights.get(f"{module}.{name}") or weights.get(f"{module}.{name}.weight")
-        for name in ("gate_up_proj", "down_proj")
+        weights.get(f"{module}.{name}") or weights.get(f"{module}.{name}.weight") for name in (GATE_UP, DOWN)
     )
     if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
         # The two shapes together can be read only one way, even where each is square.
@@ -27,13 +28,13 @@ def _is_in_by_out(stack: Weight, weights: Mapping[str, Weight], model: ModelMap)
             return True
     hidden = [bool(size == model.setting("hidden_size")) for size in stack.shape[1:]]
     if hidden[0] != hidden[1]:
-        return hidden[0] != (projection == "down_proj")
+        return hidden[0] != (projection == DOWN)
     return model.family.stacked_experts
 
 
 def _require_known(stack: Weight) -> tuple[str, str]:
     known = stacked_experts(stack)
-    if known is None or (known[1] == "gate_up_proj" and stack.shape[1] % 2 and stack.shape[2] % 2):
+    if known is None or (known[1] == GATE_UP and stack.shape[1] % 2 and stack.shape[2] % 2):
         raise InvalidValueError(
             f"{stack.name}: This looks like a stack of experts, {list(stack.shape)}, in an arrangement that narrowcast "
             f"does not know. Keep it dense with --skip '{stack.layer.rpartition('.')[2]}'."
@@ -46,8 +47,8 @@ def split_experts(stack: Weight, weights: Mapping[str, Weight], model: ModelMap)
     stack = out_by_in(stack, weights, model)
     gate, up, down = model.family.expert_names
     rows = stack.matrix_shape[0]
-    if projection != "gate_up_proj":
-        pieces = {{"gate_proj": gate, "up_proj": up, "down_proj": down}[projection]: range(rows)}
+    if projection != GATE_UP:
+        pieces = {{GATE: gate, UP: up, DOWN: down}[projection]: range(rows)}
     elif model.family.interleaved:
         pieces = {gate: range(0, rows, 2), up: range(1, rows, 2)}
     else:
@@ -75,7 +76,7 @@ def stack_experts(weights: Iterable[Weight], model: ModelMap) -> list[Weight]:
         count = 1 + max(number for number, _ in found)
         inner, hidden = next(weight.shape[:: -1 if name == down else 1] for (_, name), weight in found.items())
         in_by_out = not (model.family.turned_by_shape and hidden in (inner, 2 * inner))
-        for stacked, names in (("gate_up_proj", (gate, up)), ("down_proj", (down,))):
+        for stacked, names in ((GATE_UP, (gate, up)), (DOWN, (down,))):
             shapes = {weight.shape for (_, name), weight in found.items() if name in names}
             if len(found) != 3 * count or len(shapes) != 1:
                 raise InvalidValueError(
@@ -85,3 +86,14 @@ def stack_experts(weights: Iterable[Weight], model: ModelMap) -> list[Weight]:
             members = [[found[number, name] for name in names] for number in range(count)]
             result.append(Stack.of(f"{module}.{stacked}", members, model.family.interleaved, transposed=in_by_out))
     return result
+
+
+def module_names(stack: Weight, family: Family) -> list[str]:
+    """What skip lists call a stack: transformers knows its module, and vLLM its single experts."""
+    known = stacked_experts(stack)
+    if known is None:
+        return []
+    names = [known[0]]
+    for number in range(stack.count):
+        names += [f"{known[0]}.{number}.{name}" for name in family.expert_names]
+    return names

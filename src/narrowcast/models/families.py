@@ -1,100 +1,43 @@
-"""All that narrowcast knows about models, as data. Patterns are searched for in `.layer.name.`, dots included."""
+"""Where a family of models departs from the tables in `roles` and `projections`, as data."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-TOWERS = (
-    "visual|vision|vision_tower|vision_model|vision_encoder|vision_backbone|image_encoder|vpm|audio_tower|audio_model"
-    "|audio_encoder|multi_modal_projector|mm_projector|vision_projector|vision_adapter|connector|resampler"
-)
-
-# What stays dense in every model, and why. The first match gives the reason.
-DENSE = {
-    "vision or audio tower": rf"\.({TOWERS})\.",
-    "draft (MTP) layer": r"\.(mtp|mtp_layers|mtp_block|nextn|eh_proj)\.",
-    "output head": r"\.(lm_head|shared_head|embed_out|classifier|score|cls|lm_heads)\.",
-    "embedding": (
-        r"\.[^.]*(embed|_emb\.|time_emb|rel_pos|pos_bias|position_bias|codebook)"
-        r"|\.(wte|wpe|emb|relative_attention_bias)\.|^\.([^.]+\.)?shared\.$"
-    ),
-    "norm": r"\.([^.]*norm[^.]*|ln|ln_[^.]+)\.$",
-    "router": r"\.(gate|router|shared_expert_gate|coefficient|gate\.wg|router\.[^.]+|router_gate)\.$",
-    "convolution": r"\.[^.]*conv[^.]*\.$",
-    "small gate of a recurrent or sparse layer": r"\.(in_proj_(a|b|ba)|dt_proj|x_proj|indexer\.weights_proj)\.$",
-    "adapter": r"\.lora_(A|B|up|down)\.",
-}
-
-# Those of the above that loaders build as something other than a linear layer, whatever a config says.
-NOT_LINEAR = ("embedding", "norm", "router", "convolution")
-
-# Layers that are often made as zeros, so that a new block or branch at first changes nothing.
-STARTS_AT_ZERO = (
-    r"\.(o_proj|out_proj|proj_out|to_out(\.0)?|to_add_out|down_proj|c_proj|proj|dense|dense_4h_to_h|o|wo|w2|fc2|linear2"
-    r"|net\.2|ffn\.2|mlp\.2|conv[23]|out_layers\.3|bn[23]|(before|after)_proj|(add_)?[kv]_(img|proj_img)|add_[kv]_proj"
-    r"|to_[kv]_ip(\.\d+)?|gate|router)\.$|lora|adapter|zero|controlnet|modulation|adaLN|_mod\.|norm\w*\.linear"
-    r"|final_layer|conv_out|\.out\.2\.|head\.head|hint_block|middle_block_out|pos_emb|position"
-)
-TABLES = r"embed|_emb\.|\.(wte|wpe|lm_head|shared|output|head|decoder|token_embd)\.$"  # often padded with rows of zeros
-NEVER_ZERO = (
-    r"\.([qkv]_proj|(to_)?(q|k|v|qkv)|w[qkv13]|query|key|value|qkv_proj|query_key_value|c_attn|(gate|up|gate_up)_proj"
-    r"|fc1|c_fc|embed_tokens|word_embeddings|tok_embeddings|wte|shared|lm_head"
-    r"|net\.0\.proj|ffn\.0|(intermediate|pooler)\.dense|patch_embedding|context_embedder)\.$"
-)
-
-# What only some blocks of a sound model have.
-ONLY_SOME_BLOCKS = r"sampl|shortcut|skip|relative_attention_bias|pre_ln|attn_norm|inv_freq|_scale$|time_conv"
-
-# Siblings that runtimes merge into one matrix.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("to_q", "to_k", "to_v"),
-    ("q", "k", "v"),
-    ("query", "key", "value"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("add_q_proj", "add_k_proj", "add_v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("wq_a", "wkv"),
-    ("in_proj_b", "in_proj_a"),
-    ("in_proj_qkv", "in_proj_z"),
-)
-
-# Here queries and keys have different inputs, so nothing is merged.
-CROSS_ATTENTION = ("attn2", "cross_attn", "encoder_attn", "cross_attention", "crossattention", "EncDecAttention")
-
-# What loaders put before, or take from, the names in a checkpoint.
-WRAPPERS = ("model", "language_model", "text_model", "transformer", "thinker", "bert", "roberta", "distilbert", "vit")
+from narrowcast.models.projections import DOWN, GATE, UP
+from narrowcast.models.roles import Role
 
 
-# The components of a pipeline that are quantized unless a recipe says otherwise.
-DENOISERS = ("transformer", "transformer_2", "unet")
+class GgufArchitecture(NamedTuple):
+    """A language model as llama.cpp knows it."""
+
+    name: str  # general.architecture
+    model_class: str
+    context: int  # transformers' default
+    pairs_rows: bool = False  # llama.cpp wants each rotated pair of q and k rows side by side
+    head_size: int | None = None  # transformers' default, where it does not follow from the width
+    scales_mlp: bool = True  # llama.cpp applies NVFP4's tensor scales in its MLP
 
 
 @dataclass(frozen=True)
 class Family:
-    """Where a model departs from the above. `kinds` are values of `model_type` or `_class_name` in its config."""
-
     name: str
-    kinds: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()  # values of `model_type` or `_class_name` in its config
     signature: str | None = None  # a tensor name that gives it away where there is no config
-    dense: tuple[tuple[str, str], ...] = ()  # reason and pattern
-    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    stacked_experts: bool = False  # transformers loads its experts only as stacks of [in, out] matrices
-    turned_by_shape: bool = False  # but it turns a stack only where the shape shows the need, so never a square one
+    roles: tuple[Role, ...] = ()  # more kinds of layer that stay dense
+    expert_names: tuple[str, str, str] = (GATE, UP, DOWN)
+    stacked_experts: bool = False  # its checkpoints hold experts as stacks of [in, out] matrices
+    turned_by_shape: bool = False  # transformers turns a stack only where the shape shows the need: never a square one
     interleaved: bool = False  # gate and up alternate, row by row
-    unserved_experts: bool = False  # no runtime is known to load its experts one by one
-    reads_weight: bool = False  # transformers touches `.weight` while loading, which packed codes do not have
-    transformers_only: bool = False  # no other runtime serves it
     blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
     diffusers_classes: tuple[str, ...] = ()
     native_signature: str | None = None  # a tensor that only its authors' naming has, where there are two
     names: tuple[tuple[str, str], ...] = ()  # native and diffusers prefixes; * is a block
+    llama_cpp: GgufArchitecture | None = None  # a file is read as the first family that has its architecture
+    comfy_gguf: str | None = None  # ComfyUI-GGUF's name for it; tensors keep their native names there
 
 
 # They turn the timestep into every block's gains, so an error there reaches all tokens alike.
-_MODULATION = (("modulation", r"\.((img|txt)_mod|modulation|adaLN_modulation|norm1?(_context)?\.linear)\."),)
+_MODULATION = Role("modulation", r"\.((img|txt)_mod|modulation|adaLN_modulation|norm1?(_context)?\.linear)\.")
 
 _WAN_NAMES = (
     *(
@@ -133,70 +76,73 @@ _WAN_NAMES = (
 )
 _TWO_STREAMS = "(double|single)_blocks|(single_)?transformer_blocks"
 
-FAMILIES = (
+FAMILIES = [
+    Family("Llama", ("llama",), llama_cpp=GgufArchitecture("llama", "LlamaForCausalLM", 2048, pairs_rows=True)),
+    Family("Mistral", ("mistral",), llama_cpp=GgufArchitecture("llama", "MistralForCausalLM", 131072, pairs_rows=True)),
+    Family("Qwen2", ("qwen2",), llama_cpp=GgufArchitecture("qwen2", "Qwen2ForCausalLM", 32768, scales_mlp=False)),
+    Family("Qwen3", ("qwen3",), llama_cpp=GgufArchitecture("qwen3", "Qwen3ForCausalLM", 32768, head_size=128)),
     Family(
         "Wan",
         ("WanModel", "VaceWanModel"),
         signature=r"(^|\.)(blocks\.0\.(self|cross)_attn\.q\.|condition_embedder\.time_proj\.|head\.modulation$)",
-        dense=(("joins the control branch to the model", r"\.((before|after)_proj|proj_in|proj_out)\.$"),),
+        roles=(Role("joins the control branch to the model", r"\.((before|after)_proj|proj_in|proj_out)\.$"),),
         blocks="(vace_)?blocks",
         diffusers_classes=("WanTransformer3DModel", "WanVACETransformer3DModel"),
         native_signature=r"blocks\.\d+\.(self_attn|cross_attn|ffn\.\d)\.",
         names=_WAN_NAMES,
+        comfy_gguf="wan",
     ),
     Family(
         "HunyuanVideo",
         signature=r"(^|\.)(txt_in\.individual_token_refiner|context_embedder\.token_refiner|double_blocks\.0\.img_attn_)",
-        dense=(*_MODULATION, ("text refiner", r"token_refiner\.")),
+        roles=(_MODULATION, Role("text refiner", r"token_refiner\.")),
         blocks=_TWO_STREAMS,
         diffusers_classes=("HunyuanVideoTransformer3DModel", "HunyuanVideo15Transformer3DModel"),
         native_signature=r"(^|\.)(double|single)_blocks\.",
+        comfy_gguf="hyvid",
     ),
     Family(
         "Flux",
         signature=r"(^|\.)(double_blocks\.0\.img_attn\.|single_blocks\.0\.linear1\.|single_transformer_blocks\.0\.)",
-        dense=_MODULATION,
+        roles=(_MODULATION,),
         blocks=_TWO_STREAMS,
         diffusers_classes=("FluxTransformer2DModel", "Flux2Transformer2DModel"),
         native_signature=r"(^|\.)(double|single)_blocks\.",
+        comfy_gguf="flux",
     ),
     Family(
         "Qwen-Image",
         signature=r"(^|\.)transformer_blocks\.0\.img_mlp\.",
-        dense=_MODULATION,
+        roles=(_MODULATION,),
         blocks="transformer_blocks",
         diffusers_classes=("QwenImageTransformer2DModel",),
+        comfy_gguf="qwen_image",
     ),
     Family(
         "Z-Image",
         signature=r"(^|\.)noise_refiner\.0\.attention\.",
-        dense=_MODULATION,
+        roles=(_MODULATION,),
         blocks="layers|noise_refiner|context_refiner",
         diffusers_classes=("ZImageTransformer2DModel",),
         native_signature=r"\.attention\.qkv\.",
+        comfy_gguf="lumina2",
     ),
     Family(
         "GPT-2",
         ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),
         signature=r"(^|\.)h\.0\.attn\.c_attn\.weight$",
-        dense=(("Conv1D layer, stored [in, out], which no loader quantizes", r"\.(c_attn|q_attn|c_proj|c_fc)\.$"),),
+        roles=(Role("Conv1D layer, stored [in, out], which no loader quantizes", r"\.(c_attn|q_attn|c_proj|c_fc)\.$"),),
     ),
     Family(
-        "gpt-oss",
+        "GPT-OSS",
         ("gpt_oss", "openai_privacy_filter"),
         signature=r"\.experts\.gate_up_proj_bias$",
         stacked_experts=True,
         interleaved=True,
-        unserved_experts=True,
     ),
-    Family("T5", ("t5", "mt5", "umt5", "longt5", "switch_transformers"), reads_weight=True, transformers_only=True),
-    Family("Mamba", ("mamba", "mamba2", "falcon_mamba"), reads_weight=True),
-    Family("Falcon", ("falcon",), reads_weight=True),
-    Family("StarCoder", ("gpt_bigcode",), reads_weight=True),
-    Family("nanochat", ("nanochat",), reads_weight=True),
     Family("Llama 4", ("llama4", "llama4_text"), stacked_experts=True),
     Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True, turned_by_shape=True),
     Family("Mixtral", ("mixtral", "phimoe", "minimax", "minimax_m2"), expert_names=("w1", "w3", "w2")),
-)
+]
 
 GENERIC = Family("generic")

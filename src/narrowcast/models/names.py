@@ -1,46 +1,107 @@
-"""A diffusion model's tensors have two sets of names: its authors' ("native") and diffusers'."""
+"""The names that one tensor goes by, and the block that a name lies in.
+
+A diffusion model's tensors have two sets of names: its authors' ("native") and diffusers'.
+"""
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from narrowcast.models.families import FAMILIES, Family
+from narrowcast.models.families import Family
+
+# The components of a pipeline that are quantized unless a recipe says otherwise.
+DENOISERS = ("transformer", "transformer_2", "unet")
+
+# What loaders put before, or take from, the names in a checkpoint.
+WRAPPERS = ("model", "language_model", "text_model", "transformer", "thinker", "bert", "roberta", "distilbert", "vit")
+
+# What a whole file's names may start with, in one tool's export and not in another's.
+BUNDLED_DENOISER = "model.diffusion_model."
+FILE_PREFIXES = (BUNDLED_DENOISER, "diffusion_model.", "transformer.", "model.")
+
+# What trainers put before a layer's name, and the component that each means; None for the main model.
+ADAPTER_PREFIXES = {
+    "base_model.model.": None,
+    BUNDLED_DENOISER: None,
+    "diffusion_model.": None,
+    "transformer.": None,
+    "unet.": None,
+    "model.": None,
+    "lora_unet_": None,
+    "lora_transformer_": None,
+    "lycoris_": None,
+    "lora_te_": "text_encoder",
+    "lora_te1_": "text_encoder",
+    "lora_te2_": "text_encoder_2",
+    "lora_te3_": "text_encoder_3",
+}
+
+# A block of any list; of a list that is counted from the input; of those that are saved apart; or an expert.
+IN_BLOCK = re.compile(r"\.\d+\.")
+COUNTED_BLOCK = re.compile(r"(?:^|\.)(?:(?:transformer_|double_)?blocks?|layers?|h)\.(\d{1,9})\.")
+SAVED_BLOCK = re.compile(r"(?:blocks|layers)\.(\d+)\.")
+BLOCK_OR_EXPERT = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?|h|experts)\.(\d{1,6})\.")
 
 _NATIVE_PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 
 
-def _family(family: Family | str) -> Family | None:
-    return family if isinstance(family, Family) else next((known for known in FAMILIES if known.name == family), None)
-
-
-def naming_of(names: Collection[str], family: Family | str) -> str | None:
+def naming_of(names: Collection[str], family: Family) -> str | None:
     """Which names a checkpoint uses; None where the family has only one set."""
-    known = _family(family)
-    if known is None or known.native_signature is None:
+    if family.native_signature is None:
         return None
-    return "native" if any(map(re.compile(known.native_signature).search, names)) else "diffusers"
+    return "native" if any(map(re.compile(family.native_signature).search, names)) else "diffusers"
 
 
-def rename(name: str, family: Family | str, naming: str) -> str | None:
+def rename(name: str, family: Family, naming: str) -> str | None:
     """A tensor's name under `naming`, given its name under the other one; None if we have no map for the family."""
-    known = _family(family)
-    if known is None or not known.names:
+    if not family.names:
         return None
     dotted = _NATIVE_PREFIX.sub("", name) + "."
-    for pattern, replacement in _substitutions(known, naming):
+    for pattern, replacement in _substitutions(family, naming):
         dotted, count = pattern.subn(replacement, dotted)
         if count:
             break
     return dotted[:-1]
 
 
+def aliases(name: str, family: Family) -> list[str]:
+    """A name under both namings, where the family has a map."""
+    return [renamed for naming in ("native", "diffusers") if (renamed := rename(name, family, naming))]
+
+
 @functools.cache
 def _substitutions(family: Family, naming: str) -> list[tuple[re.Pattern[str], str]]:
-    pairs = family.names if naming == "diffusers" else [pair[::-1] for pair in family.names]
-    return [
-        (
-            re.compile("^" + re.escape(old + ".").replace(r"\*", r"((?:vace_)?blocks\.\d+)")),
-            new.replace("*", r"\1") + ".",
-        )
-        for old, new in pairs
-    ]
+    substitutions = []
+    for pair in family.names:
+        old, new = pair if naming == "diffusers" else pair[::-1]
+        pattern = re.escape(old + ".").replace(r"\*", r"((?:vace_)?blocks\.\d+)")
+        substitutions.append((re.compile("^" + pattern), new.replace("*", r"\1") + "."))
+    return substitutions
+
+
+def as_text_only(name: str) -> str:
+    """A multimodal model's layer, as it is called where only the language model is loaded."""
+    return name.replace("model.language_model.", "model.")
+
+
+def without_processor(layer: str) -> str:
+    """The oldest diffusers adapters name the attention processor, not its layers."""
+    own = re.sub(r"\.processor\.(to_\w+)$", r".\1", layer)
+    return own + ".0" if own != layer and own.endswith("to_out") else own
+
+
+def unwrapped(layer: str) -> str:
+    segments = layer.split(".")
+    while len(segments) > 1 and segments[0] in WRAPPERS:
+        del segments[0]
+    return ".".join(segments)
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers by value, so layer 2 precedes layer 10."""
+    return sorted(names, key=lambda name: (".".join(map(_padded, name.split("."))), name))
+
+
+@functools.lru_cache(maxsize=4096)
+def _padded(segment: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), segment)

@@ -1,21 +1,25 @@
 """Giving a component's steps the names, row order and dense types that the target's runtime asks for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.layout import Arrangement
 from narrowcast.models.names import naming_of, rename
-from narrowcast.plan.steps import ComponentPlan, Step, dense_step, quantized_step
+from narrowcast.plan.steps import ComponentPlan, Step, Target, dense_step, quantized_step
 
 
-def arrange(planned: ComponentPlan) -> None:
+def arrange(planned: ComponentPlan) -> ComponentPlan:
     if planned.untouched:
-        return
-    _apply(_renaming(planned), planned)
-    if planned.layout:
-        component, weights = planned.component, [step.weight for step in planned.steps]
-        _apply(planned.layout.arrange(weights, component.files, component.model.family.name), planned)
-        _apply(_biases(planned), planned)
+        return planned
+    component, layout = planned.component, planned.layout
+    planned = _apply(_renaming(planned), planned)
+    if layout:
+        weights = [step.weight for step in planned.steps]
+        planned = _apply(layout.arrange(weights, component.files, component.model.family), planned)
+    if layout and layout.bias_type:
+        planned = _apply(_biases(planned.steps, layout.bias_type), planned)
+    return planned
 
 
 def _renaming(planned: ComponentPlan) -> Arrangement:
@@ -25,17 +29,18 @@ def _renaming(planned: ComponentPlan) -> Arrangement:
     described = "diffusers" if component.files.config.get("_class_name") in family.diffusers_classes else None
     needed = layout and layout.naming_by_family.get(family.name, layout.naming)
     found, wanted = naming_of(component.weights, family), needed or described
-    if found is None or wanted in (None, found) or not (needed or family.names):
-        return Arrangement()
-    assert wanted is not None
+    arrangement = Arrangement()
+    if found is None or not wanted or wanted == found or not (needed or family.names):
+        return arrangement
     if not family.names:
         raise InvalidValueError(
             f"{component.files.label}: This {family.name} model has {found} tensor names, and "
             f"{layout and layout.name} needs the {wanted} ones, for which narrowcast has no map. "
             f"Start from the model's {wanted} checkpoint, or choose another layout."
         )
-    views = {s.weight.name: replace(s.weight, name=rename(s.weight.name, family, wanted) or "") for s in planned.steps}
-    arrangement = Arrangement(views)
+    for step in planned.steps:
+        name = step.weight.name
+        arrangement.views[name] = replace(step.weight, name=rename(name, family, wanted) or name)
     if wanted == "diffusers" and not described:
         arrangement.warnings.append(
             "The tensors now have diffusers names; add the model's diffusers config to config.json."
@@ -43,23 +48,21 @@ def _renaming(planned: ComponentPlan) -> Arrangement:
     return arrangement
 
 
-def _biases(planned: ComponentPlan) -> Arrangement:
-    assert planned.layout is not None
-    arrangement, bias_type = Arrangement(), planned.layout.bias_type
-    rows = {f"{step.weight.layer}.bias": step.row for step in planned.steps if step.row and bias_type}
-    for weight in (step.weight for step in planned.steps if step.weight.name in rows):
-        name = weight.name.removesuffix(".bias") + rows[weight.name].bias_suffix
-        arrangement.views[weight.name] = replace(weight, name=name)
-        arrangement.dense_types[weight.name] = bias_type or ""
+def _biases(steps: Sequence[Step], bias_type: str) -> Arrangement:
+    arrangement = Arrangement()
+    rows = {f"{step.weight.layer}.bias": step.row for step in steps}
+    for step in steps:
+        name = step.weight.name
+        if row := rows.get(name):
+            arrangement.views[name] = replace(step.weight, name=name.removesuffix(".bias") + row.bias_suffix)
+            arrangement.dense_types[name] = bias_type
     return arrangement
 
 
-def _apply(arrangement: Arrangement, planned: ComponentPlan) -> None:
-    kept = planned.steps
-    if arrangement.views or arrangement.dense_types or arrangement.dropped:
-        kept = [_arranged(step, arrangement) for step in kept if step.weight.name not in arrangement.dropped]
-    planned.steps = kept + [dense_step(weight, "needed by the layout", "F32") for weight in arrangement.added]
-    planned.warnings += arrangement.warnings
+def _apply(arrangement: Arrangement, planned: ComponentPlan) -> ComponentPlan:
+    steps = [_arranged(step, arrangement) for step in planned.steps if step.weight.name not in arrangement.dropped]
+    steps += [dense_step(weight, "needed by the layout", "F32") for weight in arrangement.added]
+    return replace(planned, steps=steps).with_warnings(*arrangement.warnings)
 
 
 def _arranged(step: Step, arrangement: Arrangement) -> Step:
@@ -69,5 +72,5 @@ def _arranged(step: Step, arrangement: Arrangement) -> Step:
     weight = arrangement.views.get(name, step.weight)
     if step.scheme is None or step.row is None:
         return dense_step(weight, step.reason, arrangement.dense_types.get(name, step.outputs[0].dtype), cast=True)
-    outputs = quantized_step(weight, step.scheme, step.row, step.reason, step.encoding).outputs
+    outputs = quantized_step(weight, Target(step.scheme, step.row, step.encoding), step.reason).outputs
     return replace(step, weight=weight, outputs=outputs)

@@ -1,8 +1,8 @@
-"""Measured input maxima, from a file, as static activation scales."""
+"""Scales that are no part of a weight: static input scales from measured maxima, and those of the KV cache."""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,13 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.containers import safetensors
 from narrowcast.errors import InvalidValueError
 from narrowcast.io.file import SourceFile
-from narrowcast.models.model_map import fused_group
-from narrowcast.models.names import rename
-from narrowcast.plan.steps import ComponentPlan, Step, dense_step
-from narrowcast.weights.weight import DenseWeight
+from narrowcast.layouts.layout import Layout
+from narrowcast.models.projections import fused_group
+from narrowcast.plan.steps import Step, dense_step, some_layers
+from narrowcast.weights.weight import DenseWeight, Weight
 
 MAXIMUM_SUFFIX = ".input_absmax"
+KV_SCALE = "KV-cache scale"
 PENDING = math.inf  # stands in a plan for a maximum that calibration is going to measure
 
 
@@ -42,18 +43,18 @@ def read_input_maxima(path: str | os.PathLike[str]) -> dict[str, float]:
 
 
 def maxima_for(
-    layers: Sequence[str], maxima: Mapping[str, float], component: Component, fused: bool
+    weights: Iterable[Weight], maxima: Mapping[str, float], component: Component, fused: bool
 ) -> dict[str, float]:
     """The maximum of each layer that has one under any of its names. Fused layers have one input, so share theirs."""
-    found = {}
-    for layer in layers if maxima else ():
-        renamed = (rename(layer, component.model.family, naming) for naming in ("native", "diffusers"))
-        if name := next((name for name in (component.prefix + layer, layer, *renamed) if name in maxima), None):
-            found[layer] = maxima[name]
+    if not maxima:
+        return {}
+    found: dict[str, float] = {}
     shared: dict[str, float] = {}
-    for layer, maximum in found.items() if fused else ():
-        shared[fused_group(layer)] = max(maximum, shared.get(fused_group(layer), 0))
-    return {layer: shared.get(fused_group(layer), maximum) for layer, maximum in found.items()}
+    for weight in weights:
+        if names := [name for name in component.names_of(weight.layer) if name in maxima]:
+            found[weight.layer], group = maxima[names[0]], fused_group(weight.layer)
+            shared[group] = max(maxima[names[0]], shared.get(group, 0))
+    return {layer: shared[fused_group(layer)] for layer in found} if fused else found
 
 
 def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps: Sequence[Step]) -> list[str]:
@@ -63,31 +64,20 @@ def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps
     if not given or not missing or PENDING in given.values():
         return []
     return [
-        f"{len(missing)} layers, such as {missing[0]}, have no activation maximum, and so no static input scale. "
+        f"{some_layers(missing)} have no activation maximum, and so no static input scale. "
         f"The maxima have names such as {next(iter(given))}."
     ]
 
 
-KV_SCALE = "KV-cache scale"
-
-
-def kv_scale_steps(planned: ComponentPlan, required: bool) -> list[Step]:
-    """Steps for the KV-cache scales. What the target cannot hold is refused if `required`, else a warning."""
-    contents, layout = planned.component.contents, planned.layout
-    names = layout.kv_scales if layout else {}
-    steps, lost = [], [entry.name for entry in contents.extras]
-    for name, entry in contents.kv_scales.items():
-        ours = next((suffix for suffix in names if name.endswith(suffix)), None)
+def kv_scale_steps(component: Component, layout: Layout | None) -> tuple[list[Step], list[str]]:
+    """Steps for the source's KV-cache scales, and the names of the scales for which the layout has no place."""
+    suffixes = layout.kv_scales if layout else {}
+    steps, lost = [], [entry.name for entry in component.contents.extras]
+    for name, entry in component.contents.kv_scales.items():
+        ours = next((suffix for suffix in suffixes if name.endswith(suffix)), None)
         if layout is None or ours is None or DenseWeight.of(entry).size != 1:
             lost.append(entry.name)
             continue
-        weight = replace(DenseWeight.of(entry, name.removesuffix(ours) + names[ours]), shape=layout.kv_scale_shape)
-        steps.append(dense_step(weight, KV_SCALE, entry.dtype))
-    if lost and required and layout:
-        raise InvalidValueError(
-            f"{lost[0]}: The {layout.name} layout has no place for this scale, and converting drops nothing. "
-            "Choose another layout, or use 'narrowcast quantize', which leaves it out."
-        )
-    if lost:
-        planned.warnings.append(f"{len(lost)} activation or KV-cache tensors, such as {lost[0]}, are dropped.")
-    return steps
+        weight = DenseWeight.of(entry, name.removesuffix(ours) + suffixes[ours])
+        steps.append(dense_step(replace(weight, shape=layout.kv_scale_shape), KV_SCALE, entry.dtype))
+    return steps, lost

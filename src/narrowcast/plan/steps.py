@@ -1,11 +1,11 @@
-"""A step says what becomes of one weight."""
+"""A step says what becomes of one weight, and a component's plan has one for each."""
 
 import functools
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from narrowcast.checkpoint.lora import Merged
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.containers import safetensors
@@ -15,22 +15,32 @@ from narrowcast.formats.format import Scheme
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.projections import fused_group
 from narrowcast.weights.views import Transposed
 from narrowcast.weights.weight import DenseWeight, Weight, common_step
+
+
+class Target(NamedTuple):
+    """How a weight is to be stored."""
+
+    scheme: Scheme
+    row: LayoutRow
+    encoding: Encoding | None = None  # None where it keeps the codes that it has
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     weight: Weight
     action: Literal["copy", "cast", "dequantize", "quantize", "repack"]
-    reason: str
+    reason: str  # for the user alone: nothing is decided by it
     outputs: tuple[TensorSpec, ...]
-    fields: tuple[Field, ...] = ()  # one for each output, where the result is quantized
+    # The rest is for a result that is quantized.
     scheme: Scheme | None = None
     row: LayoutRow | None = None
     encoding: Encoding | None = None
+    fields: tuple[Field, ...] = ()  # one for each output
+    fields_row_step: int = 1  # what they ask of a slab's first row
     scale_group: str | None = None  # steps with the same one share a tensor scale
-    fields_row_step: int = 1  # what the fields ask of a slab's first row
     input_maximum: float | None = None  # measured, and to be written as the static input scale
 
     @property
@@ -46,16 +56,19 @@ class Step:
     def output_bytes(self) -> int:
         return sum([output.nbytes for output in self.outputs])
 
+    def divides(self, part: str) -> bool:
+        """Whether that scale is stored as a divisor."""
+        return any(field.part == part and field.divides for field in self.fields)
 
-@dataclass
+
+@dataclass(frozen=True)
 class ComponentPlan:
-    """What becomes of one component."""
-
     component: Component
-    layout: Layout | None
-    steps: list[Step]
-    warnings: list[str] = field(default_factory=list)
-    source_warnings: list[str] = field(default_factory=list)  # about the whole source
+    layout: Layout | None  # None where it is written dense
+    steps: Sequence[Step]
+    cache_steps: Sequence[Step] = ()  # those of the above, at their end, that write KV-cache scales
+    warnings: tuple[str, ...] = ()
+    source_warnings: tuple[str, ...] = ()  # about the whole source
     dtype: str | None = None  # the model's new float type
     untouched: bool = False  # its files are copied as they are
 
@@ -63,47 +76,63 @@ class ComponentPlan:
     def container(self) -> Container:
         return self.layout.container if self.layout else safetensors.CONTAINER
 
+    @property
+    def quantizes(self) -> bool:
+        return any(step.scheme for step in self.steps)
+
+    def with_warnings(self, *warnings: str) -> "ComponentPlan":
+        return replace(self, warnings=self.warnings + warnings)
+
 
 def untouched(component: Component) -> ComponentPlan:
-    return ComponentPlan(component, None, [], untouched=True)
+    return ComponentPlan(component, None, (), untouched=True)
 
 
 def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> Step:
     """Write a weight dense: as `dtype` if it was quantized or `cast` is set, else as it is."""
     action: Literal["copy", "cast", "dequantize"] = "dequantize"
-    if isinstance(weight, Merged) and not weight.was_quantized:
-        action, dtype = "cast", dtype if cast else weight.base.dtype or dtype
-    elif not weight.was_quantized:
-        assert weight.dtype is not None
-        action, dtype = ("cast", dtype) if cast and dtype != weight.dtype else ("copy", weight.dtype)
+    if not weight.was_quantized:
+        if not cast:
+            dtype = weight.unedited.dtype or dtype
+        action = "copy" if weight is weight.unedited and dtype == weight.dtype else "cast"
     if weight.transposed:
         weight = weight.base if isinstance(weight, Transposed) else Transposed.of(weight)
     sub_byte = weight.entry.sub_byte if isinstance(weight, DenseWeight) else None
     return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape, None, sub_byte),))
 
 
-def quantized_step(
-    weight: Weight,
-    scheme: Scheme,
-    row: LayoutRow,
-    reason: str,
-    encoding: Encoding | None = None,
-    scale_group: str | None = None,
-) -> Step:
-    """Write a weight quantized: encoded anew if there is an encoding, else with the codes it has."""
+def quantized_step(weight: Weight, target: Target, reason: str, input_maximum: float | None = None) -> Step:
+    """The maximum is used if the target's activations are static."""
+    scheme, row, encoding = target
     parts = frozenset() if encoding else weight.parts
-    fields, specs, row_step = _form(row, scheme, scheme.format.name, parts, weight.shape[:-2], weight.matrix_shape)
+    fields, specs, row_step = _form(row, scheme, parts, weight.shape[:-2], weight.matrix_shape)
     layer = weight.name.removesuffix(row.weight_suffix)
     outputs = tuple([TensorSpec(layer + spec.name, *spec[1:]) for spec in specs])
-    action: Literal["quantize", "repack"] = "quantize" if encoding else "repack"
-    return Step(weight, action, reason, outputs, fields, scheme, row, encoding, scale_group, row_step)
+    group = fused_group(weight.layer) if encoding and scheme.format.has_tensor_scale else None
+    maximum = input_maximum if scheme.activations == "static" else None
+    return Step(
+        weight, "quantize" if encoding else "repack", reason, outputs, *target, fields, row_step, group, maximum
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def _form(
-    row: LayoutRow, scheme: Scheme, _format_name: str, parts: frozenset[str], stack: Shape, matrix: tuple[int, int]
+    row: LayoutRow, scheme: Scheme, parts: frozenset[str], stack: Shape, matrix: tuple[int, int]
 ) -> tuple[tuple[Field, ...], list[TensorSpec], int]:
-    """What all layers of one kind and size share. Equal formats may differ in name, so that is part of the key."""
+    """What all layers of one kind and size share."""
     fields = row.fields_for(scheme, parts)
-    specs = [known.spec("", scheme.format, stack, matrix) for known in fields]
-    return fields, specs, common_step(known.row_step(scheme.format) for known in fields)
+    specs = [field.spec("", scheme.format, stack, matrix) for field in fields]
+    return fields, specs, common_step(field.row_step(scheme.format) for field in fields)
+
+
+def scale_partners(steps: Iterable[Step]) -> dict[Step, tuple[Step, ...]]:
+    """For each step that needs a tensor scale, all that share it."""
+    groups: dict[str, list[Step]] = {}
+    for step in steps:
+        if step.scale_group is not None:
+            groups.setdefault(step.scale_group, []).append(step)
+    return {step: tuple(group) for group in groups.values() for step in group}
+
+
+def some_layers(names: Sequence[str], noun: str = "layers") -> str:
+    return f"{len(names)} {noun}, such as {names[0]},"

@@ -3,34 +3,40 @@
 from typing import Any
 
 from narrowcast.containers.entry import DTYPES
+from narrowcast.plan.configs import as_loadable
 from narrowcast.plan.files import Plan
-from narrowcast.plan.loaders import runtimes_of
 from narrowcast.plan.steps import ComponentPlan, Step
-from narrowcast.weights.weight import WHOLE
+from narrowcast.runtimes.cautions import cautions
+from narrowcast.runtimes.judge import loads_in
+from narrowcast.weights.weight import WHOLE, Weight
 
 
 def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
-    steps = [step for planned in plan.plans for step in planned.steps]
-    quantized = [step for step in steps if step.scheme]
     weights = [weight for component in plan.source.components for weight in component.weights.values()]
     warnings = [str(fault) for fault in plan.source.faults]
-    components = []
-    for planned in plan.plans:
-        runtimes, caveats = runtimes_of(planned)
-        folder = f"{planned.component.folder}: " if planned.component.folder else ""
+    quantized: list[Weight] = []
+    components, layouts = [], []
+    for planned, config in plan.components:
+        component, subject = planned.component, as_loadable(planned, config)
+        runtimes, caveats = loads_in(subject)
+        caveats += dict.fromkeys(cautions(subject, component.dtype, bool(component.folder)))
+        folder = f"{component.folder}: " if component.folder else ""
         warnings += [folder + warning for warning in (*planned.warnings, *caveats)]
         warnings += planned.source_warnings
         components.append(_component(planned) | {"runtimes": runtimes})
+        quantized += [layer.weight for layer in subject.layers]
+        if planned.layout and planned.steps:
+            layouts.append(planned.layout.name)
 
     document = {
         "source": plan.source.label,
         "output": str(plan.destination.path),
-        "layout": ", ".join(dict.fromkeys(o.layout.name for o in plan.plans if o.layout and o.steps)) or "dense",
+        "layout": ", ".join(dict.fromkeys(layouts)) or "dense",
         "source_weight_bytes": plan.source.weight_bytes,
         "output_weight_bytes": plan.weight_bytes,
         "output_bytes": plan.output_bytes,
         "quantized_layers": len(quantized),
-        "quantized_share": _ratio(sum(s.weight.stored_bytes for s in quantized), sum(w.stored_bytes for w in weights)),
+        "quantized_share": _ratio(sum(w.stored_bytes for w in quantized), sum(w.stored_bytes for w in weights)),
         "bits_per_weight": _ratio(8 * plan.weight_bytes, sum(weight.size for weight in weights)),
         "components": components,
         "files": plan.files,
@@ -38,10 +44,11 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         "warnings": warnings,
     }
     if with_tensors:
-        prefixes = {step: planned.component.prefix for planned in plan.plans for step in planned.steps}
-        document["tensors"] = [
-            _tensor(step, prefixes[step], shard.name) for shard, held in plan.shards for step in held
-        ]
+        prefixes = {step: planned.component.prefix for planned, _ in plan.components for step in planned.steps}
+        tensors: list[dict[str, Any]] = []
+        document["tensors"] = tensors
+        for shard, steps in plan.shards:
+            tensors += [_tensor(step, prefixes[step], shard.name) for step in steps]
     return document
 
 

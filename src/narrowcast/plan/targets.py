@@ -1,10 +1,10 @@
 """Settling what a user left open about a layer's scheme, from the layout's table."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.scale_rules import Encoding
+from narrowcast.containers import safetensors
 from narrowcast.containers.entry import DTYPES
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.elements import SCALE_TYPES
@@ -12,31 +12,27 @@ from narrowcast.formats.format import TENSOR, Format, Scheme
 from narrowcast.formats.registry import FORMATS, meanings
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
-from narrowcast.layouts.row import MODEL, LayoutRow
-from narrowcast.models.names import naming_of
+from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
+from narrowcast.plan.steps import Target
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
+from narrowcast.runtimes.defaults import LAST_RESORT, usual_layouts
 
 _MXFP8 = FORMATS["mxfp8"]
 
 
-class Target(NamedTuple):
-    scheme: Scheme
-    row: LayoutRow
-    encoding: Encoding
-
-
-def resolve(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
+def target_for(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
     config = replace(config, zero_point=False)  # our integers are symmetric, which a layout stores as zero points of 0
-    format = next((format for format in config.formats if rows_for(layout, format)), None)
-    if format is None:
-        raise InvalidValueError(f"The {layout.name} layout cannot hold {config.format.label}. {way_out(config.format)}")
-    format = _MXFP8 if format == _MXFP8 else format  # fp8-block in 1x32 with ue8m0 scales is stored and loaded as it
-    rows = rows_for(layout, format)
-    offered = dict.fromkeys(mode for row in rows for mode in row.activations)
+    held = [format for format in config.formats if rows_for(layout, format)]
+    if not held:
+        raise InvalidValueError(
+            f"The {layout.name} layout cannot hold {config.format.label}. {_way_out(config.format)}"
+        )
+    format = _MXFP8 if held[0] == _MXFP8 else held[0]  # fp8-block in 1x32 with ue8m0 scales is stored and loaded as it
+    offered = by_activations(rows_for(layout, format))
     activations = activation_mode(config.activations or next(iter(offered)), format)
     if activations == "dynamic" and format.outer == TENSOR and activations not in offered:
         activations = "static"  # NVFP4 inputs need a measured tensor scale
-    row = next((row for row in rows if activations in row.activations), None)
+    row = offered.get(activations)
     if row is None:
         raise InvalidValueError(
             f"The {layout.name} layout has no '{activations}' activations for {format.name}. "
@@ -61,7 +57,7 @@ def default_scale_type(row: LayoutRow, model_dtype: str) -> str:
     return DTYPES[model_dtype].name if row.scale_types[0] == MODEL else row.scale_types[0]
 
 
-def way_out(format: Format) -> str:
+def _way_out(format: Format) -> str:
     if others := layouts_for(format):
         return f"Choose --layout {' or '.join(others)}."
     return (
@@ -73,37 +69,38 @@ def activation_mode(activations: str, format: Format) -> str:
     """The name of the weight's own format, as activations, means that they are quantized to it on the fly."""
     if activations in ACTIVATION_MODES:
         return activations
-    given = meanings(activations)
-    alike = given[0].element == format.element and (
-        given[0].block == format.block if format.fixed else not given[0].fixed
-    )
-    return "dynamic" if alike or format.name in (known.name for known in given) else given[0].name
+    given, *_ = every = meanings(activations)
+    has_like_blocks = given.block == format.block if format.fixed else not given.fixed
+    if (given.element == format.element and has_like_blocks) or any(other.name == format.name for other in every):
+        return "dynamic"
+    return given.name
 
 
 def default_layout(component: Component, config: QuantConfig, out: str = "", lone_source: bool = False) -> Layout:
     """The config's own, or the first that holds it of those that this kind of model is usually served from."""
-    layers, model = config.layer_configs, component.model
-    if out.lower().endswith(".gguf"):
-        return LAYOUTS["gguf"]
-    if named := config.layout or next((own.layout for _, own in config.components if own and own.layout), None):
-        return LAYOUTS[named]
-    names = ["compressed-tensors", "gguf"]
-    if model.is_diffusion:
-        is_native = naming_of(component.weights, model.family) == "native"
-        one_file = lone_source or out.lower().endswith(".safetensors")
-        names = ["comfyui", "lightx2v", "gguf"] if is_native or one_file else ["vllm-omni", "modelopt", "gguf"]
-        names += ["vllm-omni", "compressed-tensors", "lightx2v"]
-    names = [name for name, layout in LAYOUTS.items() if layout.stacks_of == model.family.name] + names
+    for layout in LAYOUTS.values():
+        if layout.container is not safetensors.CONTAINER and out.lower().endswith(layout.container.suffix):
+            return layout
+    for own in (config, *config.nested):
+        if own.layout:
+            return LAYOUTS[own.layout]
+    as_one_file = lone_source or out.lower().endswith(safetensors.CONTAINER.suffix)
+    usual = usual_layouts(component.model, component.weights, as_one_file)
+    for layout in usual:
+        if _holds(layout, config.layer_configs, component.dtype):
+            return layout
+    return next(layout for layout in usual if layout.stacks_of is None)  # which will say why it does not
 
-    def holds(layout: Layout) -> bool:
-        try:
-            schemes = {resolve(layer, layout, component.dtype).scheme for layer in layers}
-        except InvalidValueError:
+
+def _holds(layout: Layout, layers: list[LayerConfig], model_dtype: str) -> bool:
+    try:
+        schemes = {target_for(layer, layout, model_dtype).scheme for layer in layers}
+    except InvalidValueError:
+        return False
+    asks_for_activations = any(layer.activations not in (None, "none") for layer in layers)
+    for format, activations in schemes:
+        if activations == "static" and not asks_for_activations:
             return False
-        asked = any(layer.activations not in (None, "none") for layer in layers)
-        unmeasured = not asked and any(scheme.activations == "static" for scheme in schemes)
-        is_own = layout.name != "gguf" or all(scheme.format.name.startswith("q") for scheme in schemes)
-        return is_own and not unmeasured and (layout.mixes or len(schemes) == 1)
-
-    usual = next(name for name in names if LAYOUTS[name].stacks_of is None)
-    return LAYOUTS[next((name for name in names if holds(LAYOUTS[name])), usual)]
+        if layout.name == LAST_RESORT and layouts_for(format) != [LAST_RESORT]:
+            return False
+    return layout.mixes or len(schemes) == 1

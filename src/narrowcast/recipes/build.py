@@ -9,10 +9,7 @@ from narrowcast.formats.format import Format
 from narrowcast.io.file import require_shallow
 from narrowcast.recipes.config import DEFAULT, QuantConfig
 from narrowcast.recipes.dialects import MODEL_KEYS, describes_one_model, model_config, require_version
-from narrowcast.recipes.methods import METHOD_KEYS, supported_methods
-from narrowcast.recipes.schema import Options, key_of
-
-__all__ = ["build_quant_config", "supported_methods"]
+from narrowcast.recipes.schema import METHOD_KEYS, Keys, key_of
 
 
 def build_quant_config(spec: Any, **options: Any) -> QuantConfig | None:
@@ -25,6 +22,11 @@ def build_quant_config(spec: Any, **options: Any) -> QuantConfig | None:
     except ValueError as error:
         raise InvalidValueError(f"recipe: It cannot be read: {error}. Flatten it.") from None
     return _build(spec, options, "recipe")
+
+
+def config_from_flags(format: str, flags: Mapping[str, Any]) -> QuantConfig | None:
+    """Its errors name no place in a recipe."""
+    return model_config({"method": format, **flags}, "")
 
 
 def _build(spec: Any, overrides: Mapping[str, Any], place: str) -> QuantConfig | None:
@@ -48,7 +50,7 @@ def _build(spec: Any, overrides: Mapping[str, Any], place: str) -> QuantConfig |
 
 
 def _components(spec: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> QuantConfig:
-    require_version(Options(spec, place))
+    require_version(Keys(spec, place))
     built: dict[str, QuantConfig | None] = {}
     for key, value in spec.items():
         name = DEFAULT if key_of(key) == DEFAULT else key.strip().strip(".")

@@ -1,7 +1,6 @@
 """What a user asks of each layer: the one config type behind the command line, the Python calls and the loaders."""
 
 import functools
-import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,15 +8,15 @@ from narrowcast.codec.scale_rules import Encoding
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.format import BlockSize, Format
 from narrowcast.formats.registry import format_names, get_format, meanings
-from narrowcast.recipes.patterns import Patterns, with_runtime_names
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.names import COUNTED_BLOCK, IN_BLOCK
+from narrowcast.models.projections import with_runtime_names
+from narrowcast.recipes.patterns import Patterns
 
 RECIPE_VERSION = 1
 ACTIVATION_MODES = ("none", "dynamic", "static")
 DEFAULT = "default"  # in a per-component recipe: everything that no other key covers
 DUAL_SCALE_FALLBACK_BLOCKS = 5
-
-_WHOLE_NAME_LAYOUTS = ("compressed-tensors", "vllm-omni", "ascend")  # their runtimes match skip lists exactly
-_BLOCK_NUMBER = re.compile(r"(?:^|\.)(?:(?:transformer_|double_)?blocks?|layers?|h)\.(\d{1,9})\.")
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,12 @@ class LayerConfig:
     """How to quantize a layer. What is None is left to the format and the layout."""
 
     format_name: str  # a short name such as "fp8" stays short: a layout takes the meaning that it holds
-    block_size: tuple[int, int] | None = None
-    scale_type: str | None = None
-    scale_rule: str | None = None
-    rounding: str = "rint"
-    activations: str | None = None
-    zero_point: bool = False
+    block_size: tuple[int, int] | None = None  # rows and columns under one scale, where the format has a choice
+    scale_type: str | None = None  # what block scales are stored as, likewise
+    scale_rule: str | None = None  # how they are chosen
+    rounding: str = "rint"  # of values to codes: to nearest even, "round" half away from zero, or "floor"
+    activations: str | None = None  # one of ACTIVATION_MODES, or the format that inputs are given
+    zero_point: bool = False  # it describes asymmetric integers
 
     @staticmethod
     def of(
@@ -50,16 +49,10 @@ class LayerConfig:
             activations = parse_choice("activations", activations, [*ACTIVATION_MODES, *format_names()])
         if zero_point and not chosen.element.integer:
             raise InvalidValueError(f"{name} has no zero points. Leave out zero_point.")
-        rows, cols = chosen.block
-        return LayerConfig(
-            name,
-            None if block_size is None or chosen.fixed or rows is None or cols is None else (rows, cols),
-            None if scale_type is None or chosen.fixed else chosen.scale_type.name,
-            None if scale_rule is None else rule,
-            mode,
-            activations,
-            zero_point,
-        )
+        # What was left open, or cannot be chosen, stays None.
+        block = None if block_size is None else chosen.chosen_block
+        scales = None if scale_type is None or chosen.fixed else chosen.scale_type.name
+        return LayerConfig(name, block, scales, None if scale_rule is None else rule, mode, activations, zero_point)
 
     @property
     def formats(self) -> list[Format]:
@@ -77,27 +70,30 @@ class LayerConfig:
 
 
 class LayerRule(NamedTuple):
-    match: str
-    layer: LayerConfig | None
+    match: str  # a pattern of layer names
+    layer: LayerConfig | None  # None leaves them dense
 
 
 class Decision(NamedTuple):
     layer: LayerConfig | None
     why_dense: str = "left dense by the recipe"
     patterns: tuple[str, ...] = ()  # all those that matched
+    rule: str | None = None  # the pattern or the component's key that chose `layer`
+    is_excluded: bool = False  # it is dense whatever a rule says
+    by_recipe: bool = True  # or else something overruled the recipe
 
 
 @dataclass(frozen=True)
 class QuantConfig:
     """Made by `narrowcast.build_quant_config`. It either has `components` or describes one model."""
 
-    default: LayerConfig | None = None
-    rules: tuple[LayerRule, ...] = ()
-    ignored: tuple[str, ...] = ()
-    fallback_blocks: int | None = None
+    default: LayerConfig | None = None  # for the layers that no rule picks; None leaves them dense
+    rules: tuple[LayerRule, ...] = ()  # the first that matches decides
+    ignored: tuple[str, ...] = ()  # patterns of layers that stay dense, whatever the rules say
+    fallback_blocks: int | None = None  # how many leading blocks stay dense; None for the method's default
     serialized: bool = False  # it describes weights that are already quantized
-    layout: str | None = None
-    components: tuple[tuple[str, "QuantConfig | None"], ...] = ()
+    layout: str | None = None  # None for the one that the model is usually served from
+    components: tuple[tuple[str, "QuantConfig | None"], ...] = ()  # by prefix of layer names; None copies one
     method: str = field(default="", compare=False)  # the name that it was asked for by
     names_no_format: bool = field(default=False, compare=False)  # only a producer was named
 
@@ -108,20 +104,29 @@ class QuantConfig:
     @property
     def num_bf16_fallback_layers(self) -> int:
         """How many leading blocks stay dense. In a serialized checkpoint only its skip list counts."""
-        if self.serialized or self.fallback_blocks is not None:
-            return 0 if self.serialized else self.fallback_blocks or 0
+        if self.serialized:
+            return 0
+        if self.fallback_blocks is not None:
+            return self.fallback_blocks
         return DUAL_SCALE_FALLBACK_BLOCKS if self.default and self.default.format_name == "mxfp4-dualscale" else 0
 
     @property
     def layer_configs(self) -> list[LayerConfig]:
-        own = [self.default, *(rule.layer for rule in self.rules)]
-        nested = [layer for _, config in self.components if config for layer in config.layer_configs]
-        return list(dict.fromkeys(layer for layer in (*own, *nested) if layer))
+        layers = [self.default, *(rule.layer for rule in self.rules)]
+        for config in self.nested:
+            layers += config.layer_configs
+        return list(dict.fromkeys(filter(None, layers)))
 
     @property
     def patterns(self) -> list[str]:
-        nested = [pattern for _, config in self.components if config for pattern in config.patterns]
-        return [*self.ignored, *(rule.match for rule in self.rules), *nested]
+        patterns = [*self.ignored, *(rule.match for rule in self.rules)]
+        for config in self.nested:
+            patterns += config.patterns
+        return patterns
+
+    @property
+    def nested(self) -> list["QuantConfig"]:
+        return [config for _, config in self.components if config]
 
     def for_layer(self, name: str) -> LayerConfig | None:
         """How a layer is quantized, or None. Embeddings, heads and the like stay dense whatever this says."""
@@ -130,22 +135,34 @@ class QuantConfig:
     def decide(self, layer: str, *other_names: str) -> Decision:
         if self.components:
             prefix, config = self._component_of(layer)
+            if config is None:
+                return Decision(None)
             inner = layer[len(prefix) + 1 :] if prefix else layer
-            return config.decide(inner or layer, layer, *other_names) if config else Decision(None)
-        ignored_patterns, rule_patterns = self.compiled
-        names = with_runtime_names(layer, *other_names) if self.ignored or self.rules else []
-        ignored = [self.ignored[index] for index in ignored_patterns.matching(names)]
-        if self.serialized and self.layout in _WHOLE_NAME_LAYOUTS:
-            # Flux lists its final `proj_out`, and has a quantized one in each single block.
-            ignored = [pattern for pattern in ignored if not _is_namesake(pattern, layer)]
+            decision = config.decide(inner or layer, layer, *other_names)
+            return decision._replace(rule=decision.rule or prefix or None)
         # A fused module's name would let `*up_proj` reach gate_proj, so rules see only the layer's own.
-        rules = [self.rules[index] for index in rule_patterns.matching((layer, *other_names))]
+        rules = [self.rules[index] for index in self.compiled[1].matching((layer, *other_names))]
+        ignored = self._ignoring(layer, *other_names)
         matched = (*ignored, *(rule.match for rule in rules))
         if ignored:
-            return Decision(None, "in ignored_layers", matched)
-        if self.num_bf16_fallback_layers and _block_number(layer) < self.num_bf16_fallback_layers:
-            return Decision(None, "leading block (num_bf16_fallback_layers)", matched)
-        return Decision(rules[0].layer if rules else self.default, patterns=matched)
+            return Decision(None, "in ignored_layers", matched, is_excluded=True)
+        block = COUNTED_BLOCK.search(layer) if self.num_bf16_fallback_layers else None
+        if block and int(block[1]) < self.num_bf16_fallback_layers:
+            return Decision(None, "leading block (num_bf16_fallback_layers)", matched, is_excluded=True)
+        if rules:
+            return Decision(rules[0].layer, patterns=matched, rule=rules[0].match)
+        return Decision(self.default)
+
+    def _ignoring(self, layer: str, *other_names: str) -> list[str]:
+        """The entries of the skip list that pick a layer."""
+        if not self.ignored:
+            return []
+        entries = [self.ignored[index] for index in self.compiled[0].matching(with_runtime_names(layer, *other_names))]
+        skip_list = LAYOUTS[self.layout].skip_list if self.serialized and self.layout in LAYOUTS else None
+        if skip_list and skip_list.whole_names and IN_BLOCK.search(f".{layer}"):
+            # Flux lists its final `proj_out`, and has a quantized one in each single block.
+            return [entry for entry in entries if entry != layer.rpartition(".")[2]]
+        return entries
 
     @functools.cached_property
     def compiled(self) -> tuple[Patterns, Patterns]:
@@ -158,11 +175,9 @@ class QuantConfig:
             return self
         usual, start = self._component_of(name)[1], name.lower() + "."
         deeper = [(key[len(start) :], config) for key, config in self.components if key.lower().startswith(start)]
-        return (
-            QuantConfig(components=(*deeper, (DEFAULT, usual)), layout=usual.layout if usual else None)
-            if deeper
-            else usual
-        )
+        if not deeper:
+            return usual
+        return QuantConfig(components=(*deeper, (DEFAULT, usual)), layout=usual.layout if usual else None)
 
     def _component_of(self, name: str) -> tuple[str, "QuantConfig | None"]:
         segments = name.lower().split(".")
@@ -192,17 +207,6 @@ class QuantConfig:
         }
         head = {"version": RECIPE_VERSION} | (self.default.to_dict() if self.default else {"method": "none"})
         return head | {key: value for key, value in options.items() if value is not None}
-
-
-def _is_namesake(pattern: str, layer: str) -> bool:
-    """Whether a layer inside a block merely ends in a top-level layer's name."""
-    *parents, last = layer.split(".")
-    return pattern == last and any(map(str.isdigit, parents))
-
-
-def _block_number(layer: str) -> float:
-    match = _BLOCK_NUMBER.search(layer)
-    return int(match[1]) if match else float("inf")
 
 
 def _rule_dict(layer: LayerConfig | None, default: LayerConfig | None) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def recipe_file(recipe: Any) -> Path | None:
 def load_recipe(recipe: Any) -> Any:
     """The spec in a file or in inline JSON. Anything else, such as a method's name, is a spec already."""
     if _is_inline(recipe):
-        return _parse(recipe.lstrip("\ufeff"), "The recipe", json_only=True)
+        return _parse(recipe.encode(errors="surrogatepass"), "The recipe", is_json=True)
     if (path := recipe_file(recipe)) is None:
         return recipe
     with file_errors(path, "read"), open(path, "rb") as stream:
@@ -38,30 +38,36 @@ def load_recipe(recipe: Any) -> Any:
         raise InvalidValueError(
             f"{path} is larger than {MAX_RECIPE_BYTES >> 20} MB, so it is no recipe. Check the path."
         )
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise InvalidValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
-    spec = _parse(text, str(path), json_only=path.suffix.lower() == ".json") if text.strip() else None
+    spec = _parse(data, str(path), is_json=path.suffix.lower() == ".json")
     if spec is None:
         raise InvalidValueError(f"{path} is empty. Write a recipe in it, such as 'method: fp8'.")
     # A model's whole config.json will do.
     return (quantization_config_in(spec) or spec) if isinstance(spec, dict) else spec
 
 
-def _parse(text: str, subject: str, json_only: bool) -> Any:
-    text = text.replace("\u00a0", " ")  # as in text copied from a web page
+class _Decoder(json.JSONDecoder):
+    """`json.loads` turns bytes in any Unicode encoding into text, and hands that to this."""
+
+    def __init__(self, is_json: bool) -> None:
+        super().__init__(object_pairs_hook=unique)
+        self._is_json = is_json
+
+    def decode(self, s: str, *_: Any) -> Any:
+        text = s.replace("\u00a0", " ")  # as in text copied from a web page
+        if not text.strip():
+            return None
+        return super().decode(text) if self._is_json else _parse_with_tabs(text)
+
+
+def _parse(data: bytes, subject: str, is_json: bool) -> Any:
     try:
-        try:
-            return json.loads(text, object_pairs_hook=unique)
-        except json.JSONDecodeError:
-            if json_only:
-                raise
-        return _parse_with_tabs(text)
+        return json.loads(data, cls=_Decoder, is_json=is_json)
+    except UnicodeDecodeError:
+        raise InvalidValueError(f"{subject} is not Unicode text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
         raise InvalidValueError(
-            f"{subject} is not valid {'JSON' if json_only else 'YAML'}: {cause}. Repair it."
+            f"{subject} is not valid {'JSON' if is_json else 'YAML'}: {cause}. Repair it."
         ) from None
 
 
@@ -102,5 +108,7 @@ def _parse_yaml(text: str) -> Any:
             raise ValueError(f"its aliases expand to more than {MAX_YAML_NODES:,} values")
         return yaml.safe_load(text)
     except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # a bad tag gets past YAMLError
-        hint = " (a pattern that starts with * needs quotes)" if "alias" in str(error) else ""
+        marks = (getattr(error, name, None) for name in ("context_mark", "problem_mark"))
+        is_at_star = any(mark and text[mark.index : mark.index + 1] == "*" for mark in marks)
+        hint = " (a pattern that starts with * needs quotes)" if is_at_star else ""
         raise ValueError(str(error).replace('in "<unicode string>",', "at") + hint) from None

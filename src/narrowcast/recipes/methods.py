@@ -1,12 +1,10 @@
 """The names that a recipe may give as its method."""
 
-from collections.abc import Sequence
-
 from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
+from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.recipes.layer_specs import layer_methods
 from narrowcast.recipes.producers import producer_methods
-
-METHOD_KEYS = ("method", "quant_method")
+from narrowcast.recipes.schema import Keys
 
 _ALIASES = {
     "fp8-per-tensor": "fp8-tensor",
@@ -24,24 +22,21 @@ _ONLY_IN_VLLM = (
 
 def supported_methods() -> list[str]:
     """Every name that `build_quant_config` takes as a method. Letter case and -/_ never matter."""
-    return list(dict.fromkeys(["none", *layer_methods(), "gguf", *producer_methods(), *_ALIASES]))
+    return list(dict.fromkeys(["none", *layer_methods(), *container_methods(), *producer_methods(), *_ALIASES]))
 
 
-def model_method(name: str | None, place: str) -> str | None:
-    """A whole model's method, in its one spelling."""
-    return None if name is None else _choose(name, place, supported_methods())
+def container_methods() -> list[str]:
+    """Layouts whose name is a method, with `format` beside it."""
+    return [layout.name for layout in LAYOUTS.values() if layout.default_format]
 
 
-def rule_method(name: str, place: str) -> str:
-    """Likewise for a rule, which cannot name a layout."""
-    return _choose(name, place, ["none", *layer_methods(), *_ALIASES])
-
-
-def _choose(name: str, place: str, valid: Sequence[str]) -> str:
-    with naming_errors(f"{place}.method"):
+def method_of(name: str, keys: Keys, in_rule: bool = False) -> str:
+    """A method in its one spelling. A rule cannot name a layout."""
+    valid = ["none", *layer_methods(), *_ALIASES] if in_rule else supported_methods()
+    with naming_errors(keys.at("method")):
         if canonical(name) in _ONLY_IN_VLLM:
             raise InvalidValueError(
                 f"vLLM has the method '{name}', but narrowcast does not support it. Choose from: {', '.join(valid)}."
             )
-        known = parse_choice("quantization method", name, valid)
+        known = parse_choice("quantization method" if keys.place else "format", name, valid)
     return _ALIASES.get(known, known)

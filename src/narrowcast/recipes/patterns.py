@@ -8,18 +8,9 @@ dotted segments, anywhere in the name and in any letter case: `mlp.gate` picks n
 from collections.abc import Iterable, Iterator
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.layouts.builtin.vllm_omni import runtime_name
 from narrowcast.matching.matchers import Matcher, containing, expression, glob, is_glob
 from narrowcast.matching.pattern_set import PatternSet
-
-# What vLLM calls the layers that it fuses.
-_FUSED_NAMES = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
-}
+from narrowcast.models.names import as_text_only
 
 
 class Patterns:
@@ -43,13 +34,6 @@ class Patterns:
         return sorted(found)
 
 
-def with_runtime_names(*names: str) -> list[str]:
-    """A layer's names, and those of the fused module that a runtime makes it part of."""
-    parent, dot, last = names[0].rpartition(".")
-    fused = parent + dot + _FUSED_NAMES[last] if last in _FUSED_NAMES else runtime_name(names[0])
-    return list(dict.fromkeys([*names, fused]))
-
-
 def _as_expression(pattern: str) -> Iterator[Matcher]:
     if pattern.startswith("re:"):
         yield expression(pattern.removeprefix("re:"))
@@ -63,5 +47,5 @@ def _as_segments(pattern: str) -> Iterator[Matcher]:
     if not segments:
         raise InvalidValueError("A layer pattern is empty. Give a name, a glob, or 're:' and a regular expression.")
     # A multimodal model's list must still hold when only its language model is loaded.
-    for spelling in {segments, segments.replace("model.language_model.", "model.")}:
+    for spelling in {segments, as_text_only(segments)}:
         yield glob(f"*.{spelling}.*") if is_glob(spelling) else containing(f".{spelling}.")

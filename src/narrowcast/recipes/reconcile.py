@@ -52,9 +52,12 @@ def _agree(one: LayerConfig, other: LayerConfig) -> bool:
 
 def _same_formats(active: QuantConfig, disk: QuantConfig) -> bool:
     ours, theirs = active.layer_configs, disk.layer_configs
-    if active.components:  # it speaks of other components too
-        return all(any(_agree(own, layer) for own in ours) for layer in theirs)
-    return all(any(_agree(a, b) for b in side) for own, side in ((ours, theirs), (theirs, ours)) for a in own)
+    # With components, it speaks of other models too.
+    return _covers(ours, theirs) and (bool(active.components) or _covers(theirs, ours))
+
+
+def _covers(offered: list[LayerConfig], layers: list[LayerConfig]) -> bool:
+    return all(any(_agree(own, layer) for own in offered) for layer in layers)
 
 
 def _says_the_same(active: QuantConfig, disk: QuantConfig) -> bool:

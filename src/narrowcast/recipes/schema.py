@@ -1,70 +1,121 @@
-"""The keys of one mapping in a recipe: any spelling, checked types, and errors that say where."""
+"""The keys of a recipe and their types, as msgspec structs. The strings in an annotation are other spellings."""
 
+import functools
+import reprlib
+import typing
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
 
 from narrowcast.errors import InvalidValueError, naming_errors, parse_choice
 
-Value = TypeVar("Value")
+Spec = TypeVar("Spec", bound=msgspec.Struct)
+Names: TypeAlias = str | list[str]  # those under several spellings are joined
 
-_KINDS = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+METHOD_KEYS = ("method", "quant_method")
+_FLAGS = tuple(f"is_checkpoint_{name}serialized" for name in ("", "fp8_", "int8_", "mxfp8_", "mxfp4_", "nvfp4_"))
+_SKIP_LISTS = ("modules_to_not_convert", "ignore", "exclude_modules", "unquantized_modules", "skip")
+
+
+class LayerSpec(msgspec.Struct):
+    """The options of a method. A number type may be text or a torch dtype, and is checked by its name."""
+
+    block_size: Annotated[Any, "weight_block_size", "group_size"] = None
+    scale_type: Annotated[Any, "scale_dtype", "scale_fmt"] = None
+    scale_rule: str | None = None
+    rounding: Annotated[str | None, "round_mode"] = None
+    activations: str | None = None
+    activation_scheme: str | None = None
+    zero_point: bool | None = None
+    weight_quant_type: Any = None
+    act_quant_type: Any = None
+    per_token_scale_type: Annotated[Any, "per_token_scale_dtype"] = None
+
+
+class RuleSpec(msgspec.Struct):
+    match: Names = []
+    method: Annotated[str | None, "quant_method", "format"] = None
+
+
+class ModelSpec(msgspec.Struct):
+    """What any model's recipe may have beside its method, whether that is ours or a producer's."""
+
+    layout: str | None = None
+    rules: list[dict[Any, Any]] | dict[Any, Any] = []
+    num_bf16_fallback_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    ignored_layers: Annotated[Names, *_SKIP_LISTS] = []
+    serialized: Annotated[bool | None, *_FLAGS] = None
+
+
+@functools.cache
+def _fields(kind: type[msgspec.Struct]) -> list[tuple[Any, tuple[str, ...]]]:
+    """The type and the spellings of each."""
+    fields = []
+    for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+        bare, *others = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+        fields.append((bare, (name, *others)))
+    return fields
+
+
+def keys_of(kind: type[msgspec.Struct]) -> list[str]:
+    return [key for _, spellings in _fields(kind) for key in spellings]
 
 
 def key_of(name: object) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
-class Options:
-    """A copy of a mapping, from which each key is taken once."""
+class Keys(dict[str, Any]):
+    """One mapping of a recipe, with its keys in lower case. Errors name its `place`; flags have none."""
 
     def __init__(self, given: Mapping[Any, Any], place: str) -> None:
         self.place = place
-        self._values: dict[str, Any] = {}
         for name, value in given.items():
-            if key_of(name) in self._values:
+            if key_of(name) in self:
                 raise self.error(name, "It is given twice. Remove one.")
-            self._values[key_of(name)] = value
+            self[key_of(name)] = value
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def has_any(self, keys: Iterable[str]) -> bool:
-        return any(key in self._values for key in keys)
+    def at(self, key: object) -> str:
+        return self.place and f"{self.place}.{key}"
 
     def error(self, key: object, text: str) -> InvalidValueError:
-        return InvalidValueError(f"{self.place}.{key}: {text}")
+        return InvalidValueError(f"{self.at(key) or key}: {text}")
 
-    def remaining(self) -> dict[str, Any]:
-        return dict(self._values)
-
-    def raw(self, *spellings: str) -> Any:
-        """The value under any of a key's spellings, which must agree."""
-        found = [(key, value) for key in spellings if (value := self._values.pop(key, None)) is not None]
-        for key, value in found[1:]:
-            if key_of(value) != key_of(found[0][1]):
-                raise self.error(key, f"It is {value!r}, but {found[0][0]} is {found[0][1]!r}. Give only one.")
-        return found[0][1] if found else None
-
-    def take(self, kind: type[Value], *spellings: str) -> Value | None:
-        key = next((key for key in spellings if self._values.get(key) is not None), spellings[0])
-        value = self.raw(*spellings)
-        if value is not None and (not isinstance(value, kind) or (kind is int and isinstance(value, bool))):
-            raise self.error(key, f"It must be {_KINDS[kind]}, not {value!r}.")
-        return value
-
-    def names(self, *spellings: str) -> list[str]:
-        """The lists of names under all of a key's spellings, joined."""
-        names: list[str] = []
-        for key in spellings:
-            value = self.raw(key)
-            listed = [value] if isinstance(value, str) else [] if value is None else value
-            if not isinstance(listed, list | tuple | set) or not all(isinstance(name, str) for name in listed):
-                raise self.error(key, f"It must be a list of layer names, not {value!r}.")
-            names += sorted(listed) if isinstance(listed, set) else listed
-        return list(dict.fromkeys(names))
+    def has_any(self, keys: Iterable[str]) -> bool:
+        return not self.keys().isdisjoint(keys)
 
     def require_known(self, valid: Collection[str], tolerated: Collection[str] = ()) -> None:
-        for key in self._values:
-            if key not in valid and key not in tolerated:
-                with naming_errors(f"{self.place}.{key}"):
+        for key in self:
+            if key not in tolerated:
+                with naming_errors(self.at(key)):
                     parse_choice("key", key, valid)
+
+    def parse(self, kind: type[Spec]) -> Spec:
+        values = {}
+        for hint, spellings in _fields(kind):
+            if (value := self.value(hint, *spellings)) is not None:
+                values[spellings[0]] = value
+        return kind(**values)
+
+    def value(self, hint: Any, *spellings: str) -> Any:
+        """That of any of a key's spellings, which must agree."""
+        given = [key for key in spellings if self.get(key) is not None]
+        if hint == Names:
+            names: list[str] = []
+            for key in given:
+                value = self._converted(key, hint)
+                if isinstance(self[key], set):
+                    value.sort()
+                names += [value] if isinstance(value, str) else value
+            return list(dict.fromkeys(names))
+        for key in given[1:]:
+            if key_of(self[key]) != key_of(self[given[0]]):
+                raise self.error(key, f"It is {self[key]!r}, but {given[0]} is {self[given[0]]!r}. Give only one.")
+        return self._converted(given[0], hint) if given else None
+
+    def _converted(self, key: str, hint: Any) -> Any:
+        try:
+            return msgspec.convert(self[key], hint)
+        except msgspec.ValidationError as error:
+            raise self.error(key, f"{error}. Correct the value {reprlib.repr(self[key])}.") from None

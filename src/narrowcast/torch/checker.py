@@ -10,27 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor, part_block
+from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor
 from narrowcast.codec.threads import Scratch, thread_count
 from narrowcast.errors import InvalidValueError, NarrowcastError, naming_errors
 from narrowcast.formats.bits import Array, ceil_div
 from narrowcast.formats.format import Block, BlockSize, Scheme
+from narrowcast.formats.parts import part_block
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.live import Reading, Spec, find_reading
 from narrowcast.layouts.packings.swizzle import unpack_ue8m0
-from narrowcast.models.model_map import natural_order
+from narrowcast.models.names import natural_order
+from narrowcast.models.roles import LIVE_BUFFERS
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.torch.layers.linear import QuantLinear
 from narrowcast.torch.packed import Packed
 from narrowcast.verify.diff.in_memory import as_array
 from narrowcast.verify.diff.pairing import match_weights
-from narrowcast.verify.diff.pairs import Held, in_rows
+from narrowcast.verify.diff.pairs import in_rows
 from narrowcast.verify.diff.summary import report
 from narrowcast.verify.diff.verdicts import Standard
-from narrowcast.weights.weight import Weight
+from narrowcast.weights.weight import ArrayWeight, Weight
 
-# A model computes these for itself, so no update brings them back.
-_DERIVED = ("cos_sin_cache", "inv_freq", "freqs_cis", "_weight_fp32")
 # These say how to read other tensors, which could not be compared without them.
 _STRUCTURAL = ("group_index", "g_idx", "weight_shape")
 _BLOCK_SETTINGS = ("block_size", "weight_block_size", "quant_method.quant_config.weight_block_size")
@@ -38,7 +38,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
-class _Dense(Held):
+class _Dense(ArrayWeight):
     tensor: Any
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
@@ -185,7 +185,7 @@ class WeightChecker:
 
 
 def _is_left_out(name: str, tensor: Tensor) -> bool:
-    return any(mark in name for mark in _DERIVED) or bool(getattr(tensor, "_skip_weight_check", False))
+    return any(mark in name for mark in LIVE_BUFFERS) or bool(getattr(tensor, "_skip_weight_check", False))
 
 
 def _why_unreadable(tensor: Tensor) -> str | None:

@@ -15,11 +15,11 @@ from torch.nn import functional
 
 from narrowcast.codec.encode import NotFiniteError, outer_scale_for, require_scale_range
 from narrowcast.codec.scale_rules import Encoding
-from narrowcast.codec.tensor import part_block
 from narrowcast.codec.threads import row_ranges
 from narrowcast.formats.bits import ceil_div, round_up
 from narrowcast.formats.elements import Element, ScaleType
 from narrowcast.formats.format import TENSOR, block_shape
+from narrowcast.formats.parts import part_block
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 from narrowcast.torch.arrays import to_numpy
 from narrowcast.torch.packed import Packed

@@ -7,21 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.bits import DType, ceil_div
 from narrowcast.formats.format import Format
+from narrowcast.formats.parts import PARTS, part_block
 from narrowcast.torch.arrays import as_bytes, to_numpy
-
-PART_TYPES: dict[str, type] = {
-    "codes": np.uint8,
-    "scales": np.uint8,  # or whatever the format says
-    "outer_scale": np.float32,
-    "zero_points": np.int8,
-    "group_index": np.int32,
-    "smoothing": np.float32,
-    "input_scale": np.float32,
-}
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Packed:
     def of(matrix: QuantizedTensor) -> "Packed":
         require_finite(matrix)
         parts = {
-            name: as_bytes(part if name == "scales" else part.astype(PART_TYPES[name], copy=False))
+            name: as_bytes(part if name == "scales" else part.astype(PARTS[name].dtype, copy=False))
             for name, part in matrix.parts.items()
         }
         return Packed(matrix.format, matrix.matrix_shape, parts, matrix.divisors)
@@ -51,7 +42,7 @@ class Packed:
         return QuantizedTensor(self.format, self.shape, divisors=self.divisors, **parts)
 
     def _type(self, part: str) -> DType:
-        return self.format.scale_type.dtype if part == "scales" else np.dtype(PART_TYPES[part])
+        return self.format.scale_type.dtype if part == "scales" else np.dtype(PARTS[part].dtype)
 
     def floats(self, part: str) -> torch.Tensor:
         return self.parts[part].view(torch.float32)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
-from narrowcast.containers.entry import DTYPE_NAMES
 from narrowcast.formats.bits import Array, round_up, transposed
-from narrowcast.weights.weight import WHOLE, Weight, common_step
+from narrowcast.formats.parts import part_block
+from narrowcast.weights.weight import WHOLE, View, Weight, common_step
 
 
 def traits(weight: Weight, quantized: bool = True) -> dict[str, Any]:
@@ -27,10 +27,8 @@ def has_tall_blocks(weight: Weight) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Transposed(Weight):
+class Transposed(View):
     """Reads each matrix of its base the other way round, so whole and decoded. Name and shape stay."""
-
-    base: Weight
 
     @staticmethod
     def of(base: Weight) -> "Transposed":
@@ -44,10 +42,9 @@ class Transposed(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Weight):
+class Rows(View):
     """Evenly spaced rows of one matrix of its base."""
 
-    base: Weight
     index: int
     picked: range
 
@@ -93,6 +90,10 @@ class Stack(Weight):
         shape = (len(members), cols, rows) if transposed else (len(members), rows, cols)
         return Stack(name, shape, members, interleaved, transposed=transposed, row_step=WHOLE, **options)
 
+    @property
+    def inputs(self) -> Sequence[Weight]:
+        return [member for group in self.members for member in group]
+
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
         slabs = [
             (member.read if self.scheme or self.dtype == member.dtype else member.values)(
@@ -111,24 +112,8 @@ class Stack(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory(Weight):
-    """A small dense tensor that a plan makes up."""
-
-    array: Array
-
-    @staticmethod
-    def of(name: str, array: Array) -> "InMemory":
-        return InMemory(name, array.shape, array, dtype=DTYPE_NAMES[array.dtype])
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        return self.array.reshape(-1, *self.matrix_shape)[index, rows]
-
-
-@dataclass(frozen=True, eq=False)
-class Renamed(Weight):
+class Renamed(View):
     """An error in it still names the source's tensor."""
-
-    base: Weight
 
     @staticmethod
     def of(name: str, base: Weight) -> "Renamed":
@@ -142,10 +127,9 @@ class Renamed(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class Reordered(Weight):
+class Reordered(View):
     """A matrix or a bias in which row i of every head is row `order[i]` of that head in the base."""
 
-    base: Weight
     order: Array
 
     @staticmethod

@@ -10,8 +10,8 @@ import numpy as np
 
 from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor
 from narrowcast.codec.threads import Scratch, row_ranges
-from narrowcast.containers.entry import DTYPES, Entry
-from narrowcast.errors import CheckpointError
+from narrowcast.containers.entry import DTYPE_NAMES, DTYPES, Entry
+from narrowcast.errors import BadCodesError
 from narrowcast.formats.bits import Array, DType, Shape, ceil_div, round_up
 from narrowcast.formats.format import Scheme
 
@@ -55,10 +55,29 @@ class Weight(ABC):
         return (cols, rows) if self.transposed else (rows, cols)
 
     @property
+    def inputs(self) -> Sequence["Weight"]:
+        """The weights that it is made from."""
+        return ()
+
+    @property
     def entries(self) -> Sequence[Entry]:
         """The stored tensors that it is read from."""
-        base: Weight | None = getattr(self, "base", None)
-        return base.entries if base else ()
+        return [entry for weight in self.inputs for entry in weight.entries]
+
+    @property
+    def unedited(self) -> "Weight":
+        """Itself, before any change to its values."""
+        return self
+
+    def lineage(self) -> Iterator["Weight"]:
+        """Itself, and all that it is made from."""
+        yield self
+        for weight in self.inputs:
+            yield from weight.lineage()
+
+    def settings(self) -> Iterator[object]:
+        """What decides its values, besides its inputs and the source's files."""
+        yield type(self).__name__, self.scheme and self.scheme.format.label
 
     def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
         """The stored tensor, and the position in it, of a value that `read` gave."""
@@ -101,6 +120,41 @@ class Weight(ABC):
 
 
 @dataclass(frozen=True, eq=False)
+class View(Weight):
+    """A weight that is made from one other as it is read."""
+
+    base: Weight
+
+    @property
+    def inputs(self) -> Sequence[Weight]:
+        return (self.base,)
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayWeight(Weight):
+    """A tensor in memory."""
+
+    tensor: Array | QuantizedTensor
+
+    @staticmethod
+    def of(name: str, tensor: Array | QuantizedTensor) -> "ArrayWeight":
+        if not isinstance(tensor, QuantizedTensor):
+            return ArrayWeight(name, tensor.shape, tensor, dtype=DTYPE_NAMES.get(tensor.dtype, tensor.dtype.name))
+        return ArrayWeight(
+            name, tensor.shape, tensor, transposed=tensor.transposed, row_step=tensor.format.block[0] or 1
+        )
+
+    def settings(self) -> Iterator[object]:
+        yield from super().settings()
+        yield np.asarray(self.tensor).tobytes()  # those that a plan makes up are small and dense
+
+    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
+        if isinstance(self.tensor, QuantizedTensor):
+            return self.tensor.matrix(index).rows(rows)
+        return np.asarray(self.tensor.reshape(-1, *self.matrix_shape)[index, rows])
+
+
+@dataclass(frozen=True, eq=False)
 class DenseWeight(Weight):
     entry: Entry
 
@@ -122,10 +176,8 @@ class DenseWeight(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class UnscaledWeight(Weight):
+class UnscaledWeight(View):
     """FP8 values with no scale, which a runtime widens as it loads them."""
-
-    base: DenseWeight
 
     @staticmethod
     def of(entry: Entry) -> "UnscaledWeight":
@@ -133,7 +185,7 @@ class UnscaledWeight(Weight):
         return UnscaledWeight(entry.name, entry.shape, DenseWeight.of(entry), dtype="F32", decoded=True, **options)
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        return self.base.read(index, rows, scratch).astype(np.float32)
+        return self.base.values(index, rows, scratch).astype(np.float32)
 
 
 def dense_values(slab: Array | QuantizedTensor, first_row: int, scratch: Scratch, dtype: DType | None = None) -> Array:
@@ -142,9 +194,9 @@ def dense_values(slab: Array | QuantizedTensor, first_row: int, scratch: Scratch
     out = scratch.array("decoded", slab.shape, np.float32 if dtype is None else dtype)
     if not math.isfinite(slab.decode_into(out)):
         row, column = np.argwhere(~np.isfinite(out.astype(np.float32)))[0]
-        raise CheckpointError(
-            f"It decodes to NaN or infinity at [{first_row + row}, {column}], so a code or a scale is damaged. "
-            "Download the model again, or quantize it again from its source."
+        raise BadCodesError(
+            f"It decodes to NaN or infinity at [{first_row + row}, {column}], so a code or a scale is damaged.",
+            "Download the model again, or quantize it again from its source.",
         )
     return out
 

@@ -9,7 +9,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
-from narrowcast.verify.check.skip_lists import check_skips
+from narrowcast.runtimes.skip_lists import check_skips
 
 from support import save_llama
 
@@ -95,7 +95,7 @@ def test_the_findings_are_those_of_the_plain_loop(tmp_path, layout):
         entries = list(dict.fromkeys(["lm_head", *(random_entry(rng, list(weights)) for _ in range(8))]))
         component.stored_config = replace(component.stored_config, ignored=entries)
         for runtime in RULES[layout]:
-            found = [(finding.code, finding.tensor) for finding in check_skips(component, runtime)]
+            found = [(finding.code, finding.tensor) for finding in check_skips(component.as_loadable(), runtime)]
             assert found == list(naive_findings(entries, weights, RULES[layout], runtime)), (entries, runtime)
             codes.update(code for code, _ in found)
     assert len(codes) == 4

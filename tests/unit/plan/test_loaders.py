@@ -67,7 +67,7 @@ def test_a_partly_quantized_tower_is_not_excluded_as_a_whole(tmp_path):
 
 
 def test_the_way_out_of_gpt_oss_is_one_that_works(tmp_path):
-    with pytest.raises(nc.NarrowcastError, match=r"gpt-oss models\. Choose --layout compressed-tensors\.$"):
+    with pytest.raises(nc.NarrowcastError, match=r"GPT-OSS models\. Choose --layout compressed-tensors\.$"):
         nc.convert_checkpoint(fp8_source(tmp_path / "src", [UP]), tmp_path / "out", "gpt-oss")
 
 
@@ -75,7 +75,9 @@ def test_a_dense_name_inside_a_quantized_one_is_warned_of(tmp_path):
     names = ["proj_out", "single_transformer_blocks.0.proj_out"]
     source = save(tmp_path / "src", {f"{name}.weight": weight(32, 32) for name in names})
     warning, checked = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")["warnings"]
-    assert f"would take {names[1]} for the dense proj_out" in warning and "skip-matches-quantized" in checked
+    assert (
+        warning.startswith(names[1]) and "'proj_out' makes vllm-omni" in warning and "skip-matches-quantized" in checked
+    )
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_specs(spec, format, serialized):
         ({"method": "fp8", "ignore": ["re:("]}, "no regular expression"),
         ({"method": "fp8", "quant_method": "int8"}, "only one"),
         ({"method": "fp8", "version": 2}, "version 1, not 2"),
-        ({"method": "mxfp4", "num_bf16_fallback_layers": "5"}, "whole number"),
+        ({"method": "mxfp4", "num_bf16_fallback_layers": "5"}, r"recipe\.num_bf16_fallback_layers: Expected `int"),
         ({"method": "W8A8_MXFP8", "round_mode": "round"}, "only the rounding mode 'rint'"),
         ({"method": "W4A8_MXFP", "rounding": "floor"}, "only the rounding mode 'rint'"),
         ({"weight_quant_type": "fp8", "act_quant_type": "fp4"}, "no scheme"),

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from narrowcast.models.projections import DOWN, GATE_UP
+
 
 def is_stacked(module: nn.Module) -> bool:
     """Whether it follows transformers' common interface for gated experts."""
-    stacks = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
+    stacks = [getattr(module, name, None) for name in (GATE_UP, DOWN)]
     return (
         all(isinstance(stack, nn.Parameter) and stack.ndim == 3 for stack in stacks)
         and hasattr(module, "_apply_gate")

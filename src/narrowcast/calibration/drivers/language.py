@@ -18,8 +18,8 @@ from narrowcast.calibration.drivers import experts
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import InvalidValueError, naming_errors
 from narrowcast.models.experts import split_experts
-from narrowcast.models.families import TOWERS
-from narrowcast.models.model_map import stacked_experts
+from narrowcast.models.projections import stacked_experts
+from narrowcast.models.roles import TOWERS
 from narrowcast.torch.loading.configs import hub_arguments, transformers_config
 from narrowcast.torch.loading.live_weights import read_dense
 from narrowcast.weights.weight import Weight

@@ -18,7 +18,7 @@ from narrowcast.calibration.passes.feedback import DAMPING, Metric, gram, round_
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError, naming_errors
-from narrowcast.models.model_map import single_expert
+from narrowcast.models.projections import single_expert
 
 # The share of the error from earlier layers that a layer tries to undo. All of it would fit the text too closely.
 _CORRECTION = 0.5

@@ -8,10 +8,12 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.fields import Field, codes
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, unsupported
+from narrowcast.layouts.layout import InputConvention, Layout, OutputConfig, StoredConfig, WrittenModel, unsupported
 from narrowcast.layouts.packings.basic import COLUMNS, VECTOR
 from narrowcast.layouts.packings.float_per_code import unpacked_codes
 from narrowcast.layouts.row import LayoutRow, standard
+from narrowcast.layouts.skip_syntax import SkipList, exact
+from narrowcast.models import roles
 
 LABELS = {
     "W8A8_MXFP8": Scheme(FORMATS["mxfp8"], "dynamic"),
@@ -51,6 +53,9 @@ def _rows(label: str, inner: str) -> list[LayoutRow]:
 class Ascend(Layout):
     name = "ascend"
     methods = ("ascend",)
+    rank = 20
+    skip_list = SkipList(exact, strict=(roles.TOWER,), lists_all=True, whole_names=True)
+    input_convention = InputConvention("floor", mxfp4_rounding="round")
     config_file = "quant_model_description.json"
     stem = "quant_model_weights"
     mixes = True

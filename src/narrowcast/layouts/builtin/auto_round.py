@@ -10,7 +10,7 @@ from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
 from narrowcast.layouts.layout import (
-    GROUP_CAVEATS,
+    InputConvention,
     Layout,
     OutputConfig,
     StoredConfig,
@@ -27,6 +27,8 @@ from narrowcast.layouts.packings.int32_words import (
     integer_scheme,
 )
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
+from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
+from narrowcast.models.names import IN_BLOCK
 
 
 class _LayerSettings(msgspec.Struct):
@@ -62,7 +64,9 @@ def _mx(name: str, stored: Field, *runtimes: str) -> LayoutRow:
 
 class AutoRound(Layout):
     name = "auto-round"
-    methods = ("auto-round", "inc", "intel/auto-round")
+    methods = ("inc", "auto-round", "intel/auto-round")
+    skip_list = SkipList(exact_or_regex, blocks_only=True)
+    input_convention = InputConvention("floor")
     rows = (
         *gptq_rows(_GPTQ, 1, False, writes_zero_points=False, **_SHOWN),
         awq_row(_AWQ, **_SHOWN),
@@ -70,7 +74,6 @@ class AutoRound(Layout):
         _mx("mxfp8", codes(".weight", "F8_E4M3"), "transformers", "vLLM", "vllm-omni"),
         _mx("mxfp4", codes(".weight_packed", "U8"), "transformers", "vLLM"),
     )
-    caveats = GROUP_CAVEATS
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         config = parse_config(given, _AutoRoundConfig, subject)
@@ -100,7 +103,7 @@ class AutoRound(Layout):
     def write_config(self, written: WrittenModel) -> OutputConfig:
         ((scheme, row),) = written.groups
         format = scheme.format
-        blocks = tuple(dict.fromkeys(re.split(r"\.\d+\.", layer)[0] for layer in written.quantized))
+        blocks = tuple(dict.fromkeys(IN_BLOCK.split(layer)[0] for layer in written.quantized))
         config = {
             "quant_method": self.name,
             "packing_format": row.tag,

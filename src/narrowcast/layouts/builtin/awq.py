@@ -5,17 +5,10 @@ from typing import Any
 
 import msgspec
 
-from narrowcast.layouts.layout import (
-    GROUP_CAVEATS,
-    Layout,
-    OutputConfig,
-    StoredConfig,
-    WrittenModel,
-    parse_config,
-    unsupported,
-)
+from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
 from narrowcast.layouts.packings.int32_words import awq_row, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
+from narrowcast.layouts.skip_syntax import SkipList, contained_or_glob, segments
 
 
 class _AwqConfig(msgspec.Struct):
@@ -39,10 +32,10 @@ _BACKENDS = (
 class Awq(Layout):
     name = "awq"
     methods = ("awq", "awq-marlin", "auto-awq")
+    rank = 71
+    skip_list = SkipList(segments, {"vLLM": contained_or_glob}, blocks_only=True)
     config_file = "quant_config.json"
-    skips_by_substring = True
     rows = (awq_row("gemm", runtimes=(*SERVERS, "AutoAWQ"), evidence=DECODED.format("auto-round")),)
-    caveats = GROUP_CAVEATS
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         config = parse_config(given, _AwqConfig, subject)

@@ -19,9 +19,10 @@ from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, Writte
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR, VECTOR, CodeBytes, Extent
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import DECODED, LayoutRow
+from narrowcast.layouts.skip_syntax import SkipList, exact
+from narrowcast.models.names import BUNDLED_DENOISER
 
 _MARKER, _HEADER_KEY, _LEGACY_MARKER = ".comfy_quant", "_quantization_metadata", "scaled_fp8"
-_PREFIX = "model.diffusion_model."
 _MAX_MARKER_BYTES = 1 << 16
 
 
@@ -82,6 +83,8 @@ def _legacy(element: str) -> LayoutRow:
 
 class ComfyUi(Layout):
     name = "comfyui"
+    rank = 10
+    skip_list = SkipList(exact, needed=False)
     naming = "native"
     mixes = True
     fuses = False
@@ -129,7 +132,9 @@ class ComfyUi(Layout):
         legacy = [entry for name, entry in tensors.items() if name.endswith(_LEGACY_MARKER)]
         if _HEADER_KEY in files.metadata:
             listed = _layers(parse_json(files.metadata[_HEADER_KEY], f"{files.label} ({_HEADER_KEY})"), files.label)
-            markers |= {name if f"{name}.weight" in tensors else _PREFIX + name: own for name, own in listed.items()}
+            markers |= {
+                name if f"{name}.weight" in tensors else BUNDLED_DENOISER + name: own for name, own in listed.items()
+            }
         elif legacy:
             unquantized_inputs = legacy[0].shape == (2,)
             for layer in (name.removesuffix(".scale_weight") for name in tensors if name.endswith(".scale_weight")):

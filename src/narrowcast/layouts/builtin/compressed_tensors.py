@@ -15,9 +15,7 @@ from narrowcast.formats.format import CHANNEL, TENSOR, Block, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.layouts.fields import EXPONENTS, Field, Note, codes
 from narrowcast.layouts.layout import (
-    FP8_BLOCK_CAVEATS,
-    GROUP_CAVEATS,
-    Caveat,
+    InputConvention,
     Layout,
     OutputConfig,
     Positive,
@@ -29,6 +27,8 @@ from narrowcast.layouts.layout import (
 )
 from narrowcast.layouts.packings.basic import VECTOR, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
+from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex
+from narrowcast.models.projections import single_expert
 
 _BlockText = Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
@@ -101,13 +101,12 @@ _WORDS = (
 
 
 # For a file that has lost its config.
+_WRITTEN_BY_OTHERS = (
+    *("int8-channel", "int8-tensor", "fp8-channel", "fp8-tensor", "fp8-block"),
+    *("mxfp8", "mxfp6-e2m3", "mxfp4", "nvfp4", "int4"),
+)
 _USUAL = [
-    *(
-        Scheme(format, mode)
-        for format in FORMATS.values()
-        for mode in ("none", "static")
-        if format.name not in ("q8_0", "q4_0")
-    ),
+    *(Scheme(FORMATS[name], mode) for name in _WRITTEN_BY_OTHERS for mode in ("none", "static")),
     *(
         Scheme(format_of("int4", (1, size), "float32", None, zeros))
         for size in (32, 64, 128)
@@ -132,6 +131,8 @@ def _mx(name: str, tag: str, activations: str, *fields: Field, **options: Any) -
 class CompressedTensors(Layout):
     name = "compressed-tensors"
     methods = ("compressed-tensors",)
+    skip_list = SkipList(exact_or_regex, strict=EVERY_LINEAR, whole_names=True)
+    input_convention = InputConvention(mxfp4_rule="even", int8_reach=127.5)
     mixes = True
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
     kv_scale_shape = (1,)
@@ -159,24 +160,6 @@ class CompressedTensors(Layout):
         _row("int8", ("tensor",), "int-quantized", "none", _INT8, _ONE_SCALE, runtimes=_TRANSFORMERS),
         _row("int8", ("channel", "group"), "pack-quantized", "none", *_WORDS),
         _row("int4", ("channel", "group"), "pack-quantized", "none fp8-channel", *_WORDS),
-    )
-    caveats = (
-        Caveat(
-            "transformers",
-            ("nvfp4",),
-            "experts",
-            "drops the experts' tensor scale without an error, and then computes noise",
-        ),
-        Caveat(
-            "transformers",
-            ("int8-channel", "int8-tensor", "mxfp8", "fp8-block"),
-            "experts",
-            "fails on, or misreads, experts in this format",
-        ),
-        Caveat("transformers", ("int4",), "experts with zero points", "fails on experts with zero points"),
-        Caveat("transformers", ("fp8-block",), "activations on partial blocks", "fails in the forward pass"),
-        *FP8_BLOCK_CAVEATS,
-        *GROUP_CAVEATS,
     )
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
@@ -293,6 +276,6 @@ def _targets(layers: list[str]) -> list[str]:
     """Exact names, but one pattern for a layer's experts, since that is how transformers finds their group."""
     targets: dict[str, None] = {}
     for layer in layers:
-        expert = re.fullmatch(r"(.*\.experts)\.\d+\.([^.]+)", layer)
-        targets[f"re:{re.escape(expert[1])}\\.\\d+\\.{re.escape(expert[2])}$" if expert else layer] = None
+        expert = single_expert(layer)
+        targets[f"re:{re.escape(expert[0])}\\.\\d+\\.{re.escape(expert[2])}$" if expert else layer] = None
     return list(targets)

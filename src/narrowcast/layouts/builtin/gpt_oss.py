@@ -10,10 +10,12 @@ from narrowcast.formats.bits import Shape
 from narrowcast.formats.elements import Element
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.builtin.vllm_omni import is_flagged
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config
 from narrowcast.layouts.packings.basic import CodeBytes, Extent
 from narrowcast.layouts.row import RAN, standard
+from narrowcast.layouts.skip_syntax import SkipList, segments_or_start
 
 
 class _GptOssConfig(msgspec.Struct):
@@ -31,7 +33,10 @@ class _Blocks(CodeBytes):
 class GptOss(Layout):
     name = "gpt-oss"
     methods = ("mxfp4", "gpt-oss-mxfp4")
-    stacks_of = "gpt-oss"
+    rank = 60
+    is_recipe = False
+    skip_list = SkipList(segments_or_start, needed=False)
+    stacks_of = "GPT-OSS"
     rows = (
         standard(
             "mxfp4",
@@ -43,6 +48,9 @@ class GptOss(Layout):
             evidence=RAN.format("transformers"),
         ),
     )
+
+    def recognizes(self, config: Mapping[str, Any]) -> bool:
+        return self.claims(config) and "modules_to_not_convert" in config and not is_flagged(config)
 
     def detects(self, files: ModelFiles) -> bool:
         plausible = self.claims(files.quantization_config) or not files.quantization_config

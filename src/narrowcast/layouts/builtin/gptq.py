@@ -6,19 +6,12 @@ from typing import Any
 
 import msgspec
 
-from narrowcast.layouts.layout import (
-    GROUP_CAVEATS,
-    Caveat,
-    Layout,
-    OutputConfig,
-    StoredConfig,
-    WrittenModel,
-    parse_config,
-    server_caveats,
-    unsupported,
-)
+from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
 from narrowcast.layouts.packings.int32_words import FIRST_ZERO_POINTS, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
+from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
+from narrowcast.models.names import IN_BLOCK
+from narrowcast.models.roles import OUTPUT_HEAD
 
 
 class _Override(msgspec.Struct):
@@ -40,17 +33,12 @@ class _GptqConfig(msgspec.Struct):
 class Gptq(Layout):
     name = "gptq"
     methods = ("gptq", "gptq-marlin", "auto-gptq")
+    rank = 70
+    skip_list = SkipList(exact_or_regex, blocks_only=True)
     config_file = "quantize_config.json"
     rows = (
         *gptq_rows("gptq", 1, True, runtimes=(*SERVERS, "GPTQModel"), evidence=DECODED.format("auto-round")),
         *gptq_rows("gptq_v2", 0, True, writes=False),
-    )
-    caveats = (
-        *server_caveats((), "partial blocks", "may refuse a short last group"),
-        *GROUP_CAVEATS,
-        Caveat("vLLM", (), "zero points", "takes only symmetric GPTQ; convert to awq instead"),
-        Caveat("vLLM", (), "reordered groups", "refuses reordered groups (desc_act)"),
-        Caveat("vLLM", (), "under four bits", "takes GPTQ in 4 or 8 bits only"),
     )
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
@@ -79,8 +67,8 @@ class Gptq(Layout):
             "sym": not scheme.format.zero_point,
             "desc_act": written.reordered,
             "checkpoint_format": "gptq",
-            "lm_head": "lm_head" in written.quantized,
+            OUTPUT_HEAD: OUTPUT_HEAD in written.quantized,
         }
-        if inside := [layer for layer in written.dense if re.search(r"\.\d+\.", layer)]:
+        if inside := [layer for layer in written.dense if IN_BLOCK.search(layer)]:
             config["dynamic"] = {f"-:{re.escape(layer)}$": {} for layer in inside}
         return OutputConfig(config, {self.config_file: config})

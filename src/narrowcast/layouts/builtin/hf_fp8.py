@@ -11,8 +11,6 @@ from narrowcast.formats.format import TENSOR, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import (
-    FP8_BLOCK_CAVEATS,
-    Caveat,
     Layout,
     OutputConfig,
     Positive,
@@ -23,6 +21,8 @@ from narrowcast.layouts.layout import (
 )
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR
 from narrowcast.layouts.row import FLOAT_SCALES, RAN, SERVERS, LayoutRow, standard
+from narrowcast.layouts.skip_syntax import SkipList, ending_or_start, exact, segments, segments_or_start
+from narrowcast.models import roles
 
 
 class _HfFp8Config(msgspec.Struct):
@@ -59,6 +59,7 @@ def _input(suffix: str) -> Field:
     return Field(suffix, "input_scale", packing=SCALAR)
 
 
+_SKIP_SYNTAXES = {"transformers": ending_or_start, "vLLM": exact, "SGLang": segments}
 _BLOCKS = ("block", "group")
 _STACKED: dict[str, Any] = {"writes": False, "weight_suffix": "_proj"}
 
@@ -66,6 +67,9 @@ _STACKED: dict[str, Any] = {"writes": False, "weight_suffix": "_proj"}
 class HfFp8(Layout):
     name = "hf-fp8"
     methods = ("fp8", "mxfp8")
+    rank = 62
+    is_recipe = False
+    skip_list = SkipList(segments_or_start, _SKIP_SYNTAXES, (roles.TOWER,), spared=(roles.HEAD, roles.ROUTER))
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
     extras = (".input_scale", ".activation_scale", "_activation_scale")
     rows = (
@@ -96,11 +100,9 @@ class HfFp8(Layout):
             for suffix in (".weight_scale_inv", ".scale")
         ),
     )
-    caveats = (
-        Caveat("transformers", ("fp8-tensor",), "always", "ignores these scales without an error, and computes noise"),
-        Caveat("transformers", ("fp8-block",), "partial blocks", "fails on partial blocks, or misreads them silently"),
-        *FP8_BLOCK_CAVEATS,
-    )
+
+    def recognizes(self, config: Mapping[str, Any]) -> bool:
+        return self.claims(config) and "weight_block_size" in config
 
     def detects(self, files: ModelFiles) -> bool:
         if files.quantization_config:

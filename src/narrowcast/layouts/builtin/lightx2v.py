@@ -18,6 +18,7 @@ from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, Writte
 from narrowcast.layouts.packings.basic import SCALAR
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import LayoutRow, standard
+from narrowcast.models.names import SAVED_BLOCK
 
 _SCHEME_KEY = metadata_key("dit_quant_scheme")
 
@@ -79,6 +80,9 @@ _SCHEMES = {
 
 class LightX2V(Layout):
     name = "lightx2v"
+    rank = 90
+    is_recipe = False
+    skip_list = None
     naming = "native"
     naming_by_family: ClassVar = {"Flux": "diffusers", "Z-Image": "diffusers"}
     fuses = False
@@ -135,7 +139,7 @@ class LightX2V(Layout):
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
         files: dict[str, list[TensorSpec]] = {}
         for tensors in layers:
-            block = re.search(r"(?:blocks|layers)\.(\d+)\.", tensors[0].name)
+            block = SAVED_BLOCK.search(tensors[0].name)
             files.setdefault(f"block_{block[1]}.safetensors" if block else "non_block.safetensors", []).extend(tensors)
         return files
 

@@ -11,7 +11,6 @@ from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
 from narrowcast.layouts.layout import (
-    Caveat,
     Layout,
     OutputConfig,
     StoredConfig,
@@ -22,6 +21,8 @@ from narrowcast.layouts.layout import (
 )
 from narrowcast.layouts.packings.basic import SCALAR, VECTOR, Reshaped
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
+from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_glob, glob
+from narrowcast.models.projections import KEY, VALUE
 
 
 class _Layer(msgspec.Struct):
@@ -79,10 +80,11 @@ def _fp8(block: Any, packing: Reshaped, options: dict[str, Any]) -> LayoutRow:
 class ModelOpt(Layout):
     name = "modelopt"
     methods = tuple(_IMPLIED)
+    rank = 30
+    skip_list = SkipList(glob, {"vLLM": contained_or_glob}, EVERY_LINEAR)
     config_file = "hf_quant_config.json"
     mixes = True
-    skips_by_substring = True
-    kv_scales: ClassVar = {".k_scale": ".k_proj.k_scale", ".v_scale": ".v_proj.v_scale"}
+    kv_scales: ClassVar = {".k_scale": f".{KEY}.k_scale", ".v_scale": f".{VALUE}.v_scale"}
     extras = (".input_scale", ".output_scale")
     rows = (
         _fp8("tensor", SCALAR, _options("FP8", *_ALL)),
@@ -92,12 +94,6 @@ class ModelOpt(Layout):
         standard("nvfp4", *_NVFP4, **_options("NVFP4", *_ALL)),
         standard("mxfp8", _FP8, EXPONENTS, **_options("MXFP8", "vLLM")),
         standard("mxfp4", _FP4, EXPONENTS, **_options("MXFP4")),
-    )
-    caveats = (
-        Caveat("vLLM", ("fp8-channel",), "experts", "has no per-channel FP8 for experts in this layout"),
-        Caveat("vLLM", ("fp8-block",), "experts", "may refuse FP8 blocks for experts in this layout"),
-        Caveat("vLLM", ("mxfp4",), "always", "has no MXFP4 in this layout; use compressed-tensors"),
-        Caveat("vllm-omni", ("nvfp4",), "weights only", "needs input scales with NVFP4; give --activation-stats"),
     )
 
     def claims(self, config: Mapping[str, Any]) -> bool:

@@ -14,10 +14,20 @@ from narrowcast.formats.bits import Array
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
-from narrowcast.layouts.layout import Layout, OutputConfig, Positive, StoredConfig, WrittenModel, parse_config
+from narrowcast.layouts.layout import (
+    InputConvention,
+    Layout,
+    OutputConfig,
+    Positive,
+    StoredConfig,
+    WrittenModel,
+    parse_config,
+)
 from narrowcast.layouts.packings.basic import COLUMNS, SCALAR, VECTOR
 from narrowcast.layouts.packings.float_per_code import unpacked_codes
 from narrowcast.layouts.row import LayoutRow, standard
+from narrowcast.layouts.skip_syntax import SkipList, exact_or_omni_name
+from narrowcast.models.projections import omni_name
 
 
 class _VllmOmniConfig(msgspec.Struct):
@@ -34,22 +44,7 @@ class _Smoothing(Field):
         return np.ones((1, cols), np.float32)
 
 
-# From a diffusers layer to the module that the runtime builds for it.
-_RUNTIME_NAMES = (
-    (re.compile(r"(\b(?:attn1|attn|attention))\.to_[qkv]$"), r"\1.to_qkv"),
-    (re.compile(r"\.add_[qkv]_proj$(?<!attn2\.add_._proj)"), ".add_kv_proj"),
-    (re.compile(r"(\bfeed_forward)\.w[13]$"), r"\1.w13"),
-    (re.compile(r"\.to_out\.0$"), ".to_out"),
-    (re.compile(r"\bffn\.net\.(\d)"), r"ffn.net_\1"),
-)
-
-
-def runtime_name(layer: str) -> str:
-    for pattern, replacement in _RUNTIME_NAMES:
-        layer = pattern.sub(replacement, layer)
-    return layer
-
-
+_NAMED_FOR_SURE = ("Wan",)  # for other families the skip list has both spellings
 _FORMATS = {
     "int8": ["int8-channel"],
     "fp8": ["fp8-tensor", "fp8-channel"],
@@ -74,6 +69,10 @@ def _options(tag: str, **changes: Any) -> dict[str, Any]:
 class VllmOmni(Layout):
     name = "vllm-omni"
     methods = tuple(_FORMATS)
+    rank = 61
+    is_recipe = False
+    skip_list = SkipList(exact_or_omni_name, blocks_only=True, whole_names=True)
+    input_convention = InputConvention("floor")
     naming = "diffusers"
     extras = (".input_scale",)
     rows = (
@@ -116,6 +115,9 @@ class VllmOmni(Layout):
         standard("mxfp4-dualscale", _PACKED, *_DUAL, writes=False),
     )
 
+    def recognizes(self, config: Mapping[str, Any]) -> bool:
+        return is_flagged(config)
+
     def detects(self, files: ModelFiles) -> bool:
         config = files.quantization_config
         method = canonical(str(config.get("quant_method")))
@@ -143,8 +145,7 @@ class VllmOmni(Layout):
             config["activation_scheme"] = scheme.activations
         if scheme.format.granularity == "block":
             config["weight_block_size"] = list(scheme.format.block)
-        # The runtime's names are established for Wan; elsewhere both spellings are listed.
-        spellings = [*map(runtime_name, written.dense), *(() if written.family == "Wan" else written.dense)]
+        spellings = [*map(omni_name, written.dense), *(() if written.family.name in _NAMED_FOR_SURE else written.dense)]
         return OutputConfig(config | {"ignored_layers": list(dict.fromkeys(spellings))})
 
 

@@ -9,7 +9,7 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch, row_ranges
 from narrowcast.containers.entry import Entry, TensorSpec
 from narrowcast.containers.gguf import block_type
-from narrowcast.errors import CheckpointError
+from narrowcast.errors import BadCodesError, CheckpointError
 from narrowcast.formats.bits import Array, DType, Shape, ceil_div
 from narrowcast.formats.format import Format
 from narrowcast.layouts.fields import Field
@@ -25,14 +25,14 @@ class Blocks(Field):
     suffix: str = ".weight"
     part: str = "codes"
     dtypes: tuple[str, ...] = ("U8",)
+    kind: str = ""  # GGUF's name for the block
     groups: int = 1
 
     def shape(self, format: Format, rows: int, cols: int) -> Shape:
         return rows, format.row_bytes(cols) + format.grid(rows, cols)[1] * format.scale_type.dtype.itemsize
 
     def spec(self, layer: str, format: Format, stack: Shape, matrix_shape: tuple[int, int]) -> TensorSpec:
-        name = f"Q{format.element.bits}_0" if format.element.integer else format.name.upper()
-        return super().spec(layer, format, stack, matrix_shape)._replace(block_type=name)
+        return super().spec(layer, format, stack, matrix_shape)._replace(block_type=self.kind)
 
     def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
         format = tensor.format
@@ -145,5 +145,5 @@ class Decoded(Weight):
         for start, stop in row_ranges(count, _DECODED_AT_ONCE // block.values):
             out[start:stop] = decode(stored[start:stop], block.name).reshape(-1, block.values)
         if not np.isfinite(out).all():
-            raise CheckpointError("It decodes to NaN or infinity, so a scale is damaged. Download the model again.")
+            raise BadCodesError("It decodes to NaN or infinity, so a scale is damaged.")
         return out.reshape(-1)[skip : skip + size].reshape(-1, cols)

@@ -9,9 +9,10 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.gguf import reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
-from narrowcast.layouts.layout import Arrangement, Caveat, Contents, Layout, OutputConfig, StoredConfig, WrittenModel
+from narrowcast.layouts.layout import Arrangement, Contents, Layout, OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
+from narrowcast.models.families import Family
 from narrowcast.weights.weight import Weight
 
 _RAN = RAN.format("llama.cpp")
@@ -19,6 +20,11 @@ _RAN = RAN.format("llama.cpp")
 
 class Gguf(Layout):
     name = "gguf"
+    rank = 0
+    is_recipe = False
+    default_format = "q8_0"
+    rebuilds_config = True
+    skip_list = None
     container = CONTAINER
     naming = "native"
     mixes = True
@@ -26,12 +32,14 @@ class Gguf(Layout):
     quantizes_any_tensor = True
     rows = (
         *(
-            standard(name, Blocks(), tag=name.upper(), runtimes=("llama.cpp", "ComfyUI-GGUF"), evidence=_RAN)
+            standard(
+                name, Blocks(kind=name.upper()), tag=name.upper(), runtimes=("llama.cpp", "ComfyUI-GGUF"), evidence=_RAN
+            )
             for name in ("q8_0", "q4_0", "mxfp4")
         ),
         standard(
             "nvfp4",
-            Blocks(groups=4),
+            Blocks(kind="NVFP4", groups=4),
             Field(".scale", "outer_scale", ("F32",), VECTOR),
             Field(".input_scale", "input_scale", ("F32",), VECTOR),
             tag="NVFP4",
@@ -41,7 +49,6 @@ class Gguf(Layout):
             evidence=_RAN,
         ),
     )
-    caveats = (Caveat("transformers", ("nvfp4",), "always", "ignores the tensor scales in GGUF, and computes noise"),)
 
     def detects(self, files: ModelFiles) -> bool:
         return any(name.lower().endswith(CONTAINER.suffix) for name in files.weight_files)
@@ -58,7 +65,7 @@ class Gguf(Layout):
     def read(self, files: ModelFiles) -> Contents:
         return reader.read(files, self.rows)
 
-    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: str) -> Arrangement:
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
         return writer.arrange(weights, source, family)
 
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:

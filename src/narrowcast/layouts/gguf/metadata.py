@@ -9,12 +9,15 @@ import numpy as np
 
 from narrowcast.errors import Fault, FaultError, InvalidValueError
 from narrowcast.formats.bits import Array, Shape
-from narrowcast.layouts.gguf.architectures import Architecture
+from narrowcast.models import gguf_names
+from narrowcast.models.families import GgufArchitecture
 
 Parsed = TypeVar("Parsed")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]
 
+ARCHITECTURE_KEY = "general.architecture"
+BARE_KEY = "narrowcast.v1.bare_names"  # the source's names had no "model." before them
 ROPE_FACTORS = "rope_freqs.weight"  # what each rotary frequency is divided by
 
 
@@ -49,7 +52,10 @@ class Hyperparameters(msgspec.Struct):
 
     def require_heads(self, name: str, stored_name: str, shape: Shape) -> bool:
         """Whether a tensor holds queries or keys, after checking that its rows are the heads it should have."""
-        heads = {"attn_q": self.num_attention_heads, "attn_k": self.num_key_value_heads or self.num_attention_heads}
+        heads = {
+            gguf_names.QUERIES: self.num_attention_heads,
+            gguf_names.KEYS: self.num_key_value_heads or self.num_attention_heads,
+        }
         count = heads.get(stored_name.split(".")[-2])
         if count and (len(shape) not in (1, 2) or 0 in shape or shape[0] != count * self.head or self.head % 2):
             cause = f"Its shape is {list(shape)}, but the model declares {count} rotary heads of {self.head} rows."
@@ -99,7 +105,9 @@ def inexpressible(subject: str, what: str) -> InvalidValueError:
     return InvalidValueError(f"{subject}: narrowcast cannot describe {what} to llama.cpp. Choose another layout.")
 
 
-def from_config(config: Mapping[str, Any], architecture: Architecture, subject: str) -> tuple[Hyperparameters, Rope]:
+def from_config(
+    config: Mapping[str, Any], architecture: GgufArchitecture, subject: str
+) -> tuple[Hyperparameters, Rope]:
     rope = parse(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any], subject)
     given = {key: value for key, value in {**config, **rope}.items() if value is not None}
     for key, assumed in _ASSUMED.items():

@@ -16,16 +16,18 @@ from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.bits import Shape
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts.gguf import architectures as known
 from narrowcast.layouts.gguf import metadata as sizes
 from narrowcast.layouts.gguf.blocks import Decoded, can_decode
 from narrowcast.layouts.layout import Contents, unsupported
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models import gguf_names
+from narrowcast.models.families import FAMILIES
 from narrowcast.weights.views import Reordered
 from narrowcast.weights.weight import DenseWeight, Weight
 
 _AGAIN = "Download the model again."
+_OTHER_DENOISERS = ("sd1", "sdxl", "sd3", "aura", "hidream", "cosmos", "ltxv")  # they keep their native names too
 _SPLIT = ("count", "tensors.count")
 
 
@@ -85,6 +87,7 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
         entry.name,
         shape,
         tuple(stored),
+        row,
         scheme=Scheme(format, "static" if "input_scale" in parts else "none"),
         parts=frozenset(parts),
         stored_bytes=sum(tensor.nbytes for _, tensor in stored),
@@ -92,14 +95,17 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
 
 
 def _restore_model(contents: Contents, files: ModelFiles) -> None:
-    name = sizes.parse(files.metadata.get(known.ARCHITECTURE_KEY, "unnamed"), str, files.label)
-    if name in known.NATIVELY_NAMED:
+    name = sizes.parse(files.metadata.get(sizes.ARCHITECTURE_KEY, "unnamed"), str, files.label)
+    if name in _OTHER_DENOISERS or any(family.comfy_gguf == name for family in FAMILIES):
         return
-    model_type = next((kind for kind, model in known.LANGUAGE_MODELS.items() if model.name == name), None)
-    bare = files.metadata.get(known.BARE_KEY) is True
-    names = {stored: known.original_name(stored, bare) for stored in contents.weights if stored != sizes.ROPE_FACTORS}
+    known = ((family.kinds[0], own) for family in FAMILIES if (own := family.llama_cpp) and own.name == name)
+    model_type, architecture = next(known, ("", None))
+    bare = files.metadata.get(sizes.BARE_KEY) is True
+    names = {
+        stored: gguf_names.original_name(stored, bare) for stored in contents.weights if stored != sizes.ROPE_FACTORS
+    }
     strange = next((stored for stored, original in names.items() if original is None), None)
-    if model_type is None or strange:
+    if architecture is None or strange:
         cause = f"narrowcast has no map of names for the architecture '{name}'"
         cause += f" with '{strange}'" if model_type else ""
         cause += ", so its tensors keep GGUF's names and row order."
@@ -116,7 +122,8 @@ def _restore_model(contents: Contents, files: ModelFiles) -> None:
             raise unsupported(files.label, f"a {sizes.ROPE_FACTORS} that does not fit its other rotary settings")
         rope = sizes.rope_of_factors(settings, np.asarray(factors.load()), sizes.ROPE_FACTORS)
     if "hidden_size" not in files.config:  # repositories of GGUF files often have a stub
-        files.config = _config(model_type, settings, rope, contents.weights, files)
+        files.config = {"architectures": [architecture.model_class], "model_type": model_type}
+        files.config |= _config(settings, rope, contents.weights, files)
         for key in sizes.unread_rope_keys(files.metadata, name):
             cause, remedy = f"The config rebuilt from it leaves out '{key}'.", "Use the model's own config.json."
             contents.faults.append(Fault("unread-setting", files.label, cause, remedy, fatal=False))
@@ -124,7 +131,7 @@ def _restore_model(contents: Contents, files: ModelFiles) -> None:
     restored: dict[str, Weight] = {}
     for stored, weight in contents.weights.items():
         original = str(names[stored])
-        if settings.require_heads(stored, stored, weight.shape) and known.LANGUAGE_MODELS[model_type].pairs_rows:
+        if settings.require_heads(stored, stored, weight.shape) and architecture.pairs_rows:
             restored[original] = Reordered.of(original, weight, settings.head, to_gguf=False)
         else:
             restored[original] = replace(weight, name=original)
@@ -132,19 +139,17 @@ def _restore_model(contents: Contents, files: ModelFiles) -> None:
 
 
 def _config(
-    model_type: str, settings: sizes.Hyperparameters, rope: sizes.Rope, weights: dict[str, Weight], files: ModelFiles
+    settings: sizes.Hyperparameters, rope: sizes.Rope, weights: dict[str, Weight], files: ModelFiles
 ) -> dict[str, Any]:
-    config = {"architectures": [known.LANGUAGE_MODELS[model_type].model_class], "model_type": model_type}
-    config |= msgspec.structs.asdict(settings)
-    embedding = weights.get("token_embd.weight")
+    config = msgspec.structs.asdict(settings)
+    embedding = weights.get(gguf_names.TOKENS)
     more = {
         "num_key_value_heads": settings.num_key_value_heads or settings.num_attention_heads,
         "head_dim": settings.head,
         "vocab_size": embedding.matrix_shape[0] if embedding else settings.vocab_size,
         "rope_scaling": msgspec.to_builtins(rope) or None,
-        "tie_word_embeddings": "output.weight" not in weights,
-        "attention_bias": "blk.0.attn_output.bias" in weights or None,
-        "mlp_bias": "blk.0.ffn_up.bias" in weights or None,
+        "tie_word_embeddings": gguf_names.OUTPUT not in weights,
+        **{setting: True for setting, name in gguf_names.BIASES.items() if name in weights},
     }
     for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = files.metadata.get(f"tokenizer.ggml.{theirs}_token_id")

@@ -8,22 +8,22 @@ from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
-from narrowcast.layouts.gguf import architectures as known
 from narrowcast.layouts.gguf import metadata as sizes
 from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
 from narrowcast.layouts.layout import Arrangement, WrittenModel
-from narrowcast.weights.views import InMemory, Renamed, Reordered
-from narrowcast.weights.weight import Weight
+from narrowcast.models import gguf_names, roles
+from narrowcast.models.families import FAMILIES, Family, GgufArchitecture
+from narrowcast.weights.views import Renamed, Reordered
+from narrowcast.weights.weight import ArrayWeight, Weight
 
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "MXFP4": 38, "NVFP4": 39}
 # Keys that say how one file holds its tensors, or how those were rounded.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
 _LONGEST_NAME = 127  # ComfyUI-GGUF's limit
-_EMBEDDING = "token_embd.weight"
 
 
-def arrange(weights: Sequence[Weight], source: ModelFiles, family: str) -> Arrangement:
-    return _arrange_diffusion(weights) if family in known.DIFFUSION_MODELS else _arrange_language(weights, source)
+def arrange(weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
+    return _arrange_diffusion(weights) if family.comfy_gguf else _arrange_language(weights, source)
 
 
 def _arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
@@ -38,14 +38,15 @@ def _arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
     return arrangement
 
 
-def _architecture(source: ModelFiles) -> known.Architecture:
+def _architecture(source: ModelFiles) -> GgufArchitecture:
     kind = source.config.get("model_type") or source.config.get("_class_name")
-    if isinstance(kind, str) and kind in known.LANGUAGE_MODELS:
-        return known.LANGUAGE_MODELS[kind]
-    if kind is None and known.ARCHITECTURE_KEY in source.metadata:
-        kind = f"{source.metadata[known.ARCHITECTURE_KEY]} (with tensors that have no known names)"
+    for family in FAMILIES:
+        if family.llama_cpp and kind in family.kinds:  # not one inside a multimodal model
+            return family.llama_cpp
+    if kind is None and sizes.ARCHITECTURE_KEY in source.metadata:
+        kind = f"{source.metadata[sizes.ARCHITECTURE_KEY]} (with tensors that have no known names)"
     what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
-    supported = ", ".join([*known.LANGUAGE_MODELS, *known.DIFFUSION_MODELS])
+    supported = ", ".join(family.name for family in FAMILIES if family.llama_cpp or family.comfy_gguf)
     raise InvalidValueError(
         f"{source.label}: narrowcast cannot write GGUF for {what}, only for {supported}. "
         "Choose another layout, or use llama.cpp's converter."
@@ -56,10 +57,10 @@ def _arrange_language(weights: Sequence[Weight], source: ModelFiles) -> Arrangem
     architecture, arrangement = _architecture(source), Arrangement()
     settings, rope = sizes.from_config(source.config, architecture, source.label)
     for weight in weights:
-        if weight.name.endswith("rotary_emb.inv_freq"):  # follows from the metadata
+        if weight.name.endswith(roles.ROTARY_TABLE):  # follows from the metadata
             arrangement.dropped.add(weight.name)
             continue
-        name = known.gguf_name(weight.name)
+        name = gguf_names.gguf_name(weight.name)
         if name is None or len(weight.shape) not in (1, 2):
             raise InvalidValueError(
                 f"{weight.name}: llama.cpp's {architecture.name} model has no such tensor. Choose another layout."
@@ -71,7 +72,7 @@ def _arrange_language(weights: Sequence[Weight], source: ModelFiles) -> Arrangem
         if len(weight.shape) == 1:
             arrangement.dense_types[weight.name] = "F32"
     if (factors := sizes.rope_factors(settings, rope, source.label)) is not None:
-        arrangement.added.append(InMemory.of(sizes.ROPE_FACTORS, factors))
+        arrangement.added.append(ArrayWeight.of(sizes.ROPE_FACTORS, factors))
     arrangement.warnings += _warnings(source, settings, {view.name for view in arrangement.views.values()})
     return arrangement
 
@@ -87,13 +88,13 @@ def _warnings(source: ModelFiles, settings: sizes.Hyperparameters, names: set[st
     window = config.get("sliding_window", 4096) if is_mistral or config.get("use_sliding_window") else None
     if isinstance(window, int) and window < (settings.max_position_embeddings or 0):
         yield f"llama.cpp ignores this model's sliding window, so results differ beyond {window} tokens."
-    needed = [_EMBEDDING, "output_norm.weight"]
+    needed = [gguf_names.TOKENS, gguf_names.FINAL_NORM]
     if config.get("tie_word_embeddings") is False:
-        needed.append("output.weight")
+        needed.append(gguf_names.OUTPUT)
     blocks = range(min(settings.num_hidden_layers, len(names) + 1))
-    needed += [f"blk.{number}.{layer}.weight" for number in blocks for layer in known.BLOCK.values()]
+    needed += [f"blk.{number}.{layer}.weight" for number in blocks for layer in gguf_names.BLOCK.values()]
     if missing := [name for name in needed if name not in names]:
-        yield f"The source has no {known.original_name(missing[0], False)}, so llama.cpp cannot run it rightly."
+        yield f"The source has no {gguf_names.original_name(missing[0], False)}, so llama.cpp cannot run it rightly."
 
 
 def metadata(written: WrittenModel) -> dict[str, Any]:
@@ -117,33 +118,38 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
     general = {"general.type": "model", "general.file_type": file_type, "general.quantization_version": 2}
     source = written.source
 
-    if written.family in known.DIFFUSION_MODELS:
+    if written.family.comfy_gguf:
         if "NVFP4" in kinds:
             raise InvalidValueError(
                 f"{source.label}: ComfyUI-GGUF would ignore NVFP4's tensor scales and compute noise. "
                 "Choose q4_0, or --layout comfyui."
             )
-        return {known.ARCHITECTURE_KEY: known.DIFFUSION_MODELS[written.family]} | general
+        return {sizes.ARCHITECTURE_KEY: written.family.comfy_gguf} | general
 
     architecture = _architecture(source)
     _require_scales_applied(written, architecture)
     settings, rope = sizes.from_config(source.config, architecture, source.label)
     for tensor in written.tensors:
-        if tensor.name == _EMBEDDING:
+        if tensor.name == gguf_names.TOKENS:
             settings.vocab_size = value_shape(tensor)[0]
-    if "embed_tokens.weight" in source.tensors or source.metadata.get(known.BARE_KEY) is True:
-        general[known.BARE_KEY] = True
+    if f"{roles.TOKEN_TABLE}.weight" in source.tensors or source.metadata.get(sizes.BARE_KEY) is True:
+        general[sizes.BARE_KEY] = True
     described = sizes.to_metadata(settings, rope, architecture.name) | tokenizer_metadata(source, settings.vocab_size)
-    return {known.ARCHITECTURE_KEY: architecture.name} | general | described
+    return {sizes.ARCHITECTURE_KEY: architecture.name} | general | described
 
 
-def _require_scales_applied(written: WrittenModel, architecture: known.Architecture) -> None:
+def _require_scales_applied(written: WrittenModel, architecture: GgufArchitecture) -> None:
     """llama.cpp loads these files without a word, and computes something else."""
     names = {tensor.name for tensor in written.tensors}
     for layer, (scheme, _) in written.quantized.items():
-        if scheme.format.outer and ".ffn_" in layer and (f"{layer}.bias" in names or not architecture.scales_mlp):
+        if (
+            scheme.format.outer
+            and gguf_names.FEED_FORWARD in layer
+            and (f"{layer}.bias" in names or not architecture.scales_mlp)
+        ):
             fault = "applies to the bias too" if architecture.scales_mlp else f"ignores in {architecture.name} models"
             raise InvalidValueError(
-                f"{known.original_name(layer + '.weight', False)}: In NVFP4 this MLP layer has a tensor scale that "
-                f"llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with --skip '*.mlp.*'."
+                f"{gguf_names.original_name(layer + '.weight', False)}: In NVFP4 this MLP layer has a tensor scale "
+                f"that llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with "
+                "--skip '*.mlp.*'."
             )

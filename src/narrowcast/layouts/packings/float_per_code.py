@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.containers.entry import DTYPES
-from narrowcast.errors import CheckpointError
+from narrowcast.errors import BadCodesError
 from narrowcast.formats.bits import Array, pack_bits, unpack_bits
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.packings.basic import Extent, Packing
@@ -25,9 +25,10 @@ class _Values(Packing):
         table[extent.element.values.astype(stored.dtype).view(kind)] = np.arange(1 << extent.element.bits)
         codes = table.take(stored.view(kind))
         if codes.max() == 255:
-            raise CheckpointError(
+            raise BadCodesError(
                 f"It holds {float(stored[codes == 255][0]):g}, which is no {extent.element.name} value, although its "
-                "config says that it is quantized. Quantize the model again from its source."
+                "config says that it is quantized.",
+                "Quantize the model again from its source.",
             )
         return pack_bits(codes, extent.element.bits)
 

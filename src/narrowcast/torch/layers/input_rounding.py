@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,27 +14,12 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.formats.format import CHANNEL, TENSOR, Format, block_shape
 from narrowcast.formats.registry import FORMATS, SHORT_NAMES, format_of, get_format
 from narrowcast.kernels.spec import Coding, ScaleSearch
+from narrowcast.layouts.layout import InputConvention
+from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.torch import device_codec
 from narrowcast.torch.arrays import to_numpy
 
 SWITCH_OFF = "Pass quantize_activations=False to run it with its inputs unrounded."
-
-
-class Convention(NamedTuple):
-    """What a layout's runtimes do that its config does not record."""
-
-    mx_rule: str = "max"
-    mxfp4_rule: str | None = None
-    mxfp4_rounding: str = "rint"
-    int8_reach: float = 127.0  # the code that a token's largest magnitude is scaled to
-
-
-CONVENTIONS = {
-    "compressed-tensors": Convention(mxfp4_rule="even", int8_reach=127.5),
-    "auto-round": Convention("floor"),
-    "vllm-omni": Convention("floor"),
-    "ascend": Convention("floor", mxfp4_rounding="round"),
-}
 
 
 @dataclass(frozen=True)
@@ -47,7 +31,8 @@ class InputRounding:
 
     @staticmethod
     def of(weights: Format, activations: str, layout: str | None) -> "InputRounding":
-        format, usual = _input_format(weights, activations), CONVENTIONS.get(layout or "", Convention())
+        format = _input_format(weights, activations)
+        usual = LAYOUTS[layout].input_convention if layout in LAYOUTS else InputConvention()
         rule, rounding = usual.mx_rule if format.scale_type.powers_of_two else "max", "rint"
         if format == FORMATS["mxfp4"]:
             rule, rounding = usual.mxfp4_rule or rule, usual.mxfp4_rounding

@@ -10,12 +10,13 @@ from narrowcast.codec.quantize import quantize
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import CheckpointError, InvalidValueError, NarrowcastError, parse_choice
 from narrowcast.formats.format import Format
+from narrowcast.formats.parts import PARTS
 from narrowcast.formats.registry import FORMATS, SHORT_NAMES
 from narrowcast.kernels import linear
 from narrowcast.torch.layers import matmul
 from narrowcast.torch.layers.input_rounding import SWITCH_OFF, InputRounding
 from narrowcast.torch.layers.lazy_weight import LazyWeight, inference_only
-from narrowcast.torch.packed import PART_TYPES, Packed
+from narrowcast.torch.packed import Packed
 
 _SIGNATURE = "format"  # an entry of the state dict, without which a look-alike format's codes would load
 
@@ -78,7 +79,7 @@ class QuantLinear(nn.Module):
         """Offloaded parts are buffers, which accelerate leaves alone; they go to the inputs' device when needed."""
         self.format, self.activations, self._layout = packed.format, activations, layout
         self._shape, self._divisors = packed.shape, packed.divisors
-        self._held = tuple(name for name in PART_TYPES if name in packed.parts)
+        self._held = tuple(name for name in PARTS if name in packed.parts)
         self._rounding: InputRounding | None = None
         form = linear.form_of(packed.format, *packed.shape, "outer_scale" in packed.divisors)
         self._form = None if "group_index" in packed.parts else form

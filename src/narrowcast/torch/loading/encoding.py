@@ -15,7 +15,7 @@ from narrowcast.execute.run import Group
 from narrowcast.execute.slabs import Slab, cut, encoded, naming
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import TENSOR
-from narrowcast.plan.steps import Step
+from narrowcast.plan.steps import Step, scale_partners
 from narrowcast.torch import device_codec
 from narrowcast.torch.loading.live_weights import TensorWeight
 from narrowcast.torch.packed import Packed
@@ -25,11 +25,7 @@ from narrowcast.weights.weight import Weight
 
 class StepEncoder:
     def __init__(self, steps: Iterable[Step]) -> None:
-        groups: dict[str, list[Step]] = {}
-        for step in steps:
-            if step.encoding and step.scale_group is not None:
-                groups.setdefault(step.scale_group, []).append(step)
-        self._partners = {step: tuple(group) for group in groups.values() for step in group}
+        self._partners = scale_partners(steps)
         self._scales: dict[Group, float] = {}
 
     def matrix(self, step: Step, index: int) -> Packed:
@@ -43,7 +39,7 @@ class StepEncoder:
         if (values := _on_accelerator(weight, index)) is None:
             return Packed.of(_encode(step, index, step.encoding, scale))
         with naming(Slab(step, index, 0, len(values))):
-            divides = any(field.part == "outer_scale" and field.divides for field in step.fields)
+            divides = step.divides("outer_scale")
             return device_codec.quantize(values, step.encoding, scale, divides)
 
     def _tensor_scale(self, group: Group) -> float:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from narrowcast.codec.tensor import part_block
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array, pack_bits, unpack_bits
+from narrowcast.formats.parts import part_block
 from narrowcast.torch.packed import Packed
 
 

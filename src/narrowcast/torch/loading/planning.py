@@ -1,26 +1,25 @@
 """Deciding which of a model's parameters are held packed: by a recipe, or by what a checkpoint already has."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import CheckpointError, InvalidValueError, naming_errors
+from narrowcast.findings import ERROR
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import get_layout
+from narrowcast.models import roles
 from narrowcast.plan import pipelines
-from narrowcast.plan.quantize import Skips
+from narrowcast.plan.selection import Skips
 from narrowcast.plan.steps import Step
 from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.recipes.reconcile import resolve_quant_config_from_disk
+from narrowcast.runtimes.skip_lists import check_skips
 from narrowcast.torch.loading.live_weights import source_of
 from narrowcast.torch.loading.request import LoadRequest
 from narrowcast.torch.loading.slots import Places, Slot
-from narrowcast.verify.check.findings import ERROR
-from narrowcast.verify.check.skip_lists import check_skips
-from narrowcast.weights.views import Rows, Stack, Transposed
-from narrowcast.weights.weight import Weight
 
 
 @dataclass
@@ -31,7 +30,7 @@ class LoadPlan:
     @property
     def taken(self) -> set[str]:
         """The names of the source's weights that the slots hold, whole or cut into experts."""
-        return {name for slot in self.slots for step in slot.steps for name in _sources(step.weight)}
+        return {weight.name for slot in self.slots for step in slot.steps for weight in step.weight.lineage()}
 
 
 def decide(component: Component, places: Places, request: LoadRequest, kept_wide: Sequence[str] = ()) -> LoadPlan:
@@ -45,31 +44,17 @@ def decide(component: Component, places: Places, request: LoadRequest, kept_wide
     return _by_recipe(component, places, config, request, kept_wide) if config else LoadPlan(None)
 
 
-def _sources(weight: Weight) -> Iterator[str]:
-    if isinstance(weight, Rows | Transposed):
-        yield from _sources(weight.base)
-    elif isinstance(weight, Stack):
-        yield from (member.name for members in weight.members for member in members)
-    else:
-        yield weight.name
-
-
 def _on_disk(component: Component) -> QuantConfig | None:
     """Taken from the tensors, because GGUF and many lone files have no config to say it."""
     if not component.is_quantized:
         return None
     formats = {weight.scheme.format: weight.layer for weight in component.weights.values() if weight.scheme}
-    rules = []
-    for format, layer in formats.items():
-        rows, cols = format.block
-        rules.append(
-            LayerRule(layer, LayerConfig(format.name, (rows, cols) if rows and cols and not format.fixed else None))
-        )
+    rules = [LayerRule(layer, LayerConfig(format.name, format.chosen_block)) for format, layer in formats.items()]
     return QuantConfig(rules=tuple(rules), serialized=True, layout=component.layout_name, method=component.layout_name)
 
 
 def _require_as_declared(component: Component) -> None:
-    for finding in check_skips(component, None):
+    for finding in check_skips(component.as_loadable(), None):
         if finding.code == "bad-config":
             raise CheckpointError(f"{finding.tensor}: {finding.cause} {finding.remedy}")
         weight = component.weights.get(finding.tensor)
@@ -77,7 +62,7 @@ def _require_as_declared(component: Component) -> None:
             continue
         if finding.code == "skip-matches-quantized":
             cause = "It is quantized, but the config declares it dense."
-        elif finding.code == "undeclared-dense" and component.model.why_dense(weight) is None:
+        elif finding.code == "undeclared-dense" and component.model.role(weight) is roles.LINEAR:
             cause = "It is dense, but the config declares it quantized."
         else:
             continue
@@ -122,7 +107,7 @@ def _by_recipe(
     )
     slots, homeless = places.slots(step for step in planned.steps if step.scheme)
     if homeless:
-        planned.warnings.append(
+        planned = planned.with_warnings(
             f"{len(homeless)} weights, such as {homeless[0].weight.name}, stay dense: they do not fill a parameter."
         )
     for warning in (*planned.source_warnings, *planned.warnings):

@@ -13,6 +13,7 @@ from narrowcast.checkpoint.source import Component, read_component
 from narrowcast.containers.model_files import open_model_files
 from narrowcast.errors import CheckpointError, InvalidValueError
 from narrowcast.io.file import SourceFile
+from narrowcast.models.roles import STORED_BUFFERS
 from narrowcast.torch.loading.in_place import kept_in_float32, quantize_model
 from narrowcast.torch.loading.install import Installation
 from narrowcast.torch.loading.planning import decide, nothing_to_quantize
@@ -21,7 +22,6 @@ from narrowcast.torch.loading.save import enable_saving
 from narrowcast.torch.loading.slots import Places, Rename, same_name
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # device maps that the loader works out
-_REBUILT = (r"rotary_emb\.inv_freq$", r"position_ids$")  # buffers that old checkpoints hold and models now compute
 
 
 class LoadSession:
@@ -41,7 +41,7 @@ class LoadSession:
             raise nothing_to_quantize(component.files.label)
         self.taken = decision.taken
         self._unused = [name for name in component.weights if not self.places.has(name)]
-        self._declared_unused = [*_REBUILT, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        self._declared_unused = [*STORED_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         layout = decision.layout.name if decision.layout else None
         self.installation = Installation(model, decision.slots, layout, request.quantize_activations)
         self.installation.vacate()

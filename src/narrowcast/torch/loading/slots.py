@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from torch import nn
 
 from narrowcast.models.families import Family
-from narrowcast.models.model_map import single_expert
+from narrowcast.models.projections import DOWN, EXPERT_PROJECTIONS, GATE_UP, UP, single_expert
 from narrowcast.plan.steps import Step
 from narrowcast.weights.weight import Weight
 
@@ -17,7 +17,6 @@ from narrowcast.weights.weight import Weight
 Rename: TypeAlias = Callable[[str], tuple[str, bool] | None]
 
 WHOLE = "whole"  # the name of an expert's only piece, where its checkpoint holds stacks
-_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 _PLAIN_SUBCLASSES = ("FalconLinear",)  # they compute what nn.Linear does, in words of their own
 
 
@@ -68,8 +67,8 @@ class Places:
         if (renamed := self.rename(weight.name)) is None:
             return None
         name, restacked = renamed
-        if name not in self.parameters and (expert := single_expert(weight.layer)) and expert[2] in _ROLES:
-            stacks = ["down_proj"] if _ROLES[expert[2]] == "down" else ["gate_up_proj", f"{_ROLES[expert[2]]}_proj"]
+        if name not in self.parameters and (expert := single_expert(weight.layer)) and expert[2] in EXPERT_PROJECTIONS:
+            stacks = [DOWN] if EXPERT_PROJECTIONS[expert[2]] == DOWN else [GATE_UP, EXPERT_PROJECTIONS[expert[2]]]
             names = (found[0] for stack in stacks if (found := self.rename(f"{expert[0]}.{stack}")))
             name = next((name for name in names if name in self.parameters), name)
         if name not in self.parameters or name in self.tied:
@@ -108,7 +107,7 @@ class Places:
         if set(slot.experts) != set(range(slot.shape[0])):
             return False
         slot.experts = {
-            number: dict(sorted(pieces.items(), key=lambda item: _ROLES.get(item[0]) == "up"))
+            number: dict(sorted(pieces.items(), key=lambda item: EXPERT_PROJECTIONS.get(item[0]) == UP))
             for number, pieces in sorted(slot.experts.items())
         }
         shapes = {tuple(piece.step.weight.matrix_shape for piece in p.values()) for p in slot.experts.values()}

@@ -6,10 +6,10 @@ from pathlib import Path
 from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import FaultError
+from narrowcast.findings import Finding
 from narrowcast.plan.files import Plan
 from narrowcast.verify.check.command import findings_in, prefixed
 from narrowcast.verify.check.completeness import check_completeness
-from narrowcast.verify.check.findings import Finding
 from narrowcast.verify.check.side_files import check_side_files
 from narrowcast.weights.weight import Weight
 

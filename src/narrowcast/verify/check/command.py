@@ -6,14 +6,14 @@ from typing import Any
 from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.checkpoint.zeros import ZeroFinder
 from narrowcast.codec.threads import Meter, Progress, Scratch, run_all, thread_count
-from narrowcast.errors import Fault, FaultError, InvalidValueError
+from narrowcast.errors import Fault, FaultError, InvalidValueError, parse_choice
+from narrowcast.findings import ERROR, Finding, no_tensors
 from narrowcast.io.locating import Location
+from narrowcast.runtimes.judge import assess, runtime_names
+from narrowcast.runtimes.parallel import check_ranks
+from narrowcast.runtimes.skip_lists import check_skips
 from narrowcast.verify.check.completeness import check_completeness
-from narrowcast.verify.check.findings import ERROR, Finding, no_tensors
-from narrowcast.verify.check.parallel import check_ranks
-from narrowcast.verify.check.runtime import check_runtime, get_runtime
 from narrowcast.verify.check.side_files import check_side_files, worth_checking
-from narrowcast.verify.check.skip_lists import check_skips
 from narrowcast.verify.check.structure import check_activations, check_declared, check_fusing, check_kv_scales
 from narrowcast.verify.check.values import scan_other_scales, scan_weight
 from narrowcast.weights.weight import Weight
@@ -34,7 +34,10 @@ def check_checkpoint(
     """Read every tensor, and return the document that `narrowcast check --json` prints."""
     if tp is not None and (type(tp) is not int or tp < 1):
         raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
-    runtime, count = None if runtime is None else get_runtime(runtime), thread_count(threads)
+    runtime, count = (
+        None if runtime is None else parse_choice("runtime", runtime, runtime_names()),
+        thread_count(threads),
+    )
     try:
         source = open_source(src, from_layout)
     except FaultError as error:
@@ -96,7 +99,7 @@ def findings_in(
 
 
 def _require_judgeable(fault: Fault) -> None:
-    if fault.code in _REFUSALS or (fault.code == "not-safetensors" and "pickle" in fault.cause):
+    if fault.code in _REFUSALS or fault.may_be_sound:
         raise FaultError(fault)
 
 
@@ -134,9 +137,7 @@ def _structure(component: Component, runtime: str | None, ranks: int | None) -> 
     yield from check_declared(component)
     yield from check_activations(component)
     yield from check_kv_scales(component)
-    yield from check_skips(component, runtime)
     yield from check_fusing(component)
-    if runtime:
-        yield from check_runtime(component, runtime)
-    if ranks:
-        yield from check_ranks(component, ranks)
+    subject = component.as_loadable()
+    yield from assess(subject, runtime) if runtime else check_skips(subject, None)
+    yield from check_ranks(subject, ranks or 1)

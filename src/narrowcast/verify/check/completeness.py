@@ -6,18 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from narrowcast.checkpoint.source import Component
+from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import Shape
-from narrowcast.models import families
+from narrowcast.models import roles
 from narrowcast.models.census import Census, Place, scope_of, take_census
 from narrowcast.models.inventory import Group
-from narrowcast.verify.check.findings import ERROR, WARNING, Finding
+from narrowcast.models.names import BLOCK_OR_EXPERT
 
 _TIE = "tie_word_embeddings"
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-_NO_PARAMETER = re.compile(r"(inv_freq|position_ids|masked_bias|\.attn\.bias|_scale|num_batches_tracked)$")
-_BLOCK = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?|h|experts)\.(\d{1,6})\.")
-_ONLY_SOME_BLOCKS = re.compile(families.ONLY_SOME_BLOCKS)
-_CLASSIFIER = re.compile(r"classif|score|head|qa_outputs|logits?_proj|\bcls\b")
+_NO_PARAMETER = re.compile(roles.NO_PARAMETER)
+_ONLY_SOME_BLOCKS = re.compile(roles.ONLY_SOME_BLOCKS)
+_CLASSIFIER = re.compile(roles.CLASSIFIERS)
 _MOST_LISTED = 1000
 
 
@@ -157,7 +157,7 @@ def _absent_head(census: Census, group: Group) -> Iterator[tuple[str, Place]]:
     if census.is_own_class or (census.is_stand_in and is_causal):
         renamed = any("head" in name or name.startswith("output") for name in census.unknown)
         for pattern in group.tensors:
-            is_head = pattern.endswith(".weight") and not re.search(r"embed_tokens|\*", pattern)
+            is_head = pattern.endswith(".weight") and roles.TOKEN_TABLE not in pattern and "*" not in pattern
             if is_head and not census.found[pattern] and not renamed:
                 yield pattern, ()
 
@@ -202,7 +202,7 @@ def _unlike_blocks(names: Iterable[str], with_gaps: bool = True) -> Iterator[Fin
     """With no inventory to go by: one block that lacks a layer which all the others have, or a gap in the numbers."""
     lists: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for name in names:
-        matches = list(_BLOCK.finditer(name))
+        matches = list(BLOCK_OR_EXPERT.finditer(name))
         if matches and "lora" not in name:
             held = lists[name[: matches[-1].start(1)]][int(matches[-1][1])]
             if not _ONLY_SOME_BLOCKS.search(name):
@@ -230,5 +230,5 @@ def _lone_biases(shapes: Mapping[str, Shape]) -> Iterator[Finding]:
     )
     for name, shape in shapes.items():
         module, _, own = name.rpartition(".")
-        if own == "bias" and len(shape) == 1 and modules[module] == 1 and _BLOCK.search(name):
+        if own == "bias" and len(shape) == 1 and modules[module] == 1 and BLOCK_OR_EXPERT.search(name):
             yield Finding.of("missing-weight", f"{module}.weight", "It is absent, although its bias is there.", WARNING)

@@ -1,23 +1,22 @@
 """Whether a component's layers fit together: declared, with their activation scales, and fusable."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
-
-import numpy as np
+from collections.abc import Iterator
+from contextlib import suppress
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.bits import Array
-from narrowcast.formats.format import TENSOR
+from narrowcast.findings import Finding
 from narrowcast.layouts.layout import Layout
-from narrowcast.models.model_map import fused_group, module_group
+from narrowcast.models import roles
 from narrowcast.models.names import naming_of
-from narrowcast.verify.check.findings import Finding
+from narrowcast.models.projections import KEY_PROJECTIONS, fused_group, is_matrix, module_group
+from narrowcast.runtimes.fusing import described, tensor_scale, unequal_scales, unlike
 from narrowcast.verify.check.values import stored_name
 from narrowcast.weights.weight import Weight
 
 _NUMBER = re.compile(r"\d+")
-_KEY_PROJECTIONS = ("k_proj", "qkv_proj", "query_key_value", "kv_b_proj")
 _INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale")
 
 
@@ -26,7 +25,7 @@ def check_declared(component: Component) -> Iterator[Finding]:
     layout, files = component.layout, component.files
     if layout is None or not any(weight.scheme for weight in component.weights.values()) or layout.is_declared(files):
         return
-    is_language = any(name.endswith("embed_tokens.weight") for name in component.weights)
+    is_language = any(name.endswith(f"{roles.TOKEN_TABLE}.weight") for name in component.weights)
     if "model_type" in files.config or (is_language and not files.is_lone):
         lacks = "its config.json has no quantization_config" if files.config else "it has no config.json"
         yield Finding.of("missing-config", files.label, f"Its weights are quantized, but {lacks}.")
@@ -72,7 +71,7 @@ def check_kv_scales(component: Component) -> Iterator[Finding]:
     kinds = {_NUMBER.sub("*", name.rpartition(".")[0]) for name in scales}
     for weight in component.weights.values() if scales else ():
         module, _, projection = weight.layer.rpartition(".")
-        is_attention = projection in _KEY_PROJECTIONS and _NUMBER.sub("*", module) in kinds
+        is_attention = projection in KEY_PROJECTIONS and _NUMBER.sub("*", module) in kinds
         if is_attention and not component.model.is_draft(weight.name):
             for name in (f"{module}.k_scale", f"{module}.v_scale"):
                 if name not in scales:
@@ -93,49 +92,30 @@ def _has_kv_scales(component: Component) -> bool:
 def check_fusing(component: Component) -> Iterator[Finding]:
     if component.layout is None or not component.layout.fuses:
         return
-    for first, *others in _groups(component, fused_group):
-        if odd := next((other for other in others if _kind(other) != _kind(first)), None):
-            cause = f"It is {_kind(odd)}, but runtimes merge it with {first.name}, which is {_kind(first)}."
-            yield Finding.of("fused-formats", odd.name, cause)
-        elif first.scheme and first.scheme.format.outer == TENSOR:
-            yield from _unequal_scales(first, others)
-    if not component.layout.mixes_within_experts:
-        for first, *others in _groups(component, module_group):
-            unlike = (other for other in others if _kind(other) != _kind(first))
-            if odd := next((w for w in unlike if fused_group(w.layer) != fused_group(first.layer)), None):
-                cause = (
-                    f"It is {_kind(odd)} and {first.name} is {_kind(first)}, but servers give a block's experts one."
-                )
-                yield Finding.of("mixed-experts", odd.name, cause)
+    matrices = [weight for weight in component.weights.values() if is_matrix(weight)]
+    found: dict[str, Finding] = {}  # one for each group
+    for first, odd in unlike(matrices, fused_group, _kind):
+        cause = f"It is {_kind(odd)}, but runtimes merge it with {first.name}, which is {_kind(first)}."
+        found.setdefault(fused_group(odd.layer), Finding.of("fused-formats", odd.name, cause))
+    yield from _unequal_scales([weight for weight in matrices if fused_group(weight.layer) not in found])
+    for first, odd in () if component.layout.mixes_within_experts else unlike(matrices, module_group, _kind):
+        if fused_group(odd.layer) != fused_group(first.layer):
+            cause = f"It is {_kind(odd)} and {first.name} is {_kind(first)}, but servers give a block's experts one."
+            found.setdefault(module_group(odd.layer), Finding.of("mixed-experts", odd.name, cause))
+    yield from found.values()
 
 
-def _groups(component: Component, key: Callable[[str], str]) -> list[list[Weight]]:
-    groups: dict[str, list[Weight]] = {}
-    for weight in component.weights.values():
-        if len(weight.shape) > 1 and not weight.name.endswith("bias"):
-            groups.setdefault(key(weight.layer), []).append(weight)
-    return [group for group in groups.values() if len(group) > 1]
+def _unequal_scales(weights: list[Weight]) -> Iterator[Finding]:
+    with suppress(CheckpointError):  # the scan reports it, and a scale that is not finite
+        for first, other in unequal_scales(weights, tolerance=1e-6):
+            wanted, scale = tensor_scale(first), tensor_scale(other)
+            cause = (
+                f"It is {scale:.6g}, and that of {first.name} is {wanted:.6g}. "
+                "Runtimes merge these layers and apply one of the scales to all."
+            )
+            if math.isfinite(scale) and math.isfinite(wanted):
+                yield Finding.of("fused-scales", stored_name(other, "outer_scale"), cause)
 
 
 def _kind(weight: Weight) -> str:
-    if weight.scheme is None:
-        return weight.stored_as or "dense"
-    return f"{weight.scheme.format.label} (activations {weight.scheme.activations})"
-
-
-def _unequal_scales(first: Weight, others: list[Weight]) -> Iterator[Finding]:
-    try:
-        wanted, *scales = map(_tensor_scale, (first, *others))
-    except CheckpointError:  # the scan reports it
-        return
-    for other, scale in zip(others, scales, strict=True):
-        if np.isfinite([scale, wanted]).all() and not np.allclose(scale, wanted, rtol=1e-6, atol=0):
-            cause = (
-                f"It is {scale.item():.6g}, and that of {first.name} is {wanted.item():.6g}. "
-                "Runtimes merge these layers and apply one of the scales to all."
-            )
-            yield Finding.of("fused-scales", stored_name(other, "outer_scale"), cause)
-
-
-def _tensor_scale(weight: Weight) -> Array:
-    return next(weight.scan({"outer_scale"}))["outer_scale"]
+    return weight.stored_as or described(weight.scheme)

@@ -8,10 +8,10 @@ import numpy as np
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Component
 from narrowcast.checkpoint.zeros import ZeroFinder, looks_blank
-from narrowcast.codec.tensor import QuantizedTensor, part_block
+from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
 from narrowcast.containers.entry import DTYPES
-from narrowcast.errors import CheckpointError, FaultError
+from narrowcast.errors import BadCodesError, FaultError
 from narrowcast.execute.glance import (
     PLAUSIBLE,
     PLAUSIBLE_ACTIVATIONS,
@@ -19,15 +19,15 @@ from narrowcast.execute.glance import (
     has_odd_input_scale,
     largest_input,
 )
+from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import DENSE_TYPES, Array
+from narrowcast.formats.parts import PARTS, part_block
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts.packed import PackedWeight
-from narrowcast.verify.check.findings import ERROR, WARNING, Finding
+from narrowcast.layouts.packed import packed_source
 from narrowcast.verify.diff.pairs import in_rows
 from narrowcast.weights.weight import WHOLE, Weight
 
 _MEASURE = "No model has such activations. Measure the scale again, with --calibrate."
-_SCALE_PARTS = ("scales", "outer_scale", "input_scale", "smoothing")
 
 
 @np.errstate(all="ignore")
@@ -53,8 +53,8 @@ def scan_weight(weight: Weight, powers_of_two: bool, finder: ZeroFinder, scratch
                 found.setdefault((finding.code, finding.tensor), finding)
     except FaultError as error:
         return [*found.values(), Finding.of_fault(error.fault)]
-    except CheckpointError as error:
-        return [*found.values(), Finding("bad-code", ERROR, weight.name, *_cause_and_remedy(str(error)))]
+    except BadCodesError as error:
+        return [*found.values(), Finding("bad-code", ERROR, weight.name, error.cause, error.remedy)]
     if has_blanks and not any(code == "zero-filled" for code, _ in found) and (zeros := finder.examine(weight)):
         return [
             *found.values(),
@@ -67,11 +67,6 @@ def _input_scale(weight: Weight, slab: QuantizedTensor) -> Iterator[Finding]:
     if has_odd_input_scale(slab) and 0 < (largest := largest_input(slab)) < math.inf:
         cause = f"It stands for inputs that reach {largest:.3g}."
         yield Finding.of("scale-implausible", stored_name(weight, "input_scale"), cause)._replace(remedy=_MEASURE)
-
-
-def _cause_and_remedy(message: str) -> tuple[str, str]:
-    cause, _, remedy = message.rpartition(". ")
-    return f"{cause}.", remedy
 
 
 def scan_other_scales(component: Component) -> Iterator[Finding]:
@@ -97,10 +92,9 @@ def _kv_scale(name: str, values: Array) -> Iterator[Finding]:
 
 def stored_name(weight: Weight, part: str) -> str:
     """The tensor that holds a part of the weight."""
-    if isinstance(weight, PackedWeight):
-        return next((entry.name for field, entry in weight.stored if field.part == part), weight.name)
-    base = getattr(weight, "base", None)
-    return weight.name if base is None else stored_name(base, part)
+    packed = packed_source(weight)
+    entry = packed and packed.entry_of(part)
+    return entry.name if entry else (packed or weight).name
 
 
 def _spelled(value: float) -> str:
@@ -114,7 +108,7 @@ def _first(weight: Weight, values: Array, bad: Array, index: int, top: int) -> s
 
 
 def _scales(weight: Weight, slab: QuantizedTensor, index: int, top: int, powers_of_two: bool) -> Iterator[Finding]:
-    for part in (part for part in _SCALE_PARTS if part in slab.parts):
+    for part in (part for part in slab.parts if PARTS[part].is_scale):
         per_block = part == "scales"
         values = slab.format.scale_type.widen(slab.scales) if per_block else slab.parts[part]
         rules = {"scale-not-finite": (~np.isfinite(values), "")}

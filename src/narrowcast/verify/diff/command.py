@@ -5,20 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.checkpoint import zeros
 from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.codec.threads import Progress, thread_count
-from narrowcast.errors import FaultError
+from narrowcast.errors import FaultError, counted
+from narrowcast.findings import ZERO_FILLED, no_tensors
 from narrowcast.formats.bits import Array
 from narrowcast.io.locating import Location
-from narrowcast.layouts.packed import PackedWeight
+from narrowcast.layouts.packed import packed_source
 from narrowcast.layouts.registry import get_layout
-from narrowcast.verify.check.findings import no_tensors
 from narrowcast.verify.diff import page
 from narrowcast.verify.diff.pairing import Matching, match_sources
 from narrowcast.verify.diff.summary import report
 from narrowcast.verify.diff.verdicts import Standard
-from narrowcast.verify.diff.wording import counted
 from narrowcast.weights.weight import Weight
 
 
@@ -42,7 +40,7 @@ def diff_checkpoints(
     matching.warnings += [*map(str, expected.faults + actual.faults), *_activation_warnings(matching)]
     document = {"expected": expected.label, "actual": actual.label, **report(matching, standard, count, progress)}
     # Two copies of one cut download agree in every value.
-    cut = [fault.subject for fault in expected.faults + actual.faults if fault.code == zeros.CODE]
+    cut = [fault.subject for fault in expected.faults + actual.faults if fault.code == ZERO_FILLED]
     document |= {"ok": document["ok"] and not cut, "cut_files": list(dict.fromkeys(cut))}
     if target:
         page.write(target, document)
@@ -81,11 +79,11 @@ def _activation_warnings(matching: Matching) -> Iterator[str]:
 
 @np.errstate(all="ignore")
 def _input_scale(weight: Weight) -> Array | None:
-    for field, entry in weight.stored if isinstance(weight, PackedWeight) else ():
+    packed = packed_source(weight)
+    for field, entry in packed.stored if packed else ():
         if field.part == "input_scale":
             return entry.read().astype(np.float32).ravel() ** (-1 if field.divides else 1)
-    base = getattr(weight, "base", None)
-    return None if base is None else _input_scale(base)
+    return None
 
 
 def _kv_scales(component: Component) -> dict[str, Array]:

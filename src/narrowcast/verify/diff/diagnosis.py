@@ -7,6 +7,7 @@ import numpy as np
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
 from narrowcast.formats.bits import DENSE_TYPES, round_up
+from narrowcast.models.projections import MERGED_GATES_AND_UPS
 from narrowcast.verify.diff import mistakes
 from narrowcast.verify.diff.pairs import Pair
 from narrowcast.verify.diff.statistics import Measure, Slab, measure_slabs
@@ -24,7 +25,6 @@ from narrowcast.verify.diff.verdicts import (
 from narrowcast.weights.views import Rows
 from narrowcast.weights.weight import Weight
 
-_FUSED_GATE_AND_UP = ("gate_up", "w13")
 # For the verdicts that fail only under a stricter standard.
 _WHY_NOT = {
     WITHIN_ROUNDING: "Rounding explains the difference, but --exact passes only equal values.",
@@ -91,7 +91,7 @@ def _named(pair: Pair, measure: Measure) -> Mistake | None:
 def _has_gate_and_up_exchanged(pair: Pair, index: int) -> bool:
     """For a tensor that holds both: in halves, or row by row."""
     rows = pair.expected.matrix_shape[0]
-    if rows % 2 or not any(mark in pair.name for mark in _FUSED_GATE_AND_UP):
+    if rows % 2 or not any(mark in pair.name for mark in MERGED_GATES_AND_UPS):
         return False
     for up_rows, gate_rows in ((range(rows // 2, rows), range(rows // 2)), (range(1, rows, 2), range(0, rows, 2))):
         up, gate = Rows.of("", pair.expected, index, up_rows), Rows.of("", pair.actual, index, gate_rows)

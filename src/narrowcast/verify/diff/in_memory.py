@@ -10,8 +10,9 @@ from narrowcast.codec.threads import thread_count
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array
 from narrowcast.verify.diff.measuring import compare_pairs
-from narrowcast.verify.diff.pairs import Held, Pair
+from narrowcast.verify.diff.pairs import Pair
 from narrowcast.verify.diff.verdicts import Comparison, Standard
+from narrowcast.weights.weight import ArrayWeight
 
 
 def compare_weights(
@@ -19,7 +20,9 @@ def compare_weights(
 ) -> Comparison:
     """Compare by value. Each side is a NumPy array, a torch tensor or a `QuantizedTensor`."""
     standard = Standard(exact, allow_tuned)
-    ours, theirs = (Held.of("", t if isinstance(t, QuantizedTensor) else as_array(t)) for t in (expected, actual))
+    ours, theirs = (
+        ArrayWeight.of("", t if isinstance(t, QuantizedTensor) else as_array(t)) for t in (expected, actual)
+    )
     return compare_pairs([Pair("The weight", ours, theirs)], standard, thread_count(threads))[0].comparison
 
 

@@ -9,10 +9,10 @@ from narrowcast.codec.threads import Meter, Progress, Scratch, row_ranges, run_a
 from narrowcast.errors import naming_errors
 from narrowcast.formats.bits import ceil_div, round_up
 from narrowcast.verify.diff.diagnosis import judge, judge_reshaped
-from narrowcast.verify.diff.pairs import Held, Pair, aligned
+from narrowcast.verify.diff.pairs import Pair, aligned
 from narrowcast.verify.diff.statistics import Measure, measure_slabs
 from narrowcast.verify.diff.verdicts import Comparison, Standard
-from narrowcast.weights.weight import WHOLE, Weight, common_step
+from narrowcast.weights.weight import WHOLE, ArrayWeight, Weight, common_step
 
 _MOST_ROWS = 1 << 14  # each row has a tally of its own
 
@@ -86,4 +86,4 @@ def _in_slabs(side: Weight, task: _Task, scratch: Scratch) -> tuple[Weight, int]
     """A weight and its matrix to take the task's slabs from. A side that can only be read whole is read once."""
     if side.row_step != WHOLE:
         return side, task.matrix
-    return Held.of(side.name, side.read(task.matrix, slice(task.start, task.stop), scratch)), 0
+    return ArrayWeight.of(side.name, side.read(task.matrix, slice(task.start, task.stop), scratch)), 0

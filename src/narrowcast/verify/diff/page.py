@@ -12,6 +12,7 @@ from pathlib import Path
 from narrowcast.errors import InvalidValueError, file_errors, printable
 from narrowcast.io.disk import replace_file
 from narrowcast.io.locating import Location
+from narrowcast.models.projections import any_expert
 from narrowcast.verify.diff.verdicts import VERDICTS
 from narrowcast.verify.diff.wording import Document, by_cause, decibels, facts, headline, number, words
 
@@ -134,7 +135,7 @@ def _place(tensor: Document) -> tuple[str, str] | None:
     match = _BLOCK.fullmatch(tensor["name"].removesuffix(".weight"))
     if not match or (len(tensor["shape"]) < 2 and tensor["ok"]):
         return None
-    return match[1], re.sub(r"(?<=experts\.)\d+", "*", match[2])
+    return match[1], any_expert(match[2], "*")
 
 
 def _snr(tensor: Document) -> float:

@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import InvalidValueError
+from narrowcast.models import roles
 from narrowcast.models.experts import split_experts
-from narrowcast.models.model_map import stacked_experts
-from narrowcast.models.names import naming_of, rename
+from narrowcast.models.names import FILE_PREFIXES, naming_of, rename
+from narrowcast.models.projections import GATES_AND_UPS, stacked_experts
 from narrowcast.verify.diff.pairs import Pair
 from narrowcast.weights.weight import Weight
 
-# What a whole file's names may start with, in one tool's export and not in another's.
-_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "model.")
-_GATE_AND_UP = (("gate_proj", "up_proj"), ("w1", "w3"), ("wi_0", "wi_1"), ("ffn_gate", "ffn_up"))
-_PARTNER = {**dict(_GATE_AND_UP), **{up: gate for gate, up in _GATE_AND_UP}}
+_PARTNER = {**dict(GATES_AND_UPS), **{up: gate for gate, up in GATES_AND_UPS}}
 
 
 @dataclass
@@ -58,8 +56,8 @@ def _closest(single: Component, components: Iterable[Component]) -> Component:
 def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
     ours, theirs = expected.weights, _renamed(actual, expected)
     ours, theirs = _unstacked(ours, theirs, expected), _unstacked(theirs, ours, actual)
-    if "gguf" in (expected.layout_name, actual.layout_name):  # it keeps these as settings
-        ours, theirs = ({n: w for n, w in s.items() if not n.endswith("rotary_emb.inv_freq")} for s in (ours, theirs))
+    if any(side.layout and side.layout.rebuilds_config for side in (expected, actual)):
+        ours, theirs = ({n: w for n, w in s.items() if not n.endswith(roles.ROTARY_TABLE)} for s in (ours, theirs))
     our_head, their_head = _tied_head(ours, theirs, expected), _tied_head(theirs, ours, actual)
     for component, head in ((expected, our_head), (actual, their_head)):
         matching.warnings += [f"{component.files.label} ties {name}, so its embedding is compared." for name in head]
@@ -73,8 +71,8 @@ def _match_components(expected: Component, actual: Component, matching: Matching
 
 def _tied_head(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:
     """Some tools store a tied head and some do not. The side without one runs on its embedding, so that stands in."""
-    heads = [name for name in other if name.endswith("lm_head.weight") and name not in weights]
-    embeddings = [weight for name, weight in weights.items() if name.endswith("embed_tokens.weight")]
+    heads = [name for name in other if name.endswith(f"{roles.OUTPUT_HEAD}.weight") and name not in weights]
+    embeddings = [weight for name, weight in weights.items() if name.endswith(f"{roles.TOKEN_TABLE}.weight")]
     is_tied = component.model.setting("tie_word_embeddings") is True
     return {heads[0]: embeddings[0]} if is_tied and len(heads) == len(embeddings) == 1 else {}
 
@@ -112,7 +110,7 @@ def _renamed(component: Component, like: Component) -> dict[str, Weight]:
 
 
 def _prefix(names: Collection[str]) -> str:
-    return next((prefix for prefix in _PREFIXES if all(name.startswith(prefix) for name in names)), "")
+    return next((prefix for prefix in FILE_PREFIXES if all(name.startswith(prefix) for name in names)), "")
 
 
 def _unstacked(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:

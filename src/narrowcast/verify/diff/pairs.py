@@ -1,36 +1,13 @@
 """Two weights to compare, and the views that let them be read side by side."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor
-from narrowcast.codec.threads import Scratch
-from narrowcast.verify.diff.statistics import Slab
+from narrowcast.codec.tensor import SLAB_VALUES
 from narrowcast.verify.diff.verdicts import Kinds
 from narrowcast.weights.views import Transposed
-from narrowcast.weights.weight import DenseWeight, Weight
-
-
-@dataclass(frozen=True, eq=False)
-class Held(Weight):
-    """A tensor in memory."""
-
-    tensor: Slab
-
-    @staticmethod
-    def of(name: str, tensor: Slab) -> "Held":
-        if not isinstance(tensor, QuantizedTensor):
-            return Held(name, tensor.shape, tensor, dtype=tensor.dtype.name)
-        step = tensor.format.block[0] or 1
-        return Held(name, tensor.shape, tensor, transposed=tensor.transposed, row_step=step)
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Slab:
-        if isinstance(self.tensor, QuantizedTensor):
-            return self.tensor.matrix(index).rows(rows)
-        return np.asarray(self.tensor.reshape(-1, *self.matrix_shape)[index, rows])
+from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
 
 class Pair(NamedTuple):
@@ -71,4 +48,6 @@ def in_rows(weight: Weight) -> Weight | None:
         return None
     if isinstance(weight, DenseWeight):
         return DenseWeight.of(weight.entry._replace(shape=(weight.size // cols, cols)), weight.name)
-    return replace(weight, shape=(weight.size // cols, cols)) if isinstance(weight, Held) and weight.dtype else None
+    return (
+        replace(weight, shape=(weight.size // cols, cols)) if isinstance(weight, ArrayWeight) and weight.dtype else None
+    )

@@ -4,15 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from narrowcast.checkpoint.zeros import REMEDY, ZeroFinder
+from narrowcast.checkpoint.zeros import ZeroFinder
 from narrowcast.codec.threads import Progress
 from narrowcast.containers.entry import DTYPES
-from narrowcast.models.model_map import natural_order
+from narrowcast.errors import counted
+from narrowcast.findings import CUT_SHORT
+from narrowcast.models.names import natural_order
 from narrowcast.verify.diff.measuring import Result, compare_pairs
 from narrowcast.verify.diff.pairing import Matching
 from narrowcast.verify.diff.statistics import Measure
 from narrowcast.verify.diff.verdicts import EXTRA, MISSING, VERDICTS, Comparison, Standard, finite, snr_db
-from narrowcast.verify.diff.wording import Document, counted
+from narrowcast.verify.diff.wording import Document
 from narrowcast.weights.weight import Weight
 
 _WORST_SHOWN = 10
@@ -74,7 +76,7 @@ def _zero_warnings(matching: Matching, results: list[Result]) -> Iterator[str]:
         if is_blank and result.comparison.ok and (zeros := finder.examine(pair.expected)):
             found.append(f"{pair.name}: {zeros.cause}")
     if found:
-        yield f"{found[0]} Both sides have such zeros in {counted(len(found), 'tensor')}. {REMEDY}"
+        yield f"{found[0]} Both sides have such zeros in {counted(len(found), 'tensor')}. {CUT_SHORT}"
 
 
 def _badness(tensor: Document) -> tuple[bool, float]:

@@ -2,13 +2,10 @@
 
 from typing import Any
 
+from narrowcast.errors import counted
 from narrowcast.verify.diff.verdicts import SAME_VALUES
 
 Document = dict[str, Any]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def words(verdict: str) -> str:

@@ -289,7 +289,8 @@ def test_activation_and_kv_scales_travel_or_the_plan_refuses(tmp_path):
 def test_a_substring_match_is_warned_of(tmp_path):
     source = save(tmp_path / "src", {LAYER + f"mlp.{name}.weight": weight(32, 32) for name in ("gate", "gate_proj")})
     report = nc.quantize_checkpoint(source, tmp_path / "out", "nvfp4", layout="modelopt")
-    assert report["quantized_layers"] == 1 and "by substring" in report["warnings"][0]
+    assert report["quantized_layers"] == 1 and "makes vLLM take it for dense" in report["warnings"][0]
+    assert "vLLM" not in report["components"][0]["runtimes"]
 
 
 def test_static_scales_come_from_measured_maxima(tmp_path):

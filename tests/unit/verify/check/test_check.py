@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.verify.check.findings import CODES
+from narrowcast.findings import CODES
 
 from support import FP8, LAYER, ROOT, llama_config, llama_tensors, save, stored, weight
 

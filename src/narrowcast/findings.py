@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from narrowcast.checkpoint import zeros
 from narrowcast.errors import Fault
 
 ERROR, WARNING = "error", "warning"
+ZERO_FILLED = "zero-filled"
 
+CUT_SHORT = "Unless that is meant, a download or a copy was cut short: get the model again."
 _AGAIN = "Download the model again, or quantize it again from its source."
 _TOGETHER = "Quantize the model again from its source, treating these layers as one."
 _ELSEWHERE = "Convert or quantize it to a layout and format that the runtime loads; 'narrowcast formats' lists them."
@@ -17,7 +18,7 @@ CODES = {
     "scale-impossible": (ERROR, _AGAIN),
     "scale-underflow": (WARNING, "Those blocks decode to zero. If that matters, use a wider scale type."),
     "scale-implausible": (WARNING, "Run 'narrowcast diff' against the source; a scale may be inverted or lost."),
-    "zero-filled": (WARNING, zeros.REMEDY),
+    ZERO_FILLED: (WARNING, CUT_SHORT),
     "bad-code": (ERROR, _AGAIN),
     "value-not-finite": (ERROR, _AGAIN),
     "not-power-of-two": (ERROR, "Remove scale_fmt from the config, or quantize again with --scale-type ue8m0."),
@@ -71,5 +72,5 @@ class Finding(NamedTuple):
     @staticmethod
     def of_fault(fault: Fault) -> "Finding":
         # We can read past these, but a loader fails or computes something else.
-        severity = ERROR if fault.fatal or fault.code in ("stale-index", "missing-component", zeros.CODE) else WARNING
+        severity = ERROR if fault.fatal or fault.code in ("stale-index", "missing-component", ZERO_FILLED) else WARNING
         return Finding(fault.code, severity, fault.subject, fault.cause, fault.remedy)

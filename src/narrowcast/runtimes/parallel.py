@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from narrowcast.checkpoint.source import Component
-from narrowcast.models.model_map import stacked_experts
-from narrowcast.verify.check.findings import Finding
+from narrowcast.findings import Finding
+from narrowcast.formats.format import Format
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import stacked_experts
+from narrowcast.runtimes.loadable import Loadable
 from narrowcast.weights.weight import Weight
 
 # How the names of layers end that tensor parallelism splits. Others are replicated.
@@ -21,32 +23,30 @@ _BY_COLUMNS = (
 )
 
 
-def check_ranks(component: Component, ranks: int) -> Iterator[Finding]:
-    quantized = [weight for weight in component.weights.values() if weight.scheme]
-    if ranks == 1 or not quantized:
+def check_ranks(subject: Loadable, ranks: int) -> Iterator[Finding]:
+    if ranks == 1 or not subject.layers:
         return
-    split = [weight for weight in quantized if _is_named(weight, *_BY_ROWS, *_BY_COLUMNS)]
+    split = [layer for layer in subject.layers if _is_named(layer.weight, *_BY_ROWS, *_BY_COLUMNS)]
     if not split:
         cause = "No quantized layer has a name that says how runtimes split it, so --tp checked nothing."
-        yield Finding.of("tp-unknown", component.files.label, cause)
-    for weight in split:
-        if misfit := _misfit(component, weight, ranks):
-            yield Finding.of("tp-indivisible", weight.name, misfit)
+        yield Finding.of("tp-unknown", subject.label, cause)
+    for layer in split:
+        if misfit := _misfit(subject.model, layer.weight, layer.format, ranks):
+            yield Finding.of("tp-indivisible", layer.weight.name, misfit)
 
 
 def _is_named(weight: Weight, *endings: str) -> bool:
     return f".{weight.layer}".endswith(tuple(f".{ending}" for ending in endings))
 
 
-def _misfit(component: Component, weight: Weight, ranks: int) -> str | None:
-    assert weight.scheme is not None
+def _misfit(model: ModelMap, weight: Weight, format: Format, ranks: int) -> str | None:
     axis = 1 if _is_named(weight, *_BY_COLUMNS) else 0
-    size, block, pieces = weight.matrix_shape[axis], weight.scheme.format.block[axis] or 1, ranks
+    size, block, pieces = weight.matrix_shape[axis], format.block[axis] or 1, ranks
     what = ("Its height", "Its width")[axis]
-    heads = component.model.setting("num_key_value_heads")
+    heads = model.setting("num_key_value_heads")
     if _is_named(weight, *_KEYS_AND_VALUES) and type(heads) is int and 0 < heads < ranks and ranks % heads == 0:
         pieces = heads  # ranks then share whole heads
-    if _is_named(weight, "gate_up_proj") and not (stacked_experts(weight) and component.model.family.interleaved):
+    if _is_named(weight, "gate_up_proj") and not (stacked_experts(weight) and model.family.interleaved):
         size, what = size // 2, "Each half's height"
     if pieces == 1 or size % (pieces * block) == 0:
         return None

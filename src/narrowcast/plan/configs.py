@@ -1,0 +1,66 @@
+"""What a component's plan says of itself: to the layout that writes its config, and to the judge of what loads."""
+
+from dataclasses import replace
+from typing import Any
+
+from narrowcast.containers.entry import DTYPES, TensorSpec
+from narrowcast.layouts.layout import OutputConfig, WrittenModel
+from narrowcast.models.experts import module_names
+from narrowcast.models.model_map import towers_of
+from narrowcast.models.projections import looks_like_experts
+from narrowcast.plan.steps import ComponentPlan
+from narrowcast.runtimes.loadable import Layer, Loadable
+
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def output_config(planned: ComponentPlan) -> OutputConfig:
+    """Its documents include config.json."""
+    own = planned.layout.write_config(_written_model(planned)) if planned.layout else OutputConfig()
+    config = _cleaned(planned.component.files.config, planned.dtype)
+    if own.quantization_config is not None:
+        config["quantization_config"] = own.quantization_config
+    return replace(own, documents={**own.documents, "config.json": config}) if config else own
+
+
+def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
+    component, layout, layers = planned.component, planned.layout, []
+    for step in planned.steps:
+        if step.scheme and step.row:
+            dtypes = {field.part: output.dtype for field, output in zip(step.fields, step.outputs, strict=True)}
+            layers.append(Layer(step.weight, step.scheme, step.row, dtypes.get("scales"), bool(step.encoding)))
+    config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
+    stored_config = layout.read_config(config, "The output") if layout and config else None
+    weights = [step.weight for step in planned.steps]
+    return Loadable(component.files.label, component.model, layout, config, stored_config, weights, layers)
+
+
+def _written_model(planned: ComponentPlan) -> WrittenModel:
+    files, model = planned.component.files, planned.component.model
+    tensors: list[TensorSpec] = []
+    dense: list[str] = []
+    quantized = {}
+    for step in planned.steps:
+        weight = step.weight
+        tensors += step.outputs
+        if step.scheme and step.row:
+            quantized[weight.layer] = step.scheme, step.row
+        elif names := module_names(weight, model.family):
+            dense += names
+        elif looks_like_experts(weight) or (len(weight.shape) > 1 and weight.name.endswith(".weight")):
+            dense.append(weight.layer)
+    exact, patterns = model.to_declare_dense(list(dict.fromkeys(dense)), quantized)
+    reordered = any(step.action == "repack" and "group_index" in step.weight.parts for step in planned.steps)
+    kv_cache = bool(planned.cache_steps)
+    return WrittenModel(files, model.family, tensors, quantized, exact, patterns, kv_cache, towers_of(exact), reordered)
+
+
+def _cleaned(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
+    """Without what it says of the source's quantization, and with the new float type."""
+    cleaned = {}
+    for key, value in config.items():
+        if dtype and value and key in ("dtype", "torch_dtype"):
+            value = DTYPES[dtype].name
+        if key not in _CONFIG_KEYS:
+            cleaned[key] = _cleaned(value, dtype) if isinstance(value, dict) else value
+    return cleaned

@@ -1,0 +1,75 @@
+"""Which layers the user picks, and which of the user's patterns come to nothing."""
+
+import re
+from collections.abc import Sequence
+
+from narrowcast.checkpoint.source import Component
+from narrowcast.models.projections import with_runtime_names
+from narrowcast.recipes.config import Decision, QuantConfig
+from narrowcast.recipes.patterns import Patterns
+from narrowcast.weights.weight import Weight
+
+
+class Skips:
+    """The user's --skip patterns, and which of them have matched."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._texts, self._patterns = list(patterns), Patterns(patterns)
+        self._used: set[int] = set()
+
+    def cover(self, *names: str) -> bool:
+        hits = self._patterns.matching(with_runtime_names(*names)) if self._texts else []
+        self._used.update(hits)
+        return bool(hits)
+
+    def warnings(self) -> list[str]:
+        return [f"--skip '{text}' matches no layer." for i, text in enumerate(self._texts) if i not in self._used]
+
+
+class Selection:
+    """Asks a recipe and --skip about the layers of a source, and remembers what their patterns did."""
+
+    def __init__(self, skips: Skips) -> None:
+        self._skips = skips
+        self._matched: set[str] = set()
+        self._followed: set[str] = set()  # rules that gave some layer its format
+        self._overruled: dict[
+            str, list[tuple[str, str]]
+        ] = {}  # by rule: the layers that stay dense in spite of it, and why
+
+    def decide(self, config: QuantConfig, component: Component, weight: Weight, why_dense: str | None) -> Decision:
+        """`why_dense` is a reason that no recipe can lift."""
+        layer, decision = weight.layer, Decision(None)
+        is_skipped = self._skips.cover(layer, component.prefix + layer)
+        # The recipe is asked about every matrix, so that a pattern for one that is dense anyway counts as used.
+        if len(weight.shape) > 1:
+            decision = config.decide(layer, component.prefix + layer)
+            self._matched.update(decision.patterns)
+        if decision.rule and decision.layer and why_dense:
+            self._overruled.setdefault(decision.rule, []).append((component.prefix + layer, why_dense))
+        elif decision.rule:
+            self._followed.add(decision.rule)
+        if why_dense or is_skipped:
+            return Decision(None, why_dense or "skipped on request", by_recipe=False)
+        return decision
+
+    def warnings(self, config: QuantConfig) -> list[str]:
+        warnings = []
+        excused = set(self._matched)
+        for own in (config, *config.nested):
+            if own.serialized:  # a checkpoint's own list may name layers that it never stored
+                excused.update(own.patterns)
+        for pattern in config.patterns:
+            if pattern not in excused:
+                warnings.append(f"The recipe's pattern '{pattern}' matches no layer that can be quantized.")
+        for rule, layers in self._overruled.items():
+            for layer, why in layers:
+                # A wide rule may sweep up a router or a head, and is not meant for them.
+                if rule not in self._followed or _spells_out(rule, layer):
+                    warnings.append(f"The recipe picks {layer} with '{rule}', but it stays dense: {why}.")
+                    break
+        return warnings + self._skips.warnings()
+
+
+def _spells_out(pattern: str, layer: str) -> bool:
+    return layer.rpartition(".")[2].lower() in re.findall(r"[a-z_]\w*", pattern.lower())

@@ -1,0 +1,23 @@
+"""What a user should know of an output that does load."""
+
+from collections.abc import Iterator
+
+from narrowcast.containers.entry import DTYPES
+from narrowcast.layouts.row import MODEL
+from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.transformers import DEQUANTIZE_ON_LOAD
+
+
+def cautions(subject: Loadable, model_dtype: str, is_component: bool) -> Iterator[str]:
+    """`is_component` says that the model is part of a pipeline."""
+    layout, model_type = subject.layout, DTYPES[model_dtype].name
+    if layout is None or not subject.layers:
+        return
+    for layer in subject.kinds:
+        scales, narrowed = layer.format.scale_type, layout.narrows_scales_to
+        if MODEL in layer.row.scale_types and scales.mantissa_bits and model_type not in ("float32", scales.name):
+            yield f"Loaders of {layout.name} may round these {scales.name} scales to {model_type}."
+        if narrowed and (layer.format.outer or (scales.dtype.itemsize > 1 and scales.name != narrowed)):
+            yield f"{layout.name} rounds these float scales to {narrowed} as it loads them, by up to 0.4%."
+    if layout.name == "compressed-tensors" and subject.model.setting("is_encoder_decoder") and not is_component:
+        yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."

@@ -1,0 +1,23 @@
+"""The layouts that each kind of model is usually served from."""
+
+from collections.abc import Collection
+
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.names import naming_of
+
+GENERAL = "compressed-tensors"  # it takes any model
+LAST_RESORT = "gguf"  # chosen unasked only for the formats that nothing else holds
+
+
+def usual_layouts(model: ModelMap, names: Collection[str], as_one_file: bool) -> list[Layout]:
+    """The likeliest first. `names` are those of the model's tensors."""
+    if not model.is_diffusion:
+        usual = [GENERAL, LAST_RESORT]
+    elif as_one_file or naming_of(names, model.family) == "native":
+        usual = ["comfyui", "lightx2v", LAST_RESORT, "vllm-omni", GENERAL]
+    else:
+        usual = ["vllm-omni", "modelopt", LAST_RESORT, GENERAL, "lightx2v"]
+    own = [layout for layout in LAYOUTS.values() if layout.stacks_of == model.family.name]
+    return own + [LAYOUTS[name] for name in usual]

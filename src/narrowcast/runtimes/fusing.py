@@ -1,0 +1,43 @@
+"""What layers must share where runtimes merge them into one matrix, or load them as one module."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from narrowcast.formats.format import TENSOR, Scheme
+from narrowcast.layouts.layout import Layout
+from narrowcast.models.projections import fused_group, module_group
+from narrowcast.weights.weight import Weight
+
+
+def unlike(
+    weights: Iterable[Weight], group_of: Callable[[str], str], kind_of: Callable[[Weight], object]
+) -> Iterator[tuple[Weight, Weight]]:
+    """Each weight that is of another kind than the first of its group, after that first one."""
+    firsts: dict[str, Weight] = {}
+    for weight in weights:
+        first = firsts.setdefault(group_of(weight.layer), weight)
+        if first is not weight and kind_of(first) != kind_of(weight):
+            yield first, weight
+
+
+def scheme_group(layout: Layout, layer: str) -> str:
+    """A name that is the same for the layers that must have one scheme."""
+    module, fused = module_group(layer), fused_group(layer)
+    return module + fused.rpartition(".")[2] if layout.mixes_within_experts and module != fused else module
+
+
+def unequal_scales(weights: Iterable[Weight], tolerance: float = 0) -> Iterator[tuple[Weight, Weight]]:
+    """Likewise for tensor scales on top of block scales. Runtimes apply one to all, with at most a warning."""
+    scaled = [w for w in weights if w.scheme and w.scheme.format.outer == TENSOR and fused_group(w.layer) != w.layer]
+    scales = {weight: tensor_scale(weight) for weight in scaled}
+    for first, other in unlike(scaled, fused_group, scales.get):
+        if not math.isclose(scales[first], scales[other], rel_tol=tolerance):
+            yield first, other
+
+
+def tensor_scale(weight: Weight) -> float:
+    return float(next(weight.scan({"outer_scale"}))["outer_scale"].item())
+
+
+def described(scheme: Scheme | None) -> str:
+    return "dense" if scheme is None else f"{scheme.format.label} (activations {scheme.activations})"

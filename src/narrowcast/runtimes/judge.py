@@ -1,0 +1,102 @@
+"""The one judge of whether a runtime loads a checkpoint. `check --runtime` and "Loads in" both ask `assess`."""
+
+from collections.abc import Iterator
+
+from narrowcast.findings import Finding
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.projections import single_expert
+from narrowcast.runtimes.diffusion import DIFFUSION_RUNTIMES
+from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.runtime import Runtime
+from narrowcast.runtimes.servers import LANGUAGE_RUNTIMES
+from narrowcast.runtimes.skip_lists import check_skips
+from narrowcast.runtimes.transformers import TRANSFORMERS
+
+RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, *LANGUAGE_RUNTIMES, *DIFFUSION_RUNTIMES)}
+
+_NOT_KNOWN = ("runtime-unsupported", "runtime-unknown")
+_NEVER_SINGLE = ("gpt_oss", "openai_privacy_filter")  # no runtime is known to load their experts one by one
+
+
+def runtime_names() -> list[str]:
+    """Those that some row of some layout lists."""
+    rows = (row for layout in LAYOUTS.values() for row in layout.rows)
+    return list(dict.fromkeys(name for row in rows for name in row.runtimes))
+
+
+def assess(subject: Loadable, name: str) -> Iterator[Finding]:
+    """All that speaks against the runtime loading it: nothing, if it does."""
+    runtime = RUNTIMES.get(name, Runtime(name))
+    if cause := _wrong_kind(subject, runtime):
+        yield Finding.of("runtime-unsupported", subject.label, cause)
+    elif subject.layout and subject.layers:
+        for rule in runtime.rules:
+            if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
+                yield finding
+        unloaded: dict[str, Finding] = {}  # each cause once, with its first tensor
+        for layer in subject.kinds:
+            if finding := _unloaded(subject.layout, layer, name):
+                unloaded.setdefault(finding.cause, finding)
+        yield from unloaded.values()
+        yield from _single_experts(subject, runtime)
+    yield from check_skips(subject, name)
+
+
+def loads_in(subject: Loadable) -> tuple[list[str], list[str]]:
+    """The runtimes against which there is no finding, and a warning for each that a user might try in vain."""
+    if not subject.layers:
+        return [], []
+    able: list[str] = []
+    warnings: dict[object, str] = {}
+    for name in dict.fromkeys([*subject.layers[0].row.runtimes, *runtime_names()]):
+        loads = True
+        for finding in assess(subject, name):
+            loads = False
+            if finding.code in _NOT_KNOWN:
+                break
+            if finding.code in ("runtime-caveat", "runtime-config"):
+                warnings[finding.cause] = finding.cause
+            else:  # of the skip list, which several runtimes may misread alike
+                warnings.setdefault(finding.code, f"{finding.tensor}: {finding.cause}")
+        if loads:
+            able.append(name)
+    return able, list(warnings.values())
+
+
+def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:
+    """Why the runtime would not load it, whatever the formats of its layers."""
+    layout, name = subject.layout, runtime.name
+    if runtime.only_layout and (layout is None or layout.name != runtime.only_layout):
+        return f"{name} loads only the {runtime.only_layout} layout."
+    if layout is None or not subject.is_quantized:
+        return None
+    if subject.model.is_diffusion and not runtime.serves_diffusion:
+        return f"{name} is not known to load a quantized diffusion model."
+    if unserved := [kind for kind in subject.model.kinds if kind in runtime.unserved]:
+        return f"{name} does not serve {unserved[0]} models."
+    if not subject.layers and not any(name in row.runtimes for row in layout.rows):
+        return f"{name} is not known to load the {layout.name} layout."
+    return None
+
+
+def _unloaded(layout: Layout, layer: Layer, runtime: str) -> Finding | None:
+    row, name, what = layer.row, layer.weight.name, f"{layer.format.label} in the {layout.name} layout"
+    if runtime in row.runtimes:
+        misfit = row.multiple != (1, 1) and row.misfit(layer.format, *layer.weight.matrix_shape)
+        return (
+            Finding.of("runtime-caveat", name, f"{runtime} cannot take this {what}: its {misfit}.") if misfit else None
+        )
+    if not row.runtimes and any(runtime in other.runtimes for other in layout.rows):
+        return Finding.of("runtime-unknown", name, f"Whether {runtime} loads this form of {what} is not known.")
+    return Finding.of("runtime-unsupported", name, f"{runtime} is not known to load {what}.")
+
+
+def _single_experts(subject: Loadable, runtime: Runtime) -> Iterator[Finding]:
+    family = subject.model.family
+    if family.stacked_experts and (runtime.wants_stacks or any(kind in _NEVER_SINGLE for kind in family.kinds)):
+        for layer in subject.kinds:
+            if single_expert(layer.weight.layer):
+                cause = f"{runtime.name} does not load {family.name} experts that are stored one by one."
+                yield Finding.of("runtime-caveat", layer.weight.layer, cause)
+                return

@@ -1,0 +1,77 @@
+"""A checkpoint as a loader meets it. A plan and an opened checkpoint each give one, so that one judge serves both."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from narrowcast.errors import CheckpointError
+from narrowcast.formats.format import Format, Scheme
+from narrowcast.layouts.layout import Layout, StoredConfig
+from narrowcast.layouts.packed import packed_source
+from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import any_expert, looks_like_experts, single_expert
+from narrowcast.weights.weight import Weight
+
+
+class Layer(NamedTuple):
+    """A quantized weight, as it is or will be stored."""
+
+    weight: Weight  # for its name and shape
+    scheme: Scheme
+    row: LayoutRow
+    scale_dtype: str | None  # of its tensor of block scales, where it has one
+    is_encoded: bool = False  # it is yet to get new codes
+
+    @staticmethod
+    def of(weight: Weight) -> "Layer":
+        """From a quantized weight of a checkpoint."""
+        packed = packed_source(weight)
+        assert packed is not None and weight.scheme is not None
+        scales = packed.entry_of("scales")
+        return Layer(weight, weight.scheme, packed.row, scales.dtype if scales else None)
+
+    @property
+    def format(self) -> Format:
+        return self.scheme.format
+
+    @property
+    def is_expert(self) -> bool:
+        return looks_like_experts(self.weight) or single_expert(self.weight.layer) is not None
+
+    @property
+    def is_reordered(self) -> bool:
+        """GPTQ files have a group index even where it only counts upward. Reading drops such a one."""
+        if self.is_encoded or "group_index" not in self.weight.parts:
+            return False
+        try:
+            return "group_index" in next(self.weight.scan({"group_index"}))
+        except CheckpointError:  # reading the values reports it
+            return False
+
+    def is_partial(self, *axes: int) -> bool:
+        """Whether its last block is cut short along any of these axes."""
+        return any(self.weight.matrix_shape[axis] % (self.format.block[axis] or 1) for axis in axes)
+
+
+@dataclass(frozen=True)
+class Loadable:
+    label: str
+    model: ModelMap
+    layout: Layout | None
+    config: Mapping[str, Any]  # the layout's, as it is written
+    stored_config: StoredConfig | None  # and as the layout reads it
+    weights: Collection[Weight]  # all of them
+    layers: Sequence[Layer]  # those in a row of the layout
+    is_quantized: bool = True  # K-quants and unscaled FP8 count, though they have no row
+    is_whole: bool = True  # or else layers may be absent because a file is damaged
+
+    @functools.cached_property
+    def kinds(self) -> list[Layer]:
+        """The layers, with the first of a block's experts standing for all that are stored like it."""
+        kinds: dict[object, Layer] = {}
+        for layer in self.layers:
+            weight = layer.weight
+            kinds.setdefault((any_expert(weight.layer), weight.shape, *layer[1:], layer.is_reordered), layer)
+        return list(kinds.values())

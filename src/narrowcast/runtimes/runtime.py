@@ -1,0 +1,53 @@
+"""What is known of a runtime: the models that it serves, and the valid checkpoints that it fails on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from narrowcast.findings import ERROR, Finding
+from narrowcast.runtimes.loadable import Layer, Loadable
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A failure on some layers."""
+
+    layouts: tuple[str, ...]
+    formats: tuple[str, ...]  # empty for all
+    text: str  # follows the runtime's name
+    applies: Callable[[Layer], object] = lambda _: True
+    severity: str = ERROR  # WARNING where its version or its settings decide
+
+    def finding(self, subject: Loadable, runtime: str) -> Finding | None:
+        for layer in subject.kinds:
+            if (not self.formats or layer.format.name in self.formats) and self.applies(layer):
+                cause = f"{runtime} {self.text} ({layer.format.label}, such as {layer.weight.layer})."
+                return Finding.of("runtime-caveat", layer.weight.layer, cause, self.severity)
+        return None
+
+
+@dataclass(frozen=True)
+class ModelRule:
+    """A failure on a whole checkpoint, most often for what its config says."""
+
+    layouts: tuple[str, ...]  # empty for all
+    text: str
+    applies: Callable[[Loadable], object]
+    code: str = "runtime-config"
+    severity: str | None = None  # by default, the code's
+
+    def finding(self, subject: Loadable, runtime: str) -> Finding | None:
+        if not self.applies(subject):
+            return None
+        return Finding.of(self.code, subject.label, f"{runtime} {self.text}.", self.severity)
+
+
+@dataclass
+class Runtime:
+    """Which rows it loads is said by the rows themselves. One that has nothing more to say needs no record."""
+
+    name: str
+    rules: list[Rule | ModelRule] = field(default_factory=list)
+    serves_diffusion: bool = True
+    unserved: tuple[str, ...] = ()  # values of model_type
+    only_layout: str | None = None  # it loads nothing else, not even dense safetensors
+    wants_stacks: bool = False  # where a family's own checkpoints stack their experts, it takes no single ones
