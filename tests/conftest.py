@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from narrowcast import kernels
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.families import FAMILIES
+from narrowcast.runtimes.judge import RUNTIMES
 
 from support import SMOLLM2
 
@@ -23,11 +26,13 @@ def each_kernels(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _forget_registered_formats():
-    built_in = set(FORMATS)
+def _forget_additions_to_the_tables():
+    tables = [FORMATS, LAYOUTS, FAMILIES, *(runtime.rules for runtime in RUNTIMES.values())]
+    lengths = [len(table) for table in tables]
     yield
-    for name in set(FORMATS) - built_in:
-        del FORMATS[name]
+    for table, length in zip(tables, lengths, strict=True):
+        while len(table) > length:
+            table.popitem() if isinstance(table, dict) else table.pop()
 
 
 @pytest.fixture(scope="session")

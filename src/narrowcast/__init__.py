@@ -7,56 +7,34 @@ export. All else is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from narrowcast.errors import NarrowcastError
+from narrowcast.errors import NarrowcastError as NarrowcastError
 from narrowcast.version import VERSION
 
 if TYPE_CHECKING:
-    from narrowcast.api.convert import convert_checkpoint, dequantize_checkpoint
-    from narrowcast.api.quantize import quantize_checkpoint
-    from narrowcast.api.record import record_activations
-    from narrowcast.calibration.evaluate import evaluate_checkpoint
-    from narrowcast.checkpoint.inspect import inspect_checkpoint
-    from narrowcast.checkpoint.mapping import open_checkpoint
-    from narrowcast.codec.quantize import quantize
-    from narrowcast.codec.tensor import QuantizedTensor
-    from narrowcast.formats.registry import register_format
-    from narrowcast.layouts.packings.swizzle import pack_ue8m0, swizzle, unpack_ue8m0, unswizzle
-    from narrowcast.layouts.registry import list_formats
-    from narrowcast.recipes.build import build_quant_config
-    from narrowcast.recipes.config import QuantConfig
-    from narrowcast.recipes.methods import supported_methods
-    from narrowcast.recipes.reconcile import resolve_quant_config_from_disk
-    from narrowcast.verify.check.command import check_checkpoint
-    from narrowcast.verify.diff.command import diff_checkpoints
-    from narrowcast.verify.diff.in_memory import compare_weights
+    from narrowcast.api.convert import convert_checkpoint as convert_checkpoint
+    from narrowcast.api.convert import dequantize_checkpoint as dequantize_checkpoint
+    from narrowcast.api.quantize import quantize_checkpoint as quantize_checkpoint
+    from narrowcast.api.record import record_activations as record_activations
+    from narrowcast.calibration.evaluate import evaluate_checkpoint as evaluate_checkpoint
+    from narrowcast.checkpoint.inspect import inspect_checkpoint as inspect_checkpoint
+    from narrowcast.checkpoint.mapping import open_checkpoint as open_checkpoint
+    from narrowcast.codec.quantize import quantize as quantize
+    from narrowcast.codec.tensor import QuantizedTensor as QuantizedTensor
+    from narrowcast.formats.registry import register_format as register_format
+    from narrowcast.layouts.packings.swizzle import pack_ue8m0 as pack_ue8m0
+    from narrowcast.layouts.packings.swizzle import swizzle as swizzle
+    from narrowcast.layouts.packings.swizzle import unpack_ue8m0 as unpack_ue8m0
+    from narrowcast.layouts.packings.swizzle import unswizzle as unswizzle
+    from narrowcast.layouts.registry import list_formats as list_formats
+    from narrowcast.recipes.build import build_quant_config as build_quant_config
+    from narrowcast.recipes.config import QuantConfig as QuantConfig
+    from narrowcast.recipes.methods import supported_methods as supported_methods
+    from narrowcast.recipes.reconcile import resolve_quant_config_from_disk as resolve_quant_config_from_disk
+    from narrowcast.verify.check.command import check_checkpoint as check_checkpoint
+    from narrowcast.verify.diff.command import diff_checkpoints as diff_checkpoints
+    from narrowcast.verify.diff.in_memory import compare_weights as compare_weights
 
 __version__ = VERSION
-
-__all__ = [
-    "NarrowcastError",
-    "QuantConfig",
-    "QuantizedTensor",
-    "build_quant_config",
-    "check_checkpoint",
-    "compare_weights",
-    "convert_checkpoint",
-    "dequantize_checkpoint",
-    "diff_checkpoints",
-    "evaluate_checkpoint",
-    "inspect_checkpoint",
-    "list_formats",
-    "open_checkpoint",
-    "pack_ue8m0",
-    "quantize",
-    "quantize_checkpoint",
-    "record_activations",
-    "register_format",
-    "resolve_quant_config_from_disk",
-    "supported_methods",
-    "swizzle",
-    "unpack_ue8m0",
-    "unswizzle",
-]
 
 # Imported on first use, so that `narrowcast --help` does not wait for NumPy.
 _MODULES = {
@@ -85,6 +63,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = ["NarrowcastError", *_MODULES]
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
@@ -93,4 +72,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "__version__"])
+    return sorted(["NarrowcastError", *_MODULES, "__version__"])

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Source
 from narrowcast.codec.tensor import dense_type
+from narrowcast.containers import safetensors
 from narrowcast.containers.entry import DTYPE_NAMES
 from narrowcast.errors import InvalidValueError
 from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
@@ -35,7 +36,9 @@ def convert_checkpoint(
     def decide(source: Source) -> list[ComponentPlan]:
         try:
             # GGUF is also a container for dense weights.
-            chosen = [part for part in source.components if part.is_quantized or (layout_is_gguf and not part.folder)]
+            # A change of container is worth making for a dense model too.
+            takes_dense = target.container is not safetensors.CONTAINER
+            chosen = [part for part in source.components if part.is_quantized or (takes_dense and not part.folder)]
             if not chosen:
                 raise LossyError(f"{source.label}: Nothing in it is quantized.", None)
             return [plan_converting(c, target, maxima) if c in chosen else untouched(c) for c in source.components]
@@ -44,7 +47,6 @@ def convert_checkpoint(
             command = f"narrowcast quantize {paths} {nearest_format(error.format, target)} --layout {target.name}"
             raise InvalidValueError(f"{error} To round the weights anew, run: {command}") from None
 
-    layout_is_gguf = target.container.suffix == ".gguf"
     return write_checkpoint(Command("convert", decide, audit, inputs=[activation_stats]), src, out, **options)
 
 

@@ -20,7 +20,7 @@ from narrowcast.layouts.registry import mixing_layouts, rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.projections import module_group, single_expert
-from narrowcast.plan.steps import ComponentPlan, Target, quantized_step
+from narrowcast.plan.steps import ComponentPlan, LayerTarget, quantized_step
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
 
@@ -137,7 +137,7 @@ def _pattern(layer: str) -> str:
     return expert[0] if (expert := single_expert(layer)) else layer
 
 
-def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[tuple[LayerConfig, Target]]:
+def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[tuple[LayerConfig, LayerTarget]]:
     """The narrowest format, and the wider ones that each of its runtimes also loads."""
     first = target_for(narrowest, layout, dtype)
     yield narrowest, first

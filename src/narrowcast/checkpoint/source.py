@@ -21,7 +21,8 @@ from narrowcast.io import file_kinds
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import Located, Location, locate
-from narrowcast.layouts.layout import Contents, Layout, StoredConfig
+from narrowcast.layouts.config import StoredConfig
+from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import read_contents
 from narrowcast.layouts.registry import detect_layout
 from narrowcast.models.model_map import ModelMap

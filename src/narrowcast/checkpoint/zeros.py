@@ -158,7 +158,7 @@ class ZeroFinder:
         if not others and len(weight.shape) == 1:
             parent = weight.layer.rpartition(".")[0]
             for name, group in self._alike.items():
-                if name.startswith(f"{parent}.") and name.endswith("input_layernorm.weight"):
+                if name.startswith(f"{parent}.") and name.endswith(f"{roles.BLOCK_NORM}.weight"):
                     others += group
         others = [other for other in others if other.shape == weight.shape]
         return others[:: math.ceil(len(others) / _TWINS_READ) or 1]

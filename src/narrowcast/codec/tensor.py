@@ -22,21 +22,19 @@ SLAB_VALUES = 1 << 21
 class QuantizedTensor:
     """A matrix of `[out, in]` weights, or a stack of them, in one canonical packing.
 
-    Every array has the stack's leading axes, then two of its own. `codes` is a row-major bit stream with the first
-    code in the lowest bits; `scales` and `zero_points` have one entry per block, unswizzled. Scales keep the value
-    they were stored with; `divisors` names those that divide.
+    Every array has the stack's leading axes, then two of its own. Scales keep the value that they were stored with.
     """
 
-    format: Format
-    shape: Shape
-    codes: Array
-    scales: Array
-    outer_scale: Array | None = None
-    zero_points: Array | None = None
+    format: Format  # what the codes and scales mean
+    shape: Shape  # of the decoded values
+    codes: Array  # uint8: a bit stream for each row, with the first code in the lowest bits
+    scales: Array  # one for each block, unswizzled, in the format's scale type
+    outer_scale: Array | None = None  # float32, on top of the block scales: one for each of the format's outer blocks
+    zero_points: Array | None = None  # int8, one for each block: taken from a code's value before it is scaled
     group_index: Array | None = None  # [1, in]: each column's block, where blocks are not consecutive
     smoothing: Array | None = None  # [1, in]: runtimes multiply the input by it, so decoding multiplies the columns
     input_scale: Array | None = None  # for static activations; it has no part in the weight's values
-    divisors: frozenset[str] = frozenset()
+    divisors: frozenset[str] = frozenset()  # "outer_scale" and "input_scale", where they divide and do not multiply
     transposed: bool = False  # `shape` and the decoded values are [in, out]; the arrays are still [out, in]
 
     def __repr__(self) -> str:

@@ -17,13 +17,13 @@ class Element:
     `bias`, modulo 2**bits.
     """
 
-    name: str
-    bits: int
-    highest: float
-    bias: int
-    mantissa_bits: int = 0
-    integer: bool = False
-    infinity_code: int = -1
+    name: str  # eXmY for a float with X bits of exponent and Y of mantissa
+    bits: int  # in one code
+    highest: float  # the largest finite value
+    bias: int  # of a float's exponent, or of an integer's code
+    mantissa_bits: int = 0  # stored ones, without the leading 1
+    integer: bool = False  # or else a float
+    infinity_code: int = -1  # the positive one; -1 where there is none
     nan_code: int = -1  # only where it lies among the finite codes; those above `highest` are NaN anyway
 
     @property
@@ -82,12 +82,12 @@ ELEMENTS = {
 class ScaleType:
     """The type of a block scale, and the range of it that we write."""
 
-    name: str
-    dtype: DType
-    mantissa_bits: int
-    bias: int
-    smallest: float
-    largest: float
+    name: str  # as --scale-type takes it
+    dtype: DType  # of an array of them
+    mantissa_bits: int  # 0 where scales are powers of two
+    bias: int  # of the exponent
+    smallest: float  # encoding raises a smaller scale to this
+    largest: float  # and lowers a larger one to this
 
     @property
     def powers_of_two(self) -> bool:

@@ -18,14 +18,14 @@ from narrowcast.layouts.packings.basic import PLAIN, CodeBytes, Extent, Packing
 
 @dataclass(frozen=True)
 class Field:
-    suffix: str
+    suffix: str  # follows the layer's name
     part: str  # a key of PARTS
     dtypes: tuple[str, ...] = DENSE_DTYPES  # the first is written, but float scales keep their own type
-    packing: Packing = PLAIN
-    divides: bool = False
+    packing: Packing = PLAIN  # how the part lies in the tensor
+    divides: bool = False  # a scale that is stored as its reciprocal
     optional: bool = False  # read where present, and written where the weight has the part
     always: bool = False  # an optional field that is written even where it changes nothing
-    written: bool = True
+    written: bool = True  # or else it is only read
     needed: ClassVar[bool] = False  # an input scale without which the weight cannot be decoded
 
     def wanted(self, scheme: Scheme) -> bool:

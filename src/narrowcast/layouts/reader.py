@@ -10,8 +10,9 @@ from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.bits import Shape
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.registry import format_of
+from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.fields import Field, scale_type_of
-from narrowcast.layouts.layout import Contents, Layout, StoredConfig
+from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.weights.weight import DenseWeight, UnscaledWeight, common_step

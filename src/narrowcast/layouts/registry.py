@@ -10,8 +10,9 @@ from narrowcast.formats.format import Format
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts import builtin
 from narrowcast.layouts.builtin.compressed_tensors import CompressedTensors
+from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.gguf.layout import Gguf
-from narrowcast.layouts.layout import Layout, unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.row import LayoutRow, by_activations
 
 

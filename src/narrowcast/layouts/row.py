@@ -32,21 +32,21 @@ class Misfit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LayoutRow:
-    element: str
+    element: str  # a key of ELEMENTS
     blocks: tuple[str | Block, ...]  # granularities, or exact blocks
     scale_types: tuple[str, ...]  # the first is the default
     fields: tuple[Field, ...]  # codes first
-    outer: Block | None = None
+    outer: Block | None = None  # as in Format
     activations: tuple[str, ...] = ("none",)  # the first is the default
     tag: str = ""  # what the layout's config calls it
     multiple: tuple[int, int] = (1, 1)  # what a weight's rows and columns must be multiples of
-    partial_blocks: bool = False
-    runtimes: tuple[str, ...] = ()
-    evidence: str = READ
-    writes: bool = True
-    writes_zero_points: bool = True
+    partial_blocks: bool = False  # the last block of a row or column may be cut short
+    runtimes: tuple[str, ...] = ()  # those that load it, unless one of their rules says otherwise
+    evidence: str = READ  # how we know
+    writes: bool = True  # or else it is only read
+    writes_zero_points: bool = True  # likewise for asymmetric weights
     roundings: tuple[str, ...] = ROUNDINGS  # those that its hardware has
-    bias_suffix: str = ".bias"
+    bias_suffix: str = ".bias"  # turns a layer's name into its bias's
     weight_suffix: str = ".weight"  # turns a layer's name into its dense weight's
     transposed: bool = False  # the dense weight is [in, out]
 

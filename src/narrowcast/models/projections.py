@@ -7,6 +7,7 @@ from narrowcast.weights.weight import Weight
 KEY, VALUE = "k_proj", "v_proj"
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
 QKV, GATE_UP = "qkv_proj", "gate_up_proj"
+MLP = "mlp"  # the module that holds gate, up and down
 
 # Siblings that runtimes merge into one matrix.
 FUSED = (

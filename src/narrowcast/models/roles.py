@@ -52,6 +52,7 @@ BY_NAME = (TOWER, DRAFT, HEAD, EMBEDDING, NORM, ROUTER, CONVOLUTION, SMALL_GATE,
 
 # The usual names of a language model's first and last layer, which may be tied.
 TOKEN_TABLE, OUTPUT_HEAD = "embed_tokens", "lm_head"
+BLOCK_NORM = "input_layernorm"  # every block has one, as wide as the final norm
 CLASSIFIERS = r"classif|score|head|qa_outputs|logits?_proj|\bcls\b"
 
 # Buffers that a model computes for itself: as old checkpoints store them, as running models hold them, and as any

@@ -6,7 +6,7 @@ from dataclasses import replace
 from narrowcast.errors import InvalidValueError
 from narrowcast.layouts.layout import Arrangement
 from narrowcast.models.names import naming_of, rename
-from narrowcast.plan.steps import ComponentPlan, Step, Target, dense_step, quantized_step
+from narrowcast.plan.steps import ComponentPlan, LayerTarget, Step, dense_step, quantized_step
 
 
 def arrange(planned: ComponentPlan) -> ComponentPlan:
@@ -72,5 +72,5 @@ def _arranged(step: Step, arrangement: Arrangement) -> Step:
     weight = arrangement.views.get(name, step.weight)
     if step.scheme is None or step.row is None:
         return dense_step(weight, step.reason, arrangement.dense_types.get(name, step.outputs[0].dtype), cast=True)
-    outputs = quantized_step(weight, Target(step.scheme, step.row, step.encoding), step.reason).outputs
+    outputs = quantized_step(weight, LayerTarget(step.scheme, step.row, step.encoding), step.reason).outputs
     return replace(step, weight=weight, outputs=outputs)

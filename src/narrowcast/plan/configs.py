@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast.containers.entry import DTYPES, TensorSpec
-from narrowcast.layouts.layout import OutputConfig, WrittenModel
+from narrowcast.layouts.config import OutputConfig, WrittenModel
 from narrowcast.models.experts import module_names
 from narrowcast.models.model_map import towers_of
 from narrowcast.models.projections import looks_like_experts

@@ -10,7 +10,8 @@ from narrowcast.formats.elements import SCALE_TYPES, ScaleType
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.parts import EXTRA_PARTS, PARTS
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts.layout import Layout, StoredConfig
+from narrowcast.layouts.config import StoredConfig
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
 from narrowcast.models import roles
@@ -19,7 +20,7 @@ from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts, stacked_experts
 from narrowcast.plan.extra_scales import maxima_for, missing_maxima
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
-from narrowcast.plan.steps import ComponentPlan, Target, dense_step, quantized_step, some_layers
+from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import activation_mode
 from narrowcast.weights.weight import Weight
 
@@ -100,7 +101,7 @@ def _without_neutral_parts(weight: Weight) -> Weight:
 
 def _lossless_target(
     weight: Weight, scheme: Scheme, component: Component, layout: Layout, has_maximum: bool, warnings: list[str]
-) -> Target:
+) -> LayerTarget:
     format = scheme.format
     offered = by_activations(_rows_that_hold(weight, format, layout))
     activations = _activations(weight, scheme, list(offered), layout, has_maximum, warnings)
@@ -113,7 +114,7 @@ def _lossless_target(
             for parts in weight.scan({field.part}):
                 if field.part in parts and not field.holds_values(parts[field.part], format):
                     raise LossyError(f"One of its zero points is 0, which {layout.name} cannot store.", format)
-    return Target(Scheme(format, activations), row)
+    return LayerTarget(Scheme(format, activations), row)
 
 
 def _rows_that_hold(weight: Weight, format: Format, layout: Layout) -> list[LayoutRow]:

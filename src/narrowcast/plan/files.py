@@ -14,7 +14,7 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile, json_bytes
 from narrowcast.io.listing import STEMS
-from narrowcast.layouts.layout import OutputConfig
+from narrowcast.layouts.config import OutputConfig
 from narrowcast.plan.arrange import arrange
 from narrowcast.plan.configs import output_config
 from narrowcast.plan.steps import ComponentPlan, Step

@@ -15,7 +15,7 @@ from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, module_group, stacked_experts
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
 from narrowcast.plan.planner import plan_component, weights_for
-from narrowcast.plan.steps import ComponentPlan, Target, dense_step, quantized_step, some_layers
+from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
 from narrowcast.weights.weight import Weight
@@ -95,7 +95,7 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
     return [whole] if decision.is_excluded else pieces
 
 
-def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, Target]) -> list[str]:
+def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget]) -> list[str]:
     """Keep dense what has a size that its row cannot hold. Returns the warnings."""
     misfits: dict[str, list[str]] = {}
     for choice in choices:
@@ -130,7 +130,7 @@ def _keep_modules_whole(choices: list[_Choice]) -> list[str]:
 
 
 def _activations(
-    config: LayerConfig, target: Target, weights: list[Weight], maxima: Mapping[str, float], layout: Layout
+    config: LayerConfig, target: LayerTarget, weights: list[Weight], maxima: Mapping[str, float], layout: Layout
 ) -> str | None:
     """What suits these weights better than the row's default, where the user left that open."""
     format = target.scheme.format
@@ -145,7 +145,7 @@ def _activations(
     return mode if mode in by_activations(rows_for(layout, format)) else None
 
 
-def _require_measured(target: Target, weights: list[Weight], maxima: Mapping[str, float], layout: Layout) -> None:
+def _require_measured(target: LayerTarget, weights: list[Weight], maxima: Mapping[str, float], layout: Layout) -> None:
     format, activations = target.scheme
     if activations == "static" and (weight := _unmeasured(format, weights, maxima)):
         others = [mode for mode in by_activations(rows_for(layout, format)) if mode != "static"]
@@ -171,7 +171,7 @@ def _has_input_scale_for(format: Format, weight: Weight) -> bool:
     return (weight.scheme.format.element, weight.scheme.format.outer) == (format.element, format.outer)
 
 
-def _surprises(config: LayerConfig, target: Target, weights: list[Weight], layout: Layout) -> list[str]:
+def _surprises(config: LayerConfig, target: LayerTarget, weights: list[Weight], layout: Layout) -> list[str]:
     warnings = []
     activations = target.scheme.activations
     if activations != "static" and (lost := [weight.layer for weight in weights if "input_scale" in weight.parts]):

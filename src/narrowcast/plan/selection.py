@@ -33,9 +33,8 @@ class Selection:
         self._skips = skips
         self._matched: set[str] = set()
         self._followed: set[str] = set()  # rules that gave some layer its format
-        self._overruled: dict[
-            str, list[tuple[str, str]]
-        ] = {}  # by rule: the layers that stay dense in spite of it, and why
+        # By rule: the layers that stay dense in spite of it, and why.
+        self._overruled: dict[str, list[tuple[str, str]]] = {}
 
     def decide(self, config: QuantConfig, component: Component, weight: Weight, why_dense: str | None) -> Decision:
         """`why_dense` is a reason that no recipe can lift."""

@@ -20,7 +20,7 @@ from narrowcast.weights.views import Transposed
 from narrowcast.weights.weight import DenseWeight, Weight, common_step
 
 
-class Target(NamedTuple):
+class LayerTarget(NamedTuple):
     """How a weight is to be stored."""
 
     scheme: Scheme
@@ -101,7 +101,7 @@ def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> S
     return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape, None, sub_byte),))
 
 
-def quantized_step(weight: Weight, target: Target, reason: str, input_maximum: float | None = None) -> Step:
+def quantized_step(weight: Weight, target: LayerTarget, reason: str, input_maximum: float | None = None) -> Step:
     """The maximum is used if the target's activations are static."""
     scheme, row, encoding = target
     parts = frozenset() if encoding else weight.parts

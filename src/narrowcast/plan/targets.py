@@ -13,14 +13,14 @@ from narrowcast.formats.registry import FORMATS, meanings
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
-from narrowcast.plan.steps import Target
+from narrowcast.plan.steps import LayerTarget
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
 from narrowcast.runtimes.defaults import LAST_RESORT, usual_layouts
 
 _MXFP8 = FORMATS["mxfp8"]
 
 
-def target_for(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
+def target_for(config: LayerConfig, layout: Layout, model_dtype: str) -> LayerTarget:
     config = replace(config, zero_point=False)  # our integers are symmetric, which a layout stores as zero points of 0
     held = [format for format in config.formats if rows_for(layout, format)]
     if not held:
@@ -50,7 +50,7 @@ def target_for(config: LayerConfig, layout: Layout, model_dtype: str) -> Target:
         raise InvalidValueError(
             f"The hardware for {row.tag} has only the rounding mode 'rint', not '{config.rounding}'. Leave it out."
         )
-    return Target(Scheme(format, activations), row, Encoding.of(format, config.scale_rule, config.rounding))
+    return LayerTarget(Scheme(format, activations), row, Encoding.of(format, config.scale_rule, config.rounding))
 
 
 def default_scale_type(row: LayoutRow, model_dtype: str) -> str:

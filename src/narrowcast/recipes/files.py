@@ -56,7 +56,12 @@ class _Decoder(json.JSONDecoder):
         text = s.replace("\u00a0", " ")  # as in text copied from a web page
         if not text.strip():
             return None
-        return super().decode(text) if self._is_json else _parse_with_tabs(text)
+        try:
+            return super().decode(text)  # in any file, since PyYAML refuses or misreads some valid JSON
+        except json.JSONDecodeError:
+            if self._is_json:
+                raise
+        return _parse_with_tabs(text)
 
 
 def _parse(data: bytes, subject: str, is_json: bool) -> Any:

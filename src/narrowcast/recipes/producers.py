@@ -7,7 +7,8 @@ from typing import Any
 from narrowcast.errors import canonical
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import format_names
-from narrowcast.layouts.layout import Layout, unsupported
+from narrowcast.layouts.config import unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
 from narrowcast.recipes.schema import key_of

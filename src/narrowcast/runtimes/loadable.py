@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.format import Format, Scheme
-from narrowcast.layouts.layout import Layout, StoredConfig
+from narrowcast.layouts.config import StoredConfig
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packed import packed_source
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.projections import any_expert, looks_like_experts, single_expert
+from narrowcast.models.projections import any_expert
 from narrowcast.weights.weight import Weight
 
 
@@ -37,10 +38,6 @@ class Layer(NamedTuple):
         return self.scheme.format
 
     @property
-    def is_expert(self) -> bool:
-        return looks_like_experts(self.weight) or single_expert(self.weight.layer) is not None
-
-    @property
     def is_reordered(self) -> bool:
         """GPTQ files have a group index even where it only counts upward. Reading drops such a one."""
         if self.is_encoded or "group_index" not in self.weight.parts:
@@ -50,9 +47,9 @@ class Layer(NamedTuple):
         except CheckpointError:  # reading the values reports it
             return False
 
-    def is_partial(self, *axes: int) -> bool:
-        """Whether its last block is cut short along any of these axes."""
-        return any(self.weight.matrix_shape[axis] % (self.format.block[axis] or 1) for axis in axes)
+    def is_partial(self, axis: int) -> bool:
+        """Whether its last block along an axis is cut short."""
+        return bool(self.weight.matrix_shape[axis] % (self.format.block[axis] or 1))
 
 
 @dataclass(frozen=True)

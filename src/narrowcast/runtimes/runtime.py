@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from narrowcast.findings import ERROR, Finding
+from narrowcast.models.projections import looks_like_experts, single_expert
 from narrowcast.runtimes.loadable import Layer, Loadable
 
 
@@ -51,3 +52,11 @@ class Runtime:
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors
     wants_stacks: bool = False  # where a family's own checkpoints stack their experts, it takes no single ones
+
+
+def is_expert(layer: Layer) -> bool:
+    return looks_like_experts(layer.weight) or single_expert(layer.weight.layer) is not None
+
+
+def has_partial_blocks(layer: Layer) -> bool:
+    return layer.is_partial(0) or layer.is_partial(1)

@@ -3,7 +3,7 @@
 from narrowcast.findings import WARNING
 from narrowcast.models.projections import fused_group
 from narrowcast.runtimes.loadable import Layer, Loadable
-from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 from narrowcast.runtimes.transformers import T5
 
 _FP8, _MODELOPT, _GPTQ = ("hf-fp8",), ("modelopt",), ("gptq",)
@@ -31,16 +31,16 @@ def _catch_all_wins(subject: Loadable) -> bool:
     return any((own.element, own.block) != (usual.format.element, usual.format.block) for own in fused)
 
 
-# SGLang took its loaders from vLLM.
+# Both vLLM's and SGLang's.
 _SHARED: list[Rule | ModelRule] = [
-    Rule(_FP8_BLOCKS, ("fp8-block",), "may refuse partial blocks", lambda layer: layer.is_partial(0, 1), WARNING),
+    Rule(_FP8_BLOCKS, ("fp8-block",), "may refuse partial blocks", has_partial_blocks, WARNING),
     Rule(
         _FP8_BLOCKS,
         ("fp8-block",),
         "has kernels for 128x128 blocks only",
         lambda layer: layer.format.block != (128, 128),
     ),
-    Rule(_GPTQ, (), "may refuse a short last group", lambda layer: layer.is_partial(0, 1), WARNING),
+    Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
     Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),
     ModelRule(_FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),
     ModelRule(
@@ -63,14 +63,12 @@ _VLLM: list[Rule | ModelRule] = [
     Rule(_GPTQ, (), "takes only symmetric GPTQ; convert to awq instead", lambda layer: layer.format.zero_point),
     Rule(_GPTQ, (), "refuses reordered groups (desc_act)", lambda layer: layer.is_reordered),
     Rule(_GPTQ, (), "takes GPTQ in 4 or 8 bits only", lambda layer: layer.format.element.bits < 4),
-    Rule(
-        _MODELOPT, ("fp8-channel",), "has no per-channel FP8 for experts in this layout", lambda layer: layer.is_expert
-    ),
+    Rule(_MODELOPT, ("fp8-channel",), "has no per-channel FP8 for experts in this layout", is_expert),
     Rule(
         _MODELOPT,
         ("fp8-block",),
         "may refuse FP8 blocks for experts in this layout",
-        lambda layer: layer.is_expert,
+        is_expert,
         WARNING,
     ),
     Rule(_MODELOPT, ("mxfp4",), "has no MXFP4 in this layout; use compressed-tensors"),
@@ -81,10 +79,11 @@ _VLLM: list[Rule | ModelRule] = [
     ),
     ModelRule(("compressed-tensors",), "gives fused layers the catch-all group's scheme", _catch_all_wins),
 ]
+_SGLANG: list[Rule | ModelRule] = []
 
 LANGUAGE_RUNTIMES = (
     Runtime("vLLM", _SHARED + _VLLM, serves_diffusion=False, unserved=T5),
-    Runtime("SGLang", _SHARED, serves_diffusion=False, unserved=T5),
+    Runtime("SGLang", _SHARED + _SGLANG, serves_diffusion=False, unserved=T5),
     Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf"),
     *(Runtime(name, serves_diffusion=False) for name in ("TensorRT-LLM", "vllm-ascend", "GPTQModel", "AutoAWQ")),
 )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import counted
 from narrowcast.findings import ERROR, WARNING, Finding
-from narrowcast.layouts.layout import StoredConfig, rule_patterns
+from narrowcast.layouts.config import StoredConfig, rule_patterns
 from narrowcast.layouts.skip_syntax import SkipList, Syntax, contained, exact_or_omni_name, is_plain, plainly
 from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternError, PatternSet

@@ -1,4 +1,4 @@
-"""transformers. Each rule here was seen by running it."""
+"""The valid checkpoints that transformers fails on."""
 
 from collections.abc import Iterable
 
@@ -6,12 +6,14 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.findings import WARNING
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.model_map import ModelMap
-from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime
+from narrowcast.runtimes.loadable import Layer
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 
 DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 T5 = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 _COMPRESSED, _FP8 = ("compressed-tensors",), ("hf-fp8",)
+_BAD_FOR_EXPERTS = ("int8-channel", "int8-tensor", "mxfp8", "fp8-block")
 # While these load, transformers touches each layer's `.weight`, which packed codes do not have.
 _READ_WEIGHT = {*T5, "mamba", "mamba2", "falcon_mamba", "falcon", "gpt_bigcode", "nanochat"}
 
@@ -29,35 +31,21 @@ def require_some_loader(label: str, model: ModelMap, rows: Iterable[LayoutRow]) 
         )
 
 
+def _is_asymmetric_expert(layer: Layer) -> bool:
+    return is_expert(layer) and layer.format.zero_point
+
+
+def _rounds_partial_inputs(layer: Layer) -> bool:
+    return layer.scheme.activations != "none" and layer.is_partial(1)
+
+
 _RULES: list[Rule | ModelRule] = [
-    Rule(
-        _COMPRESSED,
-        ("nvfp4",),
-        "drops the experts' tensor scale without an error, and then computes noise",
-        lambda layer: layer.is_expert,
-    ),
-    Rule(
-        _COMPRESSED,
-        ("int8-channel", "int8-tensor", "mxfp8", "fp8-block"),
-        "fails on, or misreads, experts in this format",
-        lambda layer: layer.is_expert,
-    ),
-    Rule(
-        _COMPRESSED,
-        ("int4",),
-        "fails on experts with zero points",
-        lambda layer: layer.is_expert and layer.format.zero_point,
-    ),
-    Rule(
-        _COMPRESSED,
-        ("fp8-block",),
-        "fails in the forward pass",
-        lambda layer: layer.scheme.activations != "none" and layer.is_partial(1),
-    ),
+    Rule(_COMPRESSED, ("nvfp4",), "drops the experts' tensor scale without an error, and computes noise", is_expert),
+    Rule(_COMPRESSED, _BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", is_expert),
+    Rule(_COMPRESSED, ("int4",), "fails on experts with zero points", _is_asymmetric_expert),
+    Rule(_COMPRESSED, ("fp8-block",), "fails in the forward pass", _rounds_partial_inputs),
     Rule(_FP8, ("fp8-tensor",), "ignores these scales without an error, and computes noise"),
-    Rule(
-        _FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", lambda layer: layer.is_partial(0, 1)
-    ),
+    Rule(_FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", has_partial_blocks),
     Rule(("gguf",), ("nvfp4",), "ignores the tensor scales in GGUF, and computes noise"),
     ModelRule(
         (),

@@ -221,3 +221,18 @@ def test_a_registered_format_goes_where_its_structure_fits(tmp_path):
     nc.register_format("odd", element="e3m2", block=(1, 8))
     with pytest.raises(nc.NarrowcastError, match="No layout holds it"):
         nc.quantize_checkpoint(tmp_path / "src", tmp_path / "other", "odd")
+
+
+@pytest.mark.parametrize("match", ["lm_head", "embed_tokens", "re:.*(q_proj|k_proj|v_proj|lm_head)$", "*embed*"])
+@pytest.mark.parametrize(("format", "layout"), [("fp8", "compressed-tensors"), ("q8_0", "gguf")])
+def test_a_rule_for_a_layer_that_stays_dense_is_warned_of(tmp_path, match, format, layout):
+    recipe = {"method": format, "rules": {match: format}}
+    report = nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", recipe=recipe, layout=layout)
+    (warning,) = [warning for warning in report["warnings"] if match in warning]
+    assert ("lm_head" in warning and "output head" in warning) or "embed_tokens" in warning
+
+
+@pytest.mark.parametrize("match", ["*", "re:.*", "model"])
+def test_a_wide_rule_is_not_meant_for_the_head(tmp_path, match):
+    report = nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", recipe={"rules": {match: "fp8"}})
+    assert report["warnings"] == [] and len(quantized_names(tmp_path / "out")) == 7

@@ -331,6 +331,13 @@ def test_untidy_files(tmp_path, suffix, text, encoding):
     assert [name_of(config, LAYER + name) for name in ("mlp.down_proj", "mlp.up_proj")] == ["mxfp8", "mxfp4"]
 
 
+@pytest.mark.parametrize("name", ["recipe", "recipe.txt", "recipe.yaml"])
+def test_json_that_yaml_lacks_opens_under_any_name(tmp_path, name):
+    spec = {"method": "fp8", "rules": {"a" * 1100: "int8", "\U0001f600": "none"}}
+    (tmp_path / name).write_text(json.dumps(spec, separators=(",", "\n:")))
+    assert load_recipe(tmp_path / name) == spec
+
+
 def test_an_untidy_config_on_disk(tmp_path):
     nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", "fp8")
     clean, path = nc.inspect_checkpoint(tmp_path / "out"), tmp_path / "out/config.json"

@@ -2,12 +2,7 @@
 
 import narrowcast as nc
 from narrowcast.cli import render
-from narrowcast.cli.options import (
-    FromLayout,
-    Json,
-    Quiet,
-    Src,
-)
+from narrowcast.cli.options import FromLayout, Json, Quiet, Src
 from narrowcast.cli.terminal import finish
 
 

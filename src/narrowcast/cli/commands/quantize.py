@@ -5,29 +5,14 @@ from typing import Annotated
 import typer
 
 import narrowcast as nc
-from narrowcast.cli.options import (
-    ActivationStats,
-    DryRun,
-    FromLayout,
-    Json,
-    Lora,
-    MaxMemory,
-    Out,
-    Overwrite,
-    Quiet,
-    Scheduler,
-    ShardSize,
-    Src,
-    Threads,
-    option,
-    run_writer,
-)
+from narrowcast.cli import options
+from narrowcast.cli.options import option, run_writer
 
 
 def quantize(
     context: typer.Context,
-    src: Src,
-    out: Out,
+    src: options.Src,
+    out: options.Out,
     format: Annotated[
         str | None, option("FORMAT", "Such as nvfp4, mxfp4, fp8, fp8-block or int8; see 'formats'.")
     ] = None,
@@ -48,18 +33,18 @@ def quantize(
     calibration_length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,
     kv_cache: Annotated[str | None, option("TYPE", "fp8 writes measured KV-cache scales.")] = None,
     save_stats: Annotated[str | None, option("FILE", "Keep what --calibrate measured, as .safetensors.")] = None,
-    activation_stats: ActivationStats = None,
+    activation_stats: options.ActivationStats = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
-    lora: Lora = None,
-    from_layout: FromLayout = None,
-    dry_run: DryRun = False,
-    overwrite: Overwrite = False,
-    threads: Threads = None,
-    max_memory: MaxMemory = "512MB",
-    shard_size: ShardSize = "5GB",
-    scheduler: Scheduler = None,
-    json: Json = False,
-    quiet: Quiet = False,
+    lora: options.Lora = None,
+    from_layout: options.FromLayout = None,
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = "512MB",
+    shard_size: options.ShardSize = "5GB",
+    scheduler: options.Scheduler = None,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
 ) -> int:
     """Write a quantized copy of a checkpoint."""
     return run_writer(

@@ -7,8 +7,9 @@ from typing import Any
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, unsupported
 from narrowcast.layouts.fields import Field, codes
-from narrowcast.layouts.layout import InputConvention, Layout, OutputConfig, StoredConfig, WrittenModel, unsupported
+from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import COLUMNS, VECTOR
 from narrowcast.layouts.packings.float_per_code import unpacked_codes
 from narrowcast.layouts.row import LayoutRow, standard

@@ -8,17 +8,9 @@ import msgspec
 
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, parse_config, unsupported
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
-from narrowcast.layouts.layout import (
-    InputConvention,
-    Layout,
-    OutputConfig,
-    StoredConfig,
-    WrittenModel,
-    bad_config,
-    parse_config,
-    unsupported,
-)
+from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.int32_words import (
     FIRST_ZERO_POINTS,
     awq_row,

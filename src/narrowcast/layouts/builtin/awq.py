@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.int32_words import awq_row, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
 from narrowcast.layouts.skip_syntax import SkipList, contained_or_glob, segments

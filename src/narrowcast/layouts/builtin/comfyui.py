@@ -14,8 +14,9 @@ from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.format import CHANNEL, TENSOR, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.io.file import parse_json
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR, VECTOR, CodeBytes, Extent
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import DECODED, LayoutRow
@@ -38,6 +39,11 @@ class _Marker(Note):
 
 
 class _HighNibbleFirst(CodeBytes):
+    """The first code of each pair is the upper one.
+
+    | c0 c1 | c2 c3 |
+    """
+
     def pack(self, part: Array, extent: Extent) -> Array:
         return part << 4 | part >> 4
 

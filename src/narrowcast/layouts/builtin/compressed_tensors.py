@@ -13,10 +13,7 @@ from narrowcast.containers.entry import Entry
 from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.format import CHANNEL, TENSOR, Block, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
-from narrowcast.layouts.fields import EXPONENTS, Field, Note, codes
-from narrowcast.layouts.layout import (
-    InputConvention,
-    Layout,
+from narrowcast.layouts.config import (
     OutputConfig,
     Positive,
     StoredConfig,
@@ -25,6 +22,8 @@ from narrowcast.layouts.layout import (
     parse_config,
     unsupported,
 )
+from narrowcast.layouts.fields import EXPONENTS, Field, Note, codes
+from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import VECTOR, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex

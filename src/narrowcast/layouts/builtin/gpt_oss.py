@@ -11,8 +11,9 @@ from narrowcast.formats.elements import Element
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.builtin.vllm_omni import is_flagged
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, parse_config
 from narrowcast.layouts.fields import Field, codes
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import CodeBytes, Extent
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.layouts.skip_syntax import SkipList, segments_or_start
@@ -23,6 +24,11 @@ class _GptOssConfig(msgspec.Struct):
 
 
 class _Blocks(CodeBytes):
+    """The canonical bytes, with an axis for the blocks: [out, in / 32, 16].
+
+    block 0   | c1 c0 | c3 c2 | ... | c31 c30 |
+    """
+
     def shape(self, extent: Extent) -> Shape:
         return extent.rows, extent.cols // 32, 16
 

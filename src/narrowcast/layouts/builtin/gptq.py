@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.int32_words import FIRST_ZERO_POINTS, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex

@@ -9,16 +9,9 @@ from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.format import TENSOR, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
+from narrowcast.layouts.config import OutputConfig, Positive, StoredConfig, WrittenModel, parse_config, unsupported
 from narrowcast.layouts.fields import Field, codes
-from narrowcast.layouts.layout import (
-    Layout,
-    OutputConfig,
-    Positive,
-    StoredConfig,
-    WrittenModel,
-    parse_config,
-    unsupported,
-)
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR
 from narrowcast.layouts.row import FLOAT_SCALES, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, ending_or_start, exact, segments, segments_or_start

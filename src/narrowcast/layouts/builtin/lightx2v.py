@@ -13,8 +13,9 @@ from narrowcast.containers.model_files import ModelFiles, metadata_key
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
-from narrowcast.layouts.layout import Layout, OutputConfig, StoredConfig, WrittenModel, unsupported
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import SCALAR
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import LayoutRow, standard

@@ -9,16 +9,9 @@ from narrowcast.errors import canonical
 from narrowcast.formats.bits import Shape
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, parse_config, unsupported
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
-from narrowcast.layouts.layout import (
-    Layout,
-    OutputConfig,
-    StoredConfig,
-    WrittenModel,
-    bad_config,
-    parse_config,
-    unsupported,
-)
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import SCALAR, VECTOR, Reshaped
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_glob, glob

@@ -13,16 +13,9 @@ from narrowcast.errors import canonical
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import OutputConfig, Positive, StoredConfig, WrittenModel, parse_config
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
-from narrowcast.layouts.layout import (
-    InputConvention,
-    Layout,
-    OutputConfig,
-    Positive,
-    StoredConfig,
-    WrittenModel,
-    parse_config,
-)
+from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import COLUMNS, SCALAR, VECTOR
 from narrowcast.layouts.packings.float_per_code import unpacked_codes
 from narrowcast.layouts.row import LayoutRow, standard

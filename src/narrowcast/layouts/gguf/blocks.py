@@ -20,7 +20,13 @@ _DECODED_AT_ONCE = 1 << 17  # values; the gguf package makes several temporary c
 
 @dataclass(frozen=True)
 class Blocks(Field):
-    """Each block is `groups` scales, then their codes. Byte j of a 4-bit group holds codes j and j + half."""
+    """Each block is `groups` scales, then their codes. Byte j of a 4-bit group holds codes j and j + half.
+
+    Q8_0    | f16 scale  | c0 | c1 | ... | c31 |                                 34 bytes
+    Q4_0    | f16 scale  | c16 c0 | c17 c1 | ... | c31 c15 |                     18 bytes
+    MXFP4   | e8m0 scale | c16 c0 | c17 c1 | ... | c31 c15 |                     17 bytes
+    NVFP4   | 4 e4m3 scales | c8 c0 | ... | c15 c7 | and so for 3 more groups    36 bytes
+    """
 
     suffix: str = ".weight"
     part: str = "codes"

@@ -6,10 +6,11 @@ from narrowcast.containers.entry import TensorSpec
 from narrowcast.containers.gguf import CONTAINER
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.gguf import reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
-from narrowcast.layouts.layout import Arrangement, Contents, Layout, OutputConfig, StoredConfig, WrittenModel
+from narrowcast.layouts.layout import Arrangement, Contents, Layout
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.models.families import Family

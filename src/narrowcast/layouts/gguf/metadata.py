@@ -14,7 +14,7 @@ from narrowcast.models.families import GgufArchitecture
 
 Parsed = TypeVar("Parsed")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
-Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]
+AboveZero = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]
 
 ARCHITECTURE_KEY = "general.architecture"
 BARE_KEY = "narrowcast.v1.bare_names"  # the source's names had no "model." before them
@@ -23,13 +23,13 @@ ROPE_FACTORS = "rope_freqs.weight"  # what each rotary frequency is divided by
 
 class Rope(msgspec.Struct, omit_defaults=True):
     rope_type: str = "default"
-    factor: Positive | None = None
+    factor: AboveZero | None = None
     original_max_position_embeddings: Count | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    attention_factor: Positive | None = None
-    short_factor: list[Positive] | None = None
-    long_factor: list[Positive] | None = None
+    low_freq_factor: AboveZero | None = None
+    high_freq_factor: AboveZero | None = None
+    attention_factor: AboveZero | None = None
+    short_factor: list[AboveZero] | None = None
+    long_factor: list[AboveZero] | None = None
 
 
 class Hyperparameters(msgspec.Struct):
@@ -43,8 +43,8 @@ class Hyperparameters(msgspec.Struct):
     head_dim: Count | None = None
     vocab_size: Count | None = None
     max_position_embeddings: Count | None = None
-    rms_norm_eps: Positive = 1e-6
-    rope_theta: Positive = 10000.0
+    rms_norm_eps: AboveZero = 1e-6
+    rope_theta: AboveZero = 10000.0
 
     @property
     def head(self) -> int:
@@ -169,7 +169,7 @@ def unread_rope_keys(metadata: Mapping[str, Any], name: str) -> list[str]:
 
 def rope_of_factors(settings: Hyperparameters, factors: Array, subject: str) -> Rope:
     """Llama 3's scaling if that is what they are; else longrope, which can hold any."""
-    listed = parse(factors.tolist(), list[Positive], subject)
+    listed = parse(factors.tolist(), list[AboveZero], subject)
     llama3 = Rope("llama3", max(listed), 8192, 1.0, 4.0)
     if np.allclose(_llama3_factors(settings, llama3), factors, rtol=1e-5):
         return llama3

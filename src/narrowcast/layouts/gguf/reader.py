@@ -16,9 +16,10 @@ from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.bits import Shape
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.gguf import metadata as sizes
 from narrowcast.layouts.gguf.blocks import Decoded, can_decode
-from narrowcast.layouts.layout import Contents, unsupported
+from narrowcast.layouts.layout import Contents
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models import gguf_names

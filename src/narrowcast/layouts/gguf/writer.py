@@ -8,11 +8,13 @@ from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
+from narrowcast.layouts.config import WrittenModel
 from narrowcast.layouts.gguf import metadata as sizes
 from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
-from narrowcast.layouts.layout import Arrangement, WrittenModel
+from narrowcast.layouts.layout import Arrangement
 from narrowcast.models import gguf_names, roles
 from narrowcast.models.families import FAMILIES, Family, GgufArchitecture
+from narrowcast.models.projections import MLP
 from narrowcast.weights.views import Renamed, Reordered
 from narrowcast.weights.weight import ArrayWeight, Weight
 
@@ -142,14 +144,11 @@ def _require_scales_applied(written: WrittenModel, architecture: GgufArchitectur
     """llama.cpp loads these files without a word, and computes something else."""
     names = {tensor.name for tensor in written.tensors}
     for layer, (scheme, _) in written.quantized.items():
-        if (
-            scheme.format.outer
-            and gguf_names.FEED_FORWARD in layer
-            and (f"{layer}.bias" in names or not architecture.scales_mlp)
-        ):
+        is_scaled_mlp = scheme.format.outer and gguf_names.FEED_FORWARD in layer
+        if is_scaled_mlp and (f"{layer}.bias" in names or not architecture.scales_mlp):
             fault = "applies to the bias too" if architecture.scales_mlp else f"ignores in {architecture.name} models"
             raise InvalidValueError(
                 f"{gguf_names.original_name(layer + '.weight', False)}: In NVFP4 this MLP layer has a tensor scale "
                 f"that llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with "
-                "--skip '*.mlp.*'."
+                f"--skip '*.{MLP}.*'."
             )

@@ -1,4 +1,8 @@
-"""Ways to arrange one part of a quantized matrix in a tensor. Each comes with its inverse."""
+"""Ways to arrange one part of a quantized matrix in a tensor. Each comes with its inverse.
+
+In the drawings here and in the other packings, bytes go left to right and the bits of a byte or word from highest to
+lowest. `c3` is the code in column 3 of the weight, and `r3` belongs to its row 3.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +27,9 @@ class Extent(NamedTuple):
 
 
 class Packing:
-    """Stores a part as it is.
+    """Stores a part as it is, row after row.
+
+        | r0 c0 | r0 c1 | ... | r1 c0 | r1 c1 | ...
 
     Any run of `row_step` rows of the part is one run of bytes in the tensor, in order.
     """
@@ -46,7 +52,10 @@ class Packing:
 
 @dataclass(frozen=True)
 class Reshaped(Packing):
-    """The same bytes under another shape."""
+    """The same bytes under another shape.
+
+    [1, 1] as []    [rows, 1] as [rows]    [rows, cols] as [rows, cols, 1]
+    """
 
     shape_of: Callable[[int, int], Shape]
 
@@ -55,7 +64,12 @@ class Reshaped(Packing):
 
 
 class CodeBytes(Packing):
-    """The canonical bit stream, as bytes."""
+    """The canonical bit stream, as bytes. Each row starts on a new byte.
+
+    4 bits   | c1 c0 | c3 c2 |
+    6 bits   | c1[1:0] c0 | c2[3:0] c1[5:2] | c3 c2[5:4] |
+    8 bits   | c0 | c1 |
+    """
 
     def shape(self, extent: Extent) -> Shape:
         return extent.rows, extent.row_bytes
@@ -68,7 +82,11 @@ class CodeBytes(Packing):
 
 
 class CodeWords(Packing):
-    """Unsigned codes (the value plus half the range) in 32-bit words along each row."""
+    """Unsigned codes (the value plus half the range) in 32-bit words along each row, zero-filled at its end.
+
+    4 bits   word 0: [ c7 c6 c5 c4 c3 c2 c1 c0 ]    word 1: [ c15 ... c8 ]
+    8 bits   word 0: [ c3 c2 c1 c0 ]
+    """
 
     def shape(self, extent: Extent) -> Shape:
         return extent.rows, ceil_div(extent.row_bytes, 4)
@@ -84,7 +102,12 @@ class CodeWords(Packing):
 
 
 class ZeroPointWordsDown(Packing):
-    """Unsigned zero points in 32-bit words down each column."""
+    """Unsigned zero points in 32-bit words down each column of blocks. At 4 bits:
+
+                   group 0                        group 1
+    word row 0   [ r7 r6 r5 r4 r3 r2 r1 r0 ]    [ r7 ... r0 ]
+    word row 1   [ r15 ... r8 ]                 [ r15 ... r8 ]
+    """
 
     row_step = 32
 

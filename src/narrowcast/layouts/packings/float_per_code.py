@@ -13,6 +13,11 @@ from narrowcast.layouts.packings.basic import Extent, Packing
 
 @dataclass(frozen=True)
 class _Values(Packing):
+    """Each code as the float that it stands for, without its scale.
+
+    codes | 0xF 0x1 |    become    | 0.5 | -6.0 |
+    """
+
     dtype: str
 
     def pack(self, part: Array, extent: Extent) -> Array:

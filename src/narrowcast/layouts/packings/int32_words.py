@@ -9,13 +9,13 @@ from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, transpose
 from narrowcast.formats.elements import Element
 from narrowcast.formats.format import CHANNEL, Format, Scheme
 from narrowcast.formats.registry import format_of
+from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.fields import Field
-from narrowcast.layouts.layout import unsupported
 from narrowcast.layouts.packings.basic import VECTOR, Extent, Packing, as_words, flip_signedness, signed, unsigned
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.weights.weight import WHOLE
 
-_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the column that each nibble of a word holds, lowest first
+_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the row that each nibble of a word holds, lowest first
 _STRAIGHT = ()
 FIRST_ZERO_POINTS = "zero points are stored less one, as in GPTQ's first version"
 
@@ -36,6 +36,12 @@ def _from_words_across(words: Array, bits: int, order: tuple[int, ...], count: i
 
 
 class _Transposed(Packing):
+    """Scales as [groups, out].
+
+    group 0   | r0 | r1 | r2 | ...
+    group 1   | r0 | r1 | r2 | ...
+    """
+
     row_step = WHOLE
 
     def shape(self, extent: Extent) -> Shape:
@@ -49,6 +55,15 @@ class _Transposed(Packing):
 
 
 class _GptqCodes(Packing):
+    """Words [in * bits / 32, out]: each holds neighbouring columns of one row. At 4 bits:
+
+                       r0                             r1
+        word row 0   [ c7 c6 c5 c4 c3 c2 c1 c0 ]    [ c7 ... c0 ]
+        word row 1   [ c15 ... c8 ]                 [ c15 ... c8 ]
+
+    At 3 bits the stream runs on from one word into the one below it.
+    """
+
     row_step = WHOLE
 
     def shape(self, extent: Extent) -> Shape:
@@ -65,6 +80,12 @@ class _GptqCodes(Packing):
 
 
 class _AwqCodes(Packing):
+    """Words [in, out / 8]: each holds eight rows of one column, the even ones in its lower half.
+
+    c0   [ r7 r5 r3 r1 r6 r4 r2 r0 ]    [ r15 r13 r11 r9 r14 r12 r10 r8 ]
+    c1   [ r7 r5 r3 r1 r6 r4 r2 r0 ]    ...
+    """
+
     row_step = WHOLE
 
     def shape(self, extent: Extent) -> Shape:
@@ -82,6 +103,12 @@ class _AwqCodes(Packing):
 
 @dataclass(frozen=True)
 class _ZeroPoints(Packing):
+    """Words [groups, out * bits / 32] of unsigned zero points, less `lowered_by`. At 4 bits:
+
+    GPTQ   [ r7 r6 r5 r4 r3 r2 r1 r0 ]
+    AWQ    [ r7 r5 r3 r1 r6 r4 r2 r0 ]
+    """
+
     lowered_by: int
     order: tuple[int, ...]
     row_step = WHOLE

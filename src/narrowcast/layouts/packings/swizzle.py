@@ -32,6 +32,13 @@ def unswizzle(stored: Array, rows: int, cols: int) -> Array:
 
 
 class Swizzled(Packing):
+    """Tiles of 128 rows by 4 scales, left to right and then down. A tile is 32 lines of 16 bytes:
+
+    line 0    | r0  s0 s1 s2 s3 | r32 s0..s3 | r64 s0..s3 | r96  s0..s3 |
+    line 1    | r1  s0 s1 s2 s3 | r33 s0..s3 | r65 s0..s3 | r97  s0..s3 |
+    line 31   | r31 s0 s1 s2 s3 | r63 s0..s3 | r95 s0..s3 | r127 s0..s3 |
+    """
+
     row_step = 128
 
     def shape(self, extent: Extent) -> Shape:
@@ -46,6 +53,8 @@ class Swizzled(Packing):
 
 def pack_ue8m0(scales: Array, rows: int, *, block_rows: int = 128) -> Array:
     """Power-of-two block scales [..., R, C] as DeepGEMM's int32 [..., rows, ceil(C/4)]: four exponents to a word.
+
+        word 0 of every row in a block: [ s3 s2 s1 s0 ]
 
     The result is row-major; DeepGEMM wants the same values with column-major strides.
     """

@@ -101,18 +101,18 @@ passes = Standard().passes
 class Comparison:
     """How one tensor differs from what was expected. The errors are NaN where the two cannot be subtracted."""
 
-    verdict: str
+    verdict: str  # a word for how close the two are; docs/verify.md lists them
     ok: bool  # passes
     equal: bool  # exactly, in value
-    max_abs_err: float = math.nan
-    mean_abs_err: float = math.nan
+    max_abs_err: float = math.nan  # the largest difference between two decoded values
+    mean_abs_err: float = math.nan  # and the mean of them all
     num_exceed: int = 0  # further apart than both sides' steps together
     num_clipped: int = 0  # as far, but because a code was at the end of its range
     num_misrounded: int = 0  # codes that encoding the dense side with the stored scales does not give
-    numel: int = 0
-    snr_db: float = math.nan
-    cause: str | None = None
-    detail: str | None = None
+    numel: int = 0  # how many values were compared
+    snr_db: float = math.nan  # the expected values' energy over that of the differences, in decibels
+    cause: str | None = None  # the stable name of a known mistake that explains a failure
+    detail: str | None = None  # a sentence about it, for people
 
     @staticmethod
     def of(
