@@ -156,7 +156,7 @@ nb::dict targets() {
 // An output that was converted would be a copy, and the result lost with it.
 NB_MODULE(_linear, module) {
   using namespace narrowcast::linear;
-  nb::class_<LinearTarget>(module, "Target")
+  nb::class_<LinearTarget>(module, "LinearTarget")
       .def("multiply", multiply, "form"_a, "parts"_a.noconvert(), "tokens"_a, "values"_a.noconvert(), "type"_a,
            "bias"_a.noconvert().none(), "bias_type"_a, "out"_a.noconvert(), "out_type"_a, "threads"_a, "openmp"_a)
       .def("decode", decode, "form"_a, "parts"_a.noconvert(), "first_row"_a, "rows"_a, "out"_a.noconvert(), "type"_a,

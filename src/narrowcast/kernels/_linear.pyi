@@ -3,7 +3,7 @@ from narrowcast.formats.bits import Array
 _Form = tuple[object, ...]
 _Parts = tuple[Array | None, ...]
 
-class Target:
+class LinearTarget:
     def multiply(
         self,
         form: _Form,
@@ -22,4 +22,4 @@ class Target:
         self, form: _Form, parts: _Parts, first_row: int, rows: int, out: Array, type: int, threads: int, openmp: int
     ) -> None: ...
 
-def targets() -> dict[str, Target]: ...
+def targets() -> dict[str, LinearTarget]: ...

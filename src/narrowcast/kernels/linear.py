@@ -1,8 +1,8 @@
 """The native kernels of a linear layer: which matrices they take, and how one is described to them.
 
-Every array reaches them as bytes. `Target.multiply` gives `values @ weights.T + bias`, summed in float32 without
-writing the weights out; `Target.decode` gives rows of the weights, with the bytes of the NumPy definition. Neither
-looks for NaN among the codes or scales, so the caller must.
+Every array reaches them as bytes. `LinearTarget.multiply` gives `values @ weights.T + bias`, summed in float32 without
+writing the weights out; `LinearTarget.decode` gives rows of the weights, with the bytes of the NumPy definition.
+Neither looks for NaN among the codes or scales, so the caller must.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from narrowcast import kernels
 from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.formats.format import TENSOR, Format
-from narrowcast.kernels._linear import Target as Target
+from narrowcast.kernels._linear import LinearTarget as LinearTarget
 from narrowcast.kernels._linear import targets
 from narrowcast.kernels.native import element_fields
 
@@ -31,7 +31,7 @@ class Form(NamedTuple):
     outer_divides: bool
 
 
-def active() -> Target | None:
+def active() -> LinearTarget | None:
     """None where the NumPy definition was asked for."""
     return _TARGETS.get(kernels.active_name())
 

@@ -21,7 +21,12 @@ _TILE_VALUES = 1 << 23
 
 
 def fused(
-    target: linear.Target, form: linear.Form, packed: Packed, inputs: Tensor, bias: Tensor | None, dtype: torch.dtype
+    target: linear.LinearTarget,
+    form: linear.Form,
+    packed: Packed,
+    inputs: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     out = torch.empty((inputs.shape[0], form.rows), dtype=dtype, device=inputs.device)
     target.multiply(

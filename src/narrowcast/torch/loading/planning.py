@@ -27,10 +27,10 @@ class LoadPlan:
     layout: Layout | None
     slots: list[Slot] = field(default_factory=list)
 
-    @property
-    def taken(self) -> set[str]:
-        """The names of the source's weights that the slots hold, whole or cut into experts."""
-        return {weight.name for slot in self.slots for step in slot.steps for weight in step.weight.lineage()}
+    def taken_from(self, component: Component) -> set[str]:
+        """The names of its weights that the slots hold, whole or cut into experts."""
+        names = {weight.name for slot in self.slots for step in slot.steps for weight in step.weight.lineage()}
+        return names & component.weights.keys()
 
 
 def decide(component: Component, places: Places, request: LoadRequest, kept_wide: Sequence[str] = ()) -> LoadPlan:

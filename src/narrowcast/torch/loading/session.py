@@ -39,7 +39,7 @@ class LoadSession:
         self._decision = decision = decide(component, self.places, request, kept_in_float32(model))
         if request.config and not decision.slots and not optional:
             raise nothing_to_quantize(component.files.label)
-        self.taken = decision.taken
+        self.taken = decision.taken_from(component)
         self._unused = [name for name in component.weights if not self.places.has(name)]
         self._declared_unused = [*STORED_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         layout = decision.layout.name if decision.layout else None
