@@ -9,11 +9,13 @@ from narrowcast.models.projections import single_expert
 from narrowcast.runtimes.diffusion import DIFFUSION_RUNTIMES
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.runtime import Runtime
-from narrowcast.runtimes.servers import LANGUAGE_RUNTIMES
+from narrowcast.runtimes.servers import OTHER_SERVERS
+from narrowcast.runtimes.sglang import SGLANG
 from narrowcast.runtimes.skip_lists import check_skips
 from narrowcast.runtimes.transformers import TRANSFORMERS
+from narrowcast.runtimes.vllm import VLLM
 
-RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, *LANGUAGE_RUNTIMES, *DIFFUSION_RUNTIMES)}
+RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *DIFFUSION_RUNTIMES)}
 
 _NOT_KNOWN = ("runtime-unsupported", "runtime-unknown")
 _NEVER_SINGLE = ("gpt_oss", "openai_privacy_filter")  # no runtime is known to load their experts one by one

@@ -1,6 +1,6 @@
 """What is known of a runtime: the models that it serves, and the valid checkpoints that it fails on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from narrowcast.findings import ERROR, Finding
@@ -48,6 +48,8 @@ class Runtime:
 
     name: str
     rules: list[Rule | ModelRule] = field(default_factory=list)
+    version: str = ""  # whose source was read, if no judge runs it
+    read_for: Collection[str] = ()  # the values of model_type whose loaders were read in that source
     serves_diffusion: bool = True
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors
