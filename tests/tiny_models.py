@@ -1,16 +1,31 @@
 """A tiny model of any language architecture of transformers, with one layer of each kind that the real one has."""
 
+import json
 import re
+import shutil
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 CLASSES = {
     **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
-VOCABULARY, WIDTH, INNER, MOST_PARAMETERS = 256, 256, 384, 60e6
+# Other heads, for the variants TYPE+HEAD. Of the encoders, only those that people serve.
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "mpnet", "deberta-v2", "electra", "albert")
+OTHER_HEADS = {
+    **{f"{kind}+seq2seq": name for kind, name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.items()},
+    **{f"{kind}+bare": modeling_auto.MODEL_MAPPING_NAMES[kind] for kind in (*_ENCODERS, "qwen3", "gemma3_text")},
+    **{f"{kind}+masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES[kind] for kind in _ENCODERS},
+    "whisper+speech": "WhisperForConditionalGeneration",
+    "t5+encoder": "T5EncoderModel",
+    "umt5+encoder": "UMT5EncoderModel",
+}
+VOCABULARY, WIDTH, INNER, MOST_PARAMETERS = 256, 256, 384, 100e6
 
 DEPTHS = "num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|num_(en|de)coder_layers|depth|num_blocks"
 SIZES = {
@@ -50,6 +65,7 @@ SPECIAL = {
         "audio_config": {"hidden_size": 128, "num_hidden_layers": 1, "output_proj_dims": 128},
     },
     "bamba": {"attn_layer_indices": [1]},
+    "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "codegen": {"n_head": 4},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "deepseek_v2": _EXPERTS,
@@ -63,12 +79,49 @@ SPECIAL = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "molmo2": {"adapter_config": {"vision_feature_layer": [0, 1]}},
     "nemotron": {"num_key_value_heads": 2},
+    "olmo_hybrid": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "step3p7": {"text_config": {"sliding_window": 16, "share_expert_dim": INNER}},
     "zaya": {"num_experts_per_tok": 1},
     "recurrent_gemma": {"num_hidden_layers": 3, "intermediate_size": 2 * INNER},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "attention_hidden_size": 2 * WIDTH},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": WIDTH}},
 }
+ARCHITECTURES = sorted({*CLASSES, *OTHER_HEADS, *SPECIAL})
+
+# `save_pretrained` does not always write what the authors publish, and vLLM expects: more settings, and other names.
+_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+PUBLISHED_SETTINGS = {
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), _ROUTING),
+    "glm4_moe_lite": _ROUTING | {"first_k_dense_replace": 1},
+    "glm4_moe": {"head_dim": 128},
+    "xlm-roberta": {"position_embedding_type": "absolute"},
+    "lfm2": {"conv_dim": WIDTH, "block_dim": WIDTH, "block_ff_dim": INNER},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "olmo_hybrid": {"linear_allow_neg_eigval": False},
+    "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
+    "kimi_linear": {
+        "mla_use_nope": True,
+        "first_k_dense_replace": 1,
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "head_dim": 128,
+            "num_heads": 2,
+            "short_conv_kernel_size": 4,
+        },
+    },
+}
+_SIGLIP_OR_CLIP = ("gemma3", "llava", "llava_next", "llava_onevision", "paligemma")
+PUBLISHED_NAMES = {
+    **{kind: {r"^vision_tower\.": "vision_tower.vision_model."} for kind in _SIGLIP_OR_CLIP},
+    "kimi_linear": {r"block_sparse_moe\.(gate|up|down)_proj": r"mlp.\1_proj"},
+    "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
+}
+PUBLISHED_TURNED = {"qwen3_vl_moe": r"experts\.(gate_up|down)_proj$"}
 
 
 def shrunk(config, special):
@@ -102,10 +155,14 @@ def shrunk(config, special):
     return small | {key: value for key, value in special.items() if key not in small or not isinstance(value, dict)}
 
 
+def class_name(architecture):
+    return OTHER_HEADS.get(architecture) or CLASSES[architecture.partition("+")[0]]
+
+
 def build(architecture):
     """Freshly initialised, in bfloat16. Raises if the architecture does not shrink."""
     kind = architecture.partition("+")[0]
-    model_class = getattr(transformers, CLASSES[kind])
+    model_class = getattr(transformers, class_name(architecture))
     default = transformers.AutoConfig.for_model(kind)
     config = type(default)(**shrunk(default, SPECIAL.get(architecture, {})))
     with torch.device("meta"):
@@ -114,3 +171,36 @@ def build(architecture):
         raise ValueError(f"{count:,} parameters are left")
     torch.manual_seed(0)
     return model_class(config).to(torch.bfloat16)
+
+
+def save(architecture, folder):
+    """With no constant weight, which would hide that a loader had made it anew, and no two matrices equally large."""
+    model = build(architecture)
+    with torch.no_grad():
+        for number, weight in enumerate(model.parameters()):
+            if weight.is_floating_point() and (weight.ndim < 2 or not weight.std() > 0):
+                weight.nan_to_num_(0, 0, 0).add_(torch.randn_like(weight), alpha=0.02)
+            elif weight.is_floating_point():
+                weight.mul_(1 - number % 7 / 16)
+    with tempfile.TemporaryDirectory() as staging:  # so that a failure leaves nothing
+        model.save_pretrained(staging)
+        shutil.copytree(staging, folder)
+    return Path(folder)
+
+
+def as_published(architecture, source, folder):
+    """A copy of a saved model, as its authors would have written it."""
+    kind, config = architecture.partition("+")[0], json.loads(Path(source, "config.json").read_text())
+    for key, value in PUBLISHED_SETTINGS.get(kind, {}).items():
+        config[key] = config[key] | value if isinstance(config.get(key), dict) else value
+    tensors = {}
+    for name, tensor in load_file(Path(source, "model.safetensors")).items():
+        if re.search(PUBLISHED_TURNED.get(kind, "(?!)"), name):
+            tensor = tensor.mT.contiguous()
+        for old, new in PUBLISHED_NAMES.get(kind, {}).items():
+            name = re.sub(old, new, name)
+        tensors[name] = tensor
+    Path(folder).mkdir()
+    Path(folder, "config.json").write_text(json.dumps(config))
+    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+    return Path(folder)

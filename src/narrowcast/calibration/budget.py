@@ -19,7 +19,7 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import mixing_layouts, rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
-from narrowcast.models.projections import module_group, single_expert
+from narrowcast.models.projections import single_expert
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, quantized_step
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import LayerConfig, LayerRule, QuantConfig
@@ -69,7 +69,7 @@ class Budget:
         self._targets = dict(_candidates(self.narrowest, layout, self.planned.component.dtype))
         self._groups: dict[str, list[Matrix]] = {}
         for name, layer in layers_of(self.planned).items():
-            self._groups.setdefault(module_group(name), []).append(layer)
+            self._groups.setdefault(self.planned.component.model.module_group(name), []).append(layer)
         self._size = sum(layer.weight.size for layers in self._groups.values() for layer in layers)
         self._bits = {group: dict(self._sizes(layers)) for group, layers in self._groups.items()}
         least = sum(min(bits.values()) for bits in self._bits.values()) / self._size

@@ -70,6 +70,7 @@ class Component:
             weights,
             [Layer.of(weight) for weight in weights if weight.scheme],
             self.is_quantized,
+            is_part=bool(self.folder),
             is_whole=not any(fault.fatal for fault in self.faults),
         )
 

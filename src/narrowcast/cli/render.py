@@ -7,6 +7,8 @@ from narrowcast.errors import some_of
 
 Document = dict[str, Any]
 
+_EVIDENCE = {"run": "loader run", "read": "source read"}
+
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -87,7 +89,19 @@ def _component(component: Document) -> list[tuple[str, str]]:
     rows += _labelled("Format", schemes)
     rows += _labelled("Dense", [f"{group['count']} x {group['reason']}, {size(group['bytes'])}" for group in dense])
     if schemes:
-        rows.append(("Loads in", ", ".join(component["runtimes"]) or "no runtime that we know of"))
+        rows += _runtimes(component)
+    return rows
+
+
+def _runtimes(component: Document) -> list[tuple[str, str]]:
+    by_evidence: dict[str, list[str]] = {}
+    for entry in component["verified"]:
+        by_evidence.setdefault(_EVIDENCE[entry["how"]], []).append(f"{entry['runtime']} {entry['version']}".strip())
+    lines = [f"{', '.join(names)} ({how})" for how, names in by_evidence.items()]
+    rows = _labelled("Loads in", lines or ["no runtime that we know of"])
+    if names := [entry["runtime"] for entry in component["not_verified"]]:
+        way = "'narrowcast check --load' tries it" if "transformers" in names else "'narrowcast models' lists what is"
+        rows.append(("Not verified", f"{', '.join(names)}; {way}"))
     return rows
 
 

@@ -100,3 +100,8 @@ def register_format(
     )
     FORMATS[format.name] = validated(format)
     return format
+
+
+def as_it_is_read(format: Format) -> Format:
+    """Under the name that a reader gives it, which for a registered format is not its own."""
+    return format_of(format.element.name, format.block, format.scale_type.name, format.outer, format.zero_point)

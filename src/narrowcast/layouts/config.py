@@ -13,7 +13,7 @@ from narrowcast.formats.format import Scheme
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
-from narrowcast.models.families import Family
+from narrowcast.models.model_map import ModelMap
 
 Config = TypeVar("Config")
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # a size in a config
@@ -65,7 +65,7 @@ class WrittenModel:
     """What a plan writes. The output's config is derived from it, so the two cannot disagree."""
 
     source: ModelFiles
-    family: Family
+    model: ModelMap
     tensors: Sequence[TensorSpec]
     quantized: Mapping[str, tuple[Scheme, LayoutRow]]  # by layer
     dense: Sequence[str]  # layers that a loader could take for quantized ones

@@ -49,6 +49,7 @@ class Layout(ABC):
     rows: ClassVar[tuple[LayoutRow, ...]]
     methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
     skip_list: ClassVar[SkipList | None]  # None where it has none
+    entries_are_renamed: ClassVar[bool] = True  # transformers renames those of its config as it does the tensors
     rank: ClassVar[int] = 50  # in the order of detection, in which those with the surest marks come first
     is_recipe: ClassVar[bool] = True  # a config that it claims can be a recipe; not so where its methods name formats
     default_format: ClassVar[str | None] = None  # if it has one, its name is a recipe's method

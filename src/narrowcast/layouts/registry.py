@@ -19,8 +19,10 @@ from narrowcast.layouts.row import LayoutRow, by_activations
 def _built_in() -> dict[str, Layout]:
     for module in pkgutil.iter_modules(builtin.__path__):
         importlib.import_module(f"{builtin.__name__}.{module.name}")
-    kinds: list[Any] = sorted({Gguf, *Layout.__subclasses__()}, key=lambda kind: (kind.rank, kind.name))
-    return {kind.name: kind() for kind in kinds}
+    kinds: list[Any] = [Gguf, *Layout.__subclasses__()]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {kind.name: kind() for kind in sorted(set(kinds), key=lambda kind: (kind.rank, kind.name))}
 
 
 LAYOUTS = _built_in()  # in the order of detection

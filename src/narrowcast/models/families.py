@@ -15,6 +15,7 @@ class GgufArchitecture(NamedTuple):
     context: int  # transformers' default
     pairs_rows: bool = False  # llama.cpp wants each rotated pair of q and k rows side by side
     head_size: int | None = None  # transformers' default, where it does not follow from the width
+    always_slides: bool = False  # its sliding window is on unless the config says null
     scales_mlp: bool = True  # llama.cpp applies NVFP4's tensor scales in its MLP
 
 
@@ -26,6 +27,7 @@ class Family:
     roles: tuple[Role, ...] = ()  # more kinds of layer that stay dense
     expert_names: tuple[str, str, str] = (GATE, UP, DOWN)
     stacked_experts: bool = False  # its checkpoints hold experts as stacks of [in, out] matrices
+    never_single: bool = False  # and no runtime is known to load them one by one
     turned_by_shape: bool = False  # transformers turns a stack only where the shape shows the need: never a square one
     interleaved: bool = False  # gate and up alternate, row by row
     blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
@@ -78,7 +80,11 @@ _TWO_STREAMS = "(double|single)_blocks|(single_)?transformer_blocks"
 
 FAMILIES = [
     Family("Llama", ("llama",), llama_cpp=GgufArchitecture("llama", "LlamaForCausalLM", 2048, pairs_rows=True)),
-    Family("Mistral", ("mistral",), llama_cpp=GgufArchitecture("llama", "MistralForCausalLM", 131072, pairs_rows=True)),
+    Family(
+        "Mistral",
+        ("mistral",),
+        llama_cpp=GgufArchitecture("llama", "MistralForCausalLM", 131072, pairs_rows=True, always_slides=True),
+    ),
     Family("Qwen2", ("qwen2",), llama_cpp=GgufArchitecture("qwen2", "Qwen2ForCausalLM", 32768, scales_mlp=False)),
     Family("Qwen3", ("qwen3",), llama_cpp=GgufArchitecture("qwen3", "Qwen3ForCausalLM", 32768, head_size=128)),
     Family(
@@ -138,6 +144,7 @@ FAMILIES = [
         ("gpt_oss", "openai_privacy_filter"),
         signature=r"\.experts\.gate_up_proj_bias$",
         stacked_experts=True,
+        never_single=True,
         interleaved=True,
     ),
     Family("Llama 4", ("llama4", "llama4_text"), stacked_experts=True),

@@ -5,12 +5,12 @@ config, such as `text_config.hidden_size`.
 """
 
 import functools
-import json
 from collections.abc import Collection
-from importlib import resources
 from typing import Literal
 
 import msgspec
+
+from narrowcast.models.tables import look_up
 
 FILE_NAME = "inventories.jsonl"
 
@@ -52,12 +52,7 @@ class Inventory(msgspec.Struct):
 
 @functools.cache
 def inventory_of(kind: str) -> Inventory | None:
-    start = f'{{"kind":{json.dumps(kind)},'.encode()
-    with resources.files(__package__).joinpath(FILE_NAME).open("rb") as lines:
-        for line in lines:
-            if line.startswith(start):
-                return msgspec.json.decode(line, type=Inventory)
-    return None
+    return look_up("narrowcast.models", FILE_NAME, Inventory, kind=kind)
 
 
 def split_name(name: str, lists: Collection[str]) -> tuple[str, tuple[int, ...]]:

@@ -1,24 +1,34 @@
-"""The tables of `roles` and `families` applied to one model: what each of its tensors is."""
+"""The loaders' facts, and the tables of `roles` and `families`, applied to one model: what each of its tensors is."""
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from narrowcast.containers.entry import DENSE_DTYPES
-from narrowcast.matching.matchers import expression
-from narrowcast.matching.pattern_set import PatternSet
 from narrowcast.models import roles
+from narrowcast.models.facts import DENSE, OTHER, TRANSFORMERS, VLLM, Loader
 from narrowcast.models.families import FAMILIES, GENERIC, Family
-from narrowcast.models.names import IN_BLOCK, unwrapped
-from narrowcast.models.projections import any_expert, looks_like_experts
+from narrowcast.models.names import IN_BLOCK
+from narrowcast.models.projections import (
+    any_expert,
+    experts_module,
+    fused_group,
+    looks_like_experts,
+    single_expert,
+    stacked_experts,
+)
 from narrowcast.models.roles import Role
 from narrowcast.weights.weight import Weight
 
 _DECODER_LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
-_TOWER = re.compile(rf"(?:^|\.)({roles.TOWERS})\.")
 # Where a multimodal model keeps the config of its language model.
 _NESTS = ("text_config", "llm_config", "lm_config", "language_config", "thinker_config", "decoder", "decoder_config")
+_NEVER_QUANTIZED = (
+    (TRANSFORMERS, OTHER, roles.OTHER),
+    (VLLM, DENSE, roles.BUILT_DENSE),
+    (VLLM, OTHER, roles.BUILT_DENSE),
+)
 
 
 class ModelMap:
@@ -28,7 +38,9 @@ class ModelMap:
         self.family = _family(config, self.kinds, names)
         self._has_blocks = any(IN_BLOCK.search("." + name.rpartition(".")[0]) for name in names)
         self._blocks = re.compile(rf"\.({self.family.blocks})\.\d+\.") if self.family.blocks else IN_BLOCK
+        self.loaders = {runtime: Loader(runtime, self.kinds) for runtime in (TRANSFORMERS, VLLM)}
         self._roles: dict[str, Role | None] = {}
+        self._built_as: dict[str, Role] = {}
 
     @property
     def is_diffusion(self) -> bool:
@@ -52,9 +64,22 @@ class ModelMap:
             return roles.CONVOLUTION if weight.name.endswith(".weight") else roles.OTHER
         if len(weight.shape) == 2 and not weight.name.endswith(".weight"):
             return roles.OTHER
+        if len(weight.shape) > 2 and self.loaders[TRANSFORMERS].is_known and not stacked_experts(weight):
+            return roles.ODD_STACK
         if self._has_blocks and not self.is_in_blocks(weight.layer):
             return roles.OUTSIDE_BLOCKS
-        return roles.LINEAR
+        return self._role_in_loaders(weight.layer)
+
+    def fused_group(self, layer: str) -> str:
+        """A name that is the same for layers that runtimes merge, and that so must share a tensor scale."""
+        parent, _, member = layer.rpartition(".")
+        holder = parent.rpartition(".")[2]
+        members = self.loaders[VLLM].partners.get(("*" if holder.isdecimal() else holder, member))
+        return f"{parent}.{{{','.join(members)}}}" if members and not single_expert(layer) else fused_group(layer)
+
+    def module_group(self, layer: str) -> str:
+        """Likewise for layers that runtimes load as one module: fused ones, and all the routed experts of a block."""
+        return experts_module(layer) or self.fused_group(layer)
 
     def is_in_blocks(self, name: str) -> bool:
         return self._blocks.search(f".{name}") is not None
@@ -66,8 +91,21 @@ class ModelMap:
     def _role_by_name(self, layer: str) -> Role | None:
         key = any_expert(layer)  # thousands of experts share a few answers
         if key not in self._roles:
-            self._roles[key] = next((role for role in (*self.family.roles, *roles.BY_NAME) if role.fits(key)), None)
+            role = next((role for role in (*self.family.roles, *roles.BY_NAME) if role.fits(key)), None)
+            place = self.loaders[TRANSFORMERS].place(key)
+            is_in_tower = place is not None and any(map(roles.TOWER.fits, place.modules))
+            self._roles[key] = role or (roles.TOWER if is_in_tower else None)
         return self._roles[key]
+
+    def _role_in_loaders(self, layer: str) -> Role:
+        key = any_expert(layer)
+        if key not in self._built_as:
+            self._built_as[key] = roles.LINEAR
+            for runtime, kind, role in _NEVER_QUANTIZED:
+                if (place := self.loaders[runtime].place(key)) and place.kind == kind:
+                    self._built_as[key] = role
+                    break
+        return self._built_as[key]
 
     @functools.cached_property
     def _draft_layers(self) -> range:
@@ -77,28 +115,6 @@ class ModelMap:
             return range(0)
         last = max((int(match[1]) for name in self._names if (match := _DECODER_LAYER.match(name))), default=0)
         return range(depth, last + 1) if last < depth + max(drafts if isinstance(drafts, int) else 1, 1) else range(0)
-
-    def to_declare_dense(self, dense: list[str], quantized: Collection[str]) -> tuple[list[str], list[str]]:
-        """The layers to declare dense: by exact name, and as patterns where loaders are known to rename them."""
-        architectures = self.config.get("architectures")
-        is_causal = isinstance(architectures, list) and all(str(name).endswith("ForCausalLM") for name in architectures)
-        towers = towers_of(dense)
-        # A tied head has no tensor, but the loader builds a layer for it.
-        is_transformers = "model_type" in self.config and not self.is_diffusion
-        tied = is_transformers and not any(name.endswith(roles.OUTPUT_HEAD) for name in (*dense, *quantized))
-        exact = [*dense, roles.OUTPUT_HEAD] if tied else dense
-        if not is_transformers or (is_causal and not towers):
-            return exact, []
-
-        patterns = [rf"(.*\.)?{tower}\..*" for tower in towers]
-        patterns.append(r"(?!(.*\.)?\d+\.).*")  # all outside the blocks, including heads that the file lacks
-        for layer in dense:
-            if IN_BLOCK.search(layer) and not _TOWER.search(layer):
-                patterns.append(rf"(.*\.)?{re.escape(unwrapped(layer))}$")
-        patterns = list(dict.fromkeys(patterns))
-        declared = PatternSet(patterns, lambda text: [expression(text)], "The output", "skip list")
-        too_wide = set(declared.matching(*quantized))
-        return exact, [text for position, text in enumerate(patterns) if position not in too_wide]
 
 
 def _kinds(config: Mapping[str, Any]) -> list[str]:
@@ -121,7 +137,3 @@ def _family(config: Mapping[str, Any], kinds: list[str], names: Collection[str])
         if family.signature and any(map(re.compile(family.signature).search, sample)):
             return family
     return GENERIC
-
-
-def towers_of(layers: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(match[1] for layer in layers if (match := _TOWER.search(layer))))

@@ -54,7 +54,14 @@ _OMNI_NAMES = (
 _FUSED_WITH = {member: group for group in FUSED for member in group}
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.([^.]+)")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
-_STACKED_EXPERTS = re.compile(rf"(.*\bexperts)\.({GATE_UP}|{GATE}|{UP}|{DOWN})")
+# How the name of a stack ends, and the projection that it holds. Single experts go under the parent's `experts`.
+_STACKS = {
+    **{f"{parent}.{name}": name for parent in ("experts", "moe") for name in (GATE_UP, GATE, UP, DOWN)},
+    "block_sparse_moe.input_linear": GATE_UP,  # Granite
+    "block_sparse_moe.output_linear": DOWN,
+    "experts.fc1": GATE_UP,  # Aria
+    "experts.fc2": DOWN,
+}
 
 
 def is_matrix(weight: Weight) -> bool:
@@ -74,8 +81,17 @@ def looks_like_experts(weight: Weight) -> bool:
 
 def stacked_experts(weight: Weight) -> tuple[str, str] | None:
     """The experts module and the projection, for a stack that we know how to take apart."""
-    match = _STACKED_EXPERTS.fullmatch(weight.layer) if len(weight.shape) == 3 else None
-    return (match[1], match[2]) if match else None
+    return as_stack(weight.layer) if len(weight.shape) == 3 else None
+
+
+def as_stack(layer: str) -> tuple[str, str] | None:
+    """Likewise by its name alone."""
+    parent, _, own = layer.rpartition(".")
+    holder = parent.rpartition(".")[2]
+    projection = _STACKS.get(f"{holder}.{own}")
+    if projection is None:
+        return None
+    return (parent if holder == "experts" else f"{parent}.experts"), projection
 
 
 def single_expert(layer: str) -> tuple[str, int, str] | None:
@@ -86,8 +102,8 @@ def single_expert(layer: str) -> tuple[str, int, str] | None:
 
 def experts_module(layer: str) -> str | None:
     """The module that holds a single expert or a stack of them."""
-    expert = _EXPERT.fullmatch(layer) or _STACKED_EXPERTS.fullmatch(layer)
-    return expert[1] if expert else None
+    expert = single_expert(layer) or as_stack(layer)
+    return expert[0] if expert else None
 
 
 def any_expert(layer: str, number: str = "0") -> str:
@@ -96,16 +112,11 @@ def any_expert(layer: str, number: str = "0") -> str:
 
 
 def fused_group(layer: str) -> str:
-    """A name that is the same for layers that runtimes merge, and that so must share a tensor scale."""
+    """`ModelMap.fused_group`, as far as names tell."""
     parent, _, member = layer.rpartition(".")
     if member not in _FUSED_WITH or not set(parent.split(".")).isdisjoint(CROSS_ATTENTION):
         return layer
     return f"{parent}.{{{','.join(_FUSED_WITH[member])}}}"
-
-
-def module_group(layer: str) -> str:
-    """Likewise for layers that runtimes load as one module: fused ones, and all the routed experts of a block."""
-    return experts_module(layer) or fused_group(layer)
 
 
 def omni_name(layer: str) -> str:
@@ -114,8 +125,12 @@ def omni_name(layer: str) -> str:
     return layer
 
 
+def merged_name(layer: str) -> str:
+    """What vLLM and SGLang usually call the module that holds a layer."""
+    parent, dot, last = layer.rpartition(".")
+    return parent + dot + _MERGED_NAMES.get(last, last)
+
+
 def with_runtime_names(*names: str) -> list[str]:
     """A layer's names, and those of the fused module that a runtime makes it part of."""
-    parent, dot, last = names[0].rpartition(".")
-    fused = parent + dot + _MERGED_NAMES[last] if last in _MERGED_NAMES else omni_name(names[0])
-    return list(dict.fromkeys([*names, fused]))
+    return list(dict.fromkeys([*names, omni_name(merged_name(names[0]))]))

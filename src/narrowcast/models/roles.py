@@ -29,6 +29,8 @@ LINEAR = Role("linear layer")  # or a stack of them
 VECTOR = Role("norm, bias or other vector")
 OTHER_TYPE = Role("not float32, bfloat16 or float16")
 OTHER = Role("not a linear layer")
+ODD_STACK = Role("stack of experts that loaders take only dense")
+BUILT_DENSE = Role("vLLM always builds it dense")
 OUTSIDE_BLOCKS = Role("outside the repeated blocks")
 
 TOWER = Role("vision or audio tower", rf"\.({TOWERS})\.")

@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast.containers.entry import DTYPES, TensorSpec
+from narrowcast.formats.format import Scheme
+from narrowcast.formats.registry import as_it_is_read
 from narrowcast.layouts.config import OutputConfig, WrittenModel
+from narrowcast.models.declaring import to_declare_dense, towers_of
 from narrowcast.models.experts import module_names
-from narrowcast.models.model_map import towers_of
 from narrowcast.models.projections import looks_like_experts
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.runtimes.loadable import Layer, Loadable
@@ -28,7 +30,8 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
     for step in planned.steps:
         if step.scheme and step.row:
             dtypes = {field.part: output.dtype for field, output in zip(step.fields, step.outputs, strict=True)}
-            layers.append(Layer(step.weight, step.scheme, step.row, dtypes.get("scales"), bool(step.encoding)))
+            scheme = Scheme(as_it_is_read(step.scheme.format), step.scheme.activations)
+            layers.append(Layer(step.weight, scheme, step.row, dtypes.get("scales"), bool(step.encoding)))
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
@@ -49,10 +52,10 @@ def _written_model(planned: ComponentPlan) -> WrittenModel:
             dense += names
         elif looks_like_experts(weight) or (len(weight.shape) > 1 and weight.name.endswith(".weight")):
             dense.append(weight.layer)
-    exact, patterns = model.to_declare_dense(list(dict.fromkeys(dense)), quantized)
+    exact, patterns = to_declare_dense(model, list(dict.fromkeys(dense)), quantized)
     reordered = any(step.action == "repack" and "group_index" in step.weight.parts for step in planned.steps)
     kv_cache = bool(planned.cache_steps)
-    return WrittenModel(files, model.family, tensors, quantized, exact, patterns, kv_cache, towers_of(exact), reordered)
+    return WrittenModel(files, model, tensors, quantized, exact, patterns, kv_cache, towers_of(exact), reordered)
 
 
 def _cleaned(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:

@@ -12,9 +12,7 @@ def plan_dequantizing(component: Component, dtype: str | None) -> ComponentPlan:
     weights, steps, warnings = list(component.weights.values()), [], []
     if static := [weight.layer for weight in weights if "input_scale" in weight.parts]:
         warnings.append(f"The static input scales of {some_layers(static)} are dropped.")
-    if component.model.family.stacked_experts:
-        weights = stack_experts(weights, component.model)
-    for weight in weights:
+    for weight in stack_experts(weights, component.model):
         # A tensor that the source keeps wider than the model, such as a router's bias, stays so.
         cast = dtype is not None and weight.unedited.dtype == component.dtype
         reason = "quantized" if weight.was_quantized else "already dense"

@@ -11,7 +11,6 @@ from narrowcast.containers import safetensors
 from narrowcast.errors import InvalidValueError
 from narrowcast.io.file import SourceFile
 from narrowcast.layouts.layout import Layout
-from narrowcast.models.projections import fused_group
 from narrowcast.plan.steps import Step, dense_step, some_layers
 from narrowcast.weights.weight import DenseWeight, Weight
 
@@ -52,9 +51,9 @@ def maxima_for(
     shared: dict[str, float] = {}
     for weight in weights:
         if names := [name for name in component.names_of(weight.layer) if name in maxima]:
-            found[weight.layer], group = maxima[names[0]], fused_group(weight.layer)
+            found[weight.layer], group = maxima[names[0]], component.model.fused_group(weight.layer)
             shared[group] = max(maxima[names[0]], shared.get(group, 0))
-    return {layer: shared[fused_group(layer)] for layer in found} if fused else found
+    return {layer: shared[component.model.fused_group(layer)] for layer in found} if fused else found
 
 
 def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps: Sequence[Step]) -> list[str]:

@@ -9,7 +9,8 @@ from narrowcast.formats.format import Format
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import mixing_layouts
 from narrowcast.models.experts import stack_experts
-from narrowcast.models.projections import is_matrix, module_group
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import is_matrix
 from narrowcast.plan.extra_scales import kv_scale_steps
 from narrowcast.plan.steps import ComponentPlan, Step, some_layers
 from narrowcast.runtimes.defaults import GENERAL
@@ -41,12 +42,12 @@ def plan_component(
     component: Component, layout: Layout | None, steps: list[Step], warnings: list[str], is_lossless: bool = False
 ) -> ComponentPlan:
     """Refuse steps that could not be loaded together, and add those of the KV-cache scales."""
-    if layout and (clash := _one_scheme(steps, layout) or _fused_schemes(steps, layout, is_lossless)):
+    if layout and (clash := _one_scheme(steps, layout) or _fused_schemes(steps, layout, component.model, is_lossless)):
         if is_lossless:
             raise LossyError(clash, next(step.scheme.format for step in steps if step.scheme))
         raise InvalidValueError(clash)
     if layout and layout.fuses and is_lossless:
-        _require_shared_scales(steps, layout)
+        _require_shared_scales(steps, layout, component.model)
 
     cache_steps, lost = kv_scale_steps(component, layout)
     if lost and layout and is_lossless:
@@ -74,14 +75,14 @@ def _one_scheme(steps: list[Step], layout: Layout) -> str | None:
     )
 
 
-def _fused_schemes(steps: list[Step], layout: Layout, is_lossless: bool) -> str | None:
+def _fused_schemes(steps: list[Step], layout: Layout, model: ModelMap, is_lossless: bool) -> str | None:
     # New codes treat fused layers alike even where this layout's runtime would not mind, so that the result converts.
     if is_lossless and not layout.fuses:
         return None
     schemes = {step.weight: step.scheme for step in steps if is_matrix(step.weight)}
-    clashes = unlike(schemes, partial(scheme_group, layout), schemes.get)
+    clashes = unlike(schemes, partial(scheme_group, layout, model), schemes.get)
     if layout.mixes_within_experts:  # but none of them may be dense
-        clashes = itertools.chain(clashes, unlike(schemes, module_group, lambda weight: schemes[weight] is None))
+        clashes = itertools.chain(clashes, unlike(schemes, model.module_group, lambda weight: schemes[weight] is None))
     for one, other in clashes:
         remedy = "Converting cannot change that." if is_lossless else "Give them one scheme in the recipe."
         return (
@@ -91,8 +92,8 @@ def _fused_schemes(steps: list[Step], layout: Layout, is_lossless: bool) -> str 
     return None
 
 
-def _require_shared_scales(steps: list[Step], layout: Layout) -> None:
-    for first, other in unequal_scales(step.weight for step in steps if step.scheme):
+def _require_shared_scales(steps: list[Step], layout: Layout, model: ModelMap) -> None:
+    for first, other in unequal_scales([step.weight for step in steps if step.scheme], model):
         raise LossyError(
             f"{other.layer}: Its tensor scale is unequal to that of {first.layer}, and runtimes of "
             f"{layout.name} would fuse the two and misread one.",

@@ -12,12 +12,14 @@ from narrowcast.layouts.registry import rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.experts import out_by_in, split_experts
-from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, module_group, stacked_experts
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, stacked_experts
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
 from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
+from narrowcast.runtimes.transformers import unstacks
 from narrowcast.weights.weight import Weight
 
 # Gives the user's decision for a weight, unless there is a reason why it must stay dense.
@@ -45,7 +47,7 @@ def plan_quantizing(
     maxima = maxima_for((choice.weight for choice in choices), input_maxima, component, layout.fuses)
     configs = dict.fromkeys(choice.decision.layer for choice in choices)
     targets = {config: target_for(config, layout, component.dtype) for config in configs if config}
-    warnings = _drop_misfits(choices, targets) + _keep_modules_whole(choices)
+    warnings = _drop_misfits(choices, targets) + _keep_modules_whole(choices, component.model)
     for config, target in targets.items():
         weights = [choice.weight for choice in choices if choice.decision.layer == config]
         if mode := _activations(config, target, weights, maxima, layout):
@@ -59,7 +61,7 @@ def plan_quantizing(
         weight, wanted = choice.weight, choice.decision.layer
         if wanted:
             reason = "expert" if experts_module(weight.layer) else "linear layer"
-            steps.append(quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer)))
+            steps.append(quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer), component.model))
         elif choice.whole not in kept:
             kept.add(choice.whole)
             steps.append(dense_step(choice.whole, choice.decision.why_dense, component.dtype))
@@ -83,6 +85,10 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
         why_dense = f"not an expert, and {layout.name} holds nothing else"
     decision = decide(weight, why_dense)
     whole = _Choice(weight, weight, decision)
+    if role is roles.LINEAR and stacked_experts(weight) and unstacks(component.model, layout):
+        experts = split_experts(weight, component.weights, component.model)
+        is_final = decision.is_excluded or not decision.by_recipe
+        return [_Choice(expert, expert, decision if is_final else decide(expert, None)) for expert in experts]
     if not is_stack or not decision.by_recipe:
         return [whole]
     if layout.stacks_of:
@@ -109,23 +115,23 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget
     return [f"{some_layers(layers)} stay dense: {why}." for why, layers in misfits.items()]
 
 
-def _keep_modules_whole(choices: list[_Choice]) -> list[str]:
+def _keep_modules_whole(choices: list[_Choice], model: ModelMap) -> list[str]:
     """Runtimes cannot load a module that is partly quantized. A recipe that asks for one is refused later."""
     matrices = [choice for choice in choices if is_matrix(choice.weight)]
     dense = {}
     for choice in matrices:
         if not choice.decision.by_recipe:
-            dense[module_group(choice.weight.layer)] = choice.weight.layer
+            dense[model.module_group(choice.weight.layer)] = choice.weight.layer
     dragged = []
     for choice in matrices:
-        if choice.decision.layer and module_group(choice.weight.layer) in dense:
+        if choice.decision.layer and model.module_group(choice.weight.layer) in dense:
             choice.keep_dense("fused with a layer that stays dense")
             dragged.append(choice.weight.layer)
     if not dragged:
         return []
     return [
         f"{len(dragged)} more layers stay dense because runtimes fuse them with one that does, "
-        f"such as {dragged[0]} with {dense[module_group(dragged[0])]}."
+        f"such as {dragged[0]} with {dense[model.module_group(dragged[0])]}."
     ]
 
 

@@ -15,7 +15,7 @@ from narrowcast.formats.format import Scheme
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.row import LayoutRow
-from narrowcast.models.projections import fused_group
+from narrowcast.models.model_map import ModelMap
 from narrowcast.weights.views import Transposed
 from narrowcast.weights.weight import DenseWeight, Weight, common_step
 
@@ -101,14 +101,16 @@ def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> S
     return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape, None, sub_byte),))
 
 
-def quantized_step(weight: Weight, target: LayerTarget, reason: str, input_maximum: float | None = None) -> Step:
-    """The maximum is used if the target's activations are static."""
+def quantized_step(
+    weight: Weight, target: LayerTarget, reason: str, input_maximum: float | None = None, model: ModelMap | None = None
+) -> Step:
+    """The maximum is used if the target's activations are static. The model says which layers share a new scale."""
     scheme, row, encoding = target
     parts = frozenset() if encoding else weight.parts
     fields, specs, row_step = _form(row, scheme, parts, weight.shape[:-2], weight.matrix_shape)
     layer = weight.name.removesuffix(row.weight_suffix)
     outputs = tuple([TensorSpec(layer + spec.name, *spec[1:]) for spec in specs])
-    group = fused_group(weight.layer) if encoding and scheme.format.has_tensor_scale else None
+    group = model.fused_group(weight.layer) if model and encoding and scheme.format.has_tensor_scale else None
     maximum = input_maximum if scheme.activations == "static" else None
     return Step(
         weight, "quantize" if encoding else "repack", reason, outputs, *target, fields, row_step, group, maximum

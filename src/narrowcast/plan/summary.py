@@ -7,7 +7,7 @@ from narrowcast.plan.configs import as_loadable
 from narrowcast.plan.files import Plan
 from narrowcast.plan.steps import ComponentPlan, Step
 from narrowcast.runtimes.cautions import cautions
-from narrowcast.runtimes.judge import loads_in
+from narrowcast.runtimes.judge import Outlook, loads_in
 from narrowcast.weights.weight import WHOLE, Weight
 
 
@@ -18,12 +18,12 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
     components, layouts = [], []
     for planned, config in plan.components:
         component, subject = planned.component, as_loadable(planned, config)
-        runtimes, caveats = loads_in(subject)
-        caveats += dict.fromkeys(cautions(subject, component.dtype, bool(component.folder)))
+        outlook = loads_in(subject)
+        caveats = [*outlook.warnings, *dict.fromkeys(cautions(subject, component.dtype, bool(component.folder)))]
         folder = f"{component.folder}: " if component.folder else ""
         warnings += [folder + warning for warning in (*planned.warnings, *caveats)]
         warnings += planned.source_warnings
-        components.append(_component(planned) | {"runtimes": runtimes})
+        components.append(_component(planned) | _runtimes(outlook))
         quantized += [layer.weight for layer in subject.layers]
         if planned.layout and planned.steps:
             layouts.append(planned.layout.name)
@@ -50,6 +50,14 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         for shard, steps in plan.shards:
             tensors += [_tensor(step, prefixes[step], shard.name) for step in steps]
     return document
+
+
+def _runtimes(outlook: Outlook) -> dict[str, Any]:
+    return {
+        "runtimes": list(outlook.verified),
+        "verified": [{"runtime": name, **evidence._asdict()} for name, evidence in outlook.verified.items()],
+        "not_verified": [{"runtime": name, "detail": cause} for name, cause in outlook.unverified.items()],
+    }
 
 
 def _ratio(part: float, whole: float) -> float:

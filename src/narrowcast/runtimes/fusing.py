@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from narrowcast.formats.format import TENSOR, Scheme
 from narrowcast.layouts.layout import Layout
-from narrowcast.models.projections import fused_group, module_group
+from narrowcast.models.model_map import ModelMap
 from narrowcast.weights.weight import Weight
 
 
@@ -20,17 +20,19 @@ def unlike(
             yield first, weight
 
 
-def scheme_group(layout: Layout, layer: str) -> str:
+def scheme_group(layout: Layout, model: ModelMap, layer: str) -> str:
     """A name that is the same for the layers that must have one scheme."""
-    module, fused = module_group(layer), fused_group(layer)
+    module, fused = model.module_group(layer), model.fused_group(layer)
     return module + fused.rpartition(".")[2] if layout.mixes_within_experts and module != fused else module
 
 
-def unequal_scales(weights: Iterable[Weight], tolerance: float = 0) -> Iterator[tuple[Weight, Weight]]:
+def unequal_scales(weights: Iterable[Weight], model: ModelMap, tolerance: float = 0) -> Iterator[tuple[Weight, Weight]]:
     """Likewise for tensor scales on top of block scales. Runtimes apply one to all, with at most a warning."""
-    scaled = [w for w in weights if w.scheme and w.scheme.format.outer == TENSOR and fused_group(w.layer) != w.layer]
-    scales = {weight: tensor_scale(weight) for weight in scaled}
-    for first, other in unlike(scaled, fused_group, scales.get):
+    scales = {}
+    for weight in weights:
+        if weight.scheme and weight.scheme.format.outer == TENSOR and model.fused_group(weight.layer) != weight.layer:
+            scales[weight] = tensor_scale(weight)
+    for first, other in unlike(scales, model.fused_group, scales.get):
         if not math.isclose(scales[first], scales[other], rel_tol=tolerance):
             yield first, other
 

@@ -1,12 +1,14 @@
 """The one judge of whether a runtime loads a checkpoint. `check --runtime` and "Loads in" both ask `assess`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from narrowcast.findings import Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.projections import single_expert
 from narrowcast.runtimes.diffusion import DIFFUSION_RUNTIMES
+from narrowcast.runtimes.evidence import Evidence, evidence_for
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.runtime import Runtime
 from narrowcast.runtimes.servers import OTHER_SERVERS
@@ -18,7 +20,6 @@ from narrowcast.runtimes.vllm import VLLM
 RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *DIFFUSION_RUNTIMES)}
 
 _NOT_KNOWN = ("runtime-unsupported", "runtime-unknown")
-_NEVER_SINGLE = ("gpt_oss", "openai_privacy_filter")  # no runtime is known to load their experts one by one
 
 
 def runtime_names() -> list[str]:
@@ -27,48 +28,73 @@ def runtime_names() -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.runtimes))
 
 
-def assess(subject: Loadable, name: str) -> Iterator[Finding]:
-    """All that speaks against the runtime loading it: nothing, if it does."""
-    runtime = RUNTIMES.get(name, Runtime(name))
+def assess(subject: Loadable, name: str) -> list[Finding]:
+    """All that speaks against the runtime loading it: nothing, if it is known to."""
+    return _judged(subject, name)[0]
+
+
+def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Finding], Evidence | None]:
+    runtime, findings = RUNTIMES.get(name, Runtime(name)), []
     if cause := _wrong_kind(subject, runtime):
-        yield Finding.of("runtime-unsupported", subject.label, cause)
+        findings.append(Finding.of("runtime-unsupported", subject.label, cause))
     elif subject.layout and subject.layers:
-        for rule in runtime.rules:
-            if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
-                yield finding
         unloaded: dict[str, Finding] = {}  # each cause once, with its first tensor
         for layer in subject.kinds:
             if finding := _unloaded(subject.layout, layer, name):
                 unloaded.setdefault(finding.cause, finding)
-        yield from unloaded.values()
-        yield from _single_experts(subject, runtime)
-    yield from check_skips(subject, name)
+        for rule in runtime.rules:
+            if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
+                findings.append(finding)
+        findings += [*unloaded.values(), *_single_experts(subject, runtime)]
+    if in_full or not any(finding.code in _NOT_KNOWN for finding in findings):
+        findings += check_skips(subject, name)
+    if findings or not subject.layers:
+        return findings, None
+    evidence = evidence_for(subject, runtime)
+    return ([evidence], None) if isinstance(evidence, Finding) else ([], evidence)
 
 
-def loads_in(subject: Loadable) -> tuple[list[str], list[str]]:
-    """The runtimes against which there is no finding, and a warning for each that a user might try in vain."""
+@dataclass
+class Outlook:
+    verified: dict[str, Evidence] = field(default_factory=dict)  # the runtimes against which there is no finding
+    unverified: dict[str, str] = field(default_factory=dict)  # those that may load it, and what has not been tried
+    warnings: list[str] = field(default_factory=list)  # of those that a user might try in vain
+
+
+def loads_in(subject: Loadable) -> Outlook:
+    outlook = Outlook()
     if not subject.layers:
-        return [], []
-    able: list[str] = []
+        return outlook
     warnings: dict[object, str] = {}
     for name in dict.fromkeys([*subject.layers[0].row.runtimes, *runtime_names()]):
-        loads = True
-        for finding in assess(subject, name):
-            loads = False
+        findings, evidence = _judged(subject, name, in_full=False)
+        if evidence:
+            outlook.verified[name] = evidence
+        for finding in findings:
             if finding.code in _NOT_KNOWN:
                 break
-            if finding.code in ("runtime-caveat", "runtime-config"):
+            if finding.code == "runtime-unverified":
+                outlook.unverified[name] = finding.cause
+            elif finding.code.startswith("runtime-"):
                 warnings[finding.cause] = finding.cause
             else:  # of the skip list, which several runtimes may misread alike
                 warnings.setdefault(finding.code, f"{finding.tensor}: {finding.cause}")
-        if loads:
-            able.append(name)
-    return able, list(warnings.values())
+    if not (outlook.verified or outlook.unverified):
+        # Then even a runtime that is not meant for this model is worth a word, as is a fault in the skip list.
+        own = subject.layers[0].row.runtimes
+        if not warnings and own:
+            warnings[own[0]] = assess(subject, own[0])[0].cause
+        for finding in check_skips(subject, None):
+            warnings.setdefault(finding.code, f"{finding.tensor}: {finding.cause}")
+    outlook.warnings += warnings.values()
+    return outlook
 
 
 def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:
     """Why the runtime would not load it, whatever the formats of its layers."""
     layout, name = subject.layout, runtime.name
+    if subject.is_part and not subject.is_quantized:
+        return None
     if runtime.only_layout and (layout is None or layout.name != runtime.only_layout):
         return f"{name} loads only the {runtime.only_layout} layout."
     if layout is None or not subject.is_quantized:
@@ -96,7 +122,7 @@ def _unloaded(layout: Layout, layer: Layer, runtime: str) -> Finding | None:
 
 def _single_experts(subject: Loadable, runtime: Runtime) -> Iterator[Finding]:
     family = subject.model.family
-    if family.stacked_experts and (runtime.wants_stacks or any(kind in _NEVER_SINGLE for kind in family.kinds)):
+    if runtime is not TRANSFORMERS and family.never_single:
         for layer in subject.kinds:
             if single_expert(layer.weight.layer):
                 cause = f"{runtime.name} does not load {family.name} experts that are stored one by one."

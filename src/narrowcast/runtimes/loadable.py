@@ -11,6 +11,9 @@ from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packed import packed_source
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models import roles
+from narrowcast.models.declaring import dense_names, tied_heads
+from narrowcast.models.experts import module_names
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import any_expert
 from narrowcast.weights.weight import Weight
@@ -62,6 +65,7 @@ class Loadable:
     weights: Collection[Weight]  # all of them
     layers: Sequence[Layer]  # those in a row of the layout
     is_quantized: bool = True  # K-quants and unscaled FP8 count, though they have no row
+    is_part: bool = False  # of a pipeline, whose dense parts a runtime loads as they are
     is_whole: bool = True  # or else layers may be absent because a file is damaged
 
     @functools.cached_property
@@ -72,3 +76,12 @@ class Loadable:
             weight = layer.weight
             kinds.setdefault((any_expert(weight.layer), weight.shape, *layer[1:], layer.is_reordered), layer)
         return list(kinds.values())
+
+    @functools.cached_property
+    def other_names(self) -> set[str]:
+        """What a config may name, although no tensor has that name."""
+        layers = [roles.OUTPUT_HEAD, f"language_model.{roles.OUTPUT_HEAD}", *tied_heads(self.model)]
+        for weight in self.weights:
+            if len(weight.shape) > 1:
+                layers += module_names(weight, self.model.family) or [weight.layer]
+        return set(dense_names(self.model, layers))

@@ -17,9 +17,10 @@ class Rule:
     text: str  # follows the runtime's name
     applies: Callable[[Layer], object] = lambda _: True
     severity: str = ERROR  # WARNING where its version or its settings decide
+    unless: Callable[[Loadable], object] = lambda _: False  # the model is an exception
 
     def finding(self, subject: Loadable, runtime: str) -> Finding | None:
-        for layer in subject.kinds:
+        for layer in () if self.unless(subject) else subject.kinds:
             if (not self.formats or layer.format.name in self.formats) and self.applies(layer):
                 cause = f"{runtime} {self.text} ({layer.format.label}, such as {layer.weight.layer})."
                 return Finding.of("runtime-caveat", layer.weight.layer, cause, self.severity)
@@ -48,12 +49,13 @@ class Runtime:
 
     name: str
     rules: list[Rule | ModelRule] = field(default_factory=list)
+    is_judged: bool = False  # the table of verdicts says which architectures its real loader has taken
+    runs_every_family: bool = False  # the tests run it on each family that its layout is written for
     version: str = ""  # whose source was read, if no judge runs it
     read_for: Collection[str] = ()  # the values of model_type whose loaders were read in that source
     serves_diffusion: bool = True
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors
-    wants_stacks: bool = False  # where a family's own checkpoints stack their experts, it takes no single ones
 
 
 def is_expert(layer: Layer) -> bool:

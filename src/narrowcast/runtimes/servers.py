@@ -45,6 +45,6 @@ SHARED_RULES: list[Rule | ModelRule] = [
 ]
 
 OTHER_SERVERS = (
-    Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf"),
+    Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf", runs_every_family=True),
     *(Runtime(name, serves_diffusion=False) for name in ("TensorRT-LLM", "vllm-ascend", "GPTQModel", "AutoAWQ")),
 )

@@ -1,23 +1,36 @@
 """A config's skip list against the tensors: dense layers that it misses, and entries that match too little or much."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import counted
 from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.layouts.config import StoredConfig, rule_patterns
-from narrowcast.layouts.skip_syntax import SkipList, Syntax, contained, exact_or_omni_name, is_plain, plainly
+from narrowcast.layouts.skip_syntax import (
+    SkipList,
+    Syntax,
+    contained,
+    exact,
+    exact_or_omni_name,
+    exact_or_regex,
+    is_plain,
+    plainly,
+)
 from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternError, PatternSet
 from narrowcast.models import roles
-from narrowcast.models.experts import module_names
+from narrowcast.models.declaring import every_name, looked_up_as
+from narrowcast.models.facts import DENSE, OTHER, TRANSFORMERS
 from narrowcast.models.names import IN_BLOCK
-from narrowcast.models.projections import omni_name
+from narrowcast.models.projections import omni_name, single_expert
 from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.runtime import is_expert
 from narrowcast.weights.weight import Weight
 
 _NO_LINEAR = (roles.EMBEDDING, roles.NORM, roles.CONVOLUTION, roles.ADAPTER)
 _SKIP_LIST = "config's skip list"
+_Names: TypeAlias = Mapping[str, list[str]]
 
 
 def check_skips(subject: Loadable, runtime: str | None) -> list[Finding]:
@@ -37,13 +50,15 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     weights = {weight.layer: weight for weight in subject.weights if not weight.name.endswith(".bias")}
     quantized = {layer.weight.layer: layer.weight.name for layer in subject.layers}
 
-    matches = _layers_by_entry(config.ignored, syntax, weights, label)
+    names = _names(subject, runtime, weights, quantized) if config.ignored or config.rules else {}
+    entries, skipped = _without_later_experts(config.ignored, weights.keys() - quantized.keys())
+    asked = [layer for layer in weights if layer not in skipped]
+    matches = _layers_by_entry(entries, syntax, asked, label, names)
     unmatched = [entry for entry in matches if subject.is_whole and not matches[entry]]
     dead = _without_excuse(unmatched, kind, subject, weights)
     plain = [entry for entry in matches if not runtime and is_plain(entry, syntax)]
     holders = _layers_by_entry(plain, contained, quantized, label)
 
-    skipped: set[str] = set()
     for entry, matched in matches.items():
         skipped.update(matched)
         if kind.needed and (hit := next(filter(quantized.get, matched), None)):
@@ -56,28 +71,97 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
             yield Finding.of("skip-matches-nothing", entry, "This entry of the skip list matches no layer.")
 
     named = {name for name, _ in config.rules if not name.startswith("re:")}
-    if subject.is_whole and (absent := sorted(name for name in named if name.removesuffix(".linear") not in weights)):
+    absent = {name for name in named if name.removesuffix(".linear") not in weights}
+    if subject.is_whole and (absent := absent and absent - subject.other_names):
         cause = f"The config quantizes {counted(len(absent), 'layer')} that the checkpoint lacks, such as this one."
-        yield Finding.of("declared-but-absent", absent[0], cause)
+        yield Finding.of("declared-but-absent", min(absent), cause)
     if subject.config or config.rules:
         cause = f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
         unlisted = [weight for layer, weight in weights.items() if layer not in skipped and layer not in quantized]
         for weight in _targets(unlisted, named, config, kind, label):
             if severity := ERROR if weight.layer in named else _severity(subject, weight, kind, runtime):
                 yield Finding.of("undeclared-dense", weight.name, cause, severity)
+    if runtime in subject.model.loaders and kind.needed:
+        yield from _unlisted_heads(subject, config, syntax, weights, runtime)
+        yield from _untargeted(subject, config, names, runtime)
+
+
+def _without_later_experts(entries: Sequence[str], dense: Collection[str]) -> tuple[list[str], set[str]]:
+    """A list may spell out thousands of dense experts. Each block's first is matched for all; these are the others."""
+    rest, experts = [], set()
+    for entry in entries:
+        name = entry.removeprefix("re:").replace("\\", "").rstrip("$")
+        if name in dense and (expert := single_expert(name)) and expert[1]:
+            experts.add(name)
+        else:
+            rest.append(entry)
+    return rest, experts
+
+
+def _names(
+    subject: Loadable, runtime: str | None, layers: Collection[str], quantized: Collection[str]
+) -> dict[str, list[str]]:
+    """Those under which the runtime looks up each layer that has others. Without one, any excuses a dense layer."""
+    model, found = subject.model, {}
+    is_literal = runtime == TRANSFORMERS and subject.layout is not None and not subject.layout.entries_are_renamed
+    for layer in layers if model.kinds else ():
+        expert = single_expert(layer) if "experts." in layer else None
+        if expert and expert[1]:
+            continue
+        if runtime in model.loaders:
+            own = looked_up_as(model, layer, runtime)
+            names = own if is_literal and not expert else list(dict.fromkeys([layer, *own]))
+        else:
+            names = [layer] if layer in quantized else every_name(model, layer)
+        if names != [layer]:
+            found[layer] = names
+    return found
+
+
+def _unlisted_heads(
+    subject: Loadable, config: StoredConfig, syntax: Syntax, layers: Collection[str], runtime: str
+) -> Iterator[Finding]:
+    """A tied head has no tensor, but the loader builds a layer for it, and would quantize that."""
+    model, classes = subject.model, subject.model.config.get("architectures")
+    heads = model.loaders[runtime].outer.tied.get(str(classes[0]), []) if isinstance(classes, list) and classes else []
+    if not heads or config.usual is None or not config.ignored or config.within:
+        return
+    listed = _layers_by_entry(config.ignored, syntax, heads, subject.label)
+    stored = {name for layer in layers if not IN_BLOCK.search(layer) for name in looked_up_as(model, layer, runtime)}
+    for head in set(heads).difference(stored, *listed.values()):
+        cause = f"It is tied to a dense weight, but {runtime} will expect it quantized: the config does not skip it."
+        yield Finding.of("undeclared-dense", head, cause)
+
+
+def _untargeted(subject: Loadable, config: StoredConfig, names: _Names, runtime: str) -> Iterator[Finding]:
+    """Where a config names the layers that it quantizes, a loader builds all the others dense."""
+    if config.usual is not None or not config.rules:
+        return
+    named, patterns = {name for name, _ in config.rules}, rule_patterns(config.rules, subject.label)
+    for layer in subject.kinds:
+        own = names.get(layer.weight.layer, [layer.weight.layer])
+        if named.isdisjoint(own) and not patterns.matching(*own) and not is_expert(layer):
+            cause = f"It is quantized, but {runtime} calls it {own[-1]}, and the config gives that no scheme."
+            yield Finding.of("undeclared-quantized", layer.weight.name, cause)
 
 
 def _layers_by_entry(
-    entries: Iterable[str], syntax: Syntax, layers: Collection[str], label: str
+    entries: Iterable[str], syntax: Syntax, layers: Collection[str], label: str, others: _Names | None = None
 ) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {entry: [] for entry in entries}
     if not (found and layers):
         return found
-    lists = list(found.values())
-    patterns = PatternSet(found, plainly(syntax), label, _SKIP_LIST)
+    # Most lists are of whole names, which need no index.
+    whole = {entry for entry in found if syntax in (exact, exact_or_regex) and not entry.startswith("re:")}
+    rest = {entry: own for entry, own in found.items() if entry not in whole}
+    lists, patterns = list(rest.values()), PatternSet(rest, plainly(syntax), label, _SKIP_LIST)
     for layer in layers:
-        names = (layer, omni_name(layer)) if syntax is exact_or_omni_name else (layer,)
-        for position in patterns.matching(*names):
+        names = others[layer] if others and layer in others else [layer]
+        if syntax is exact_or_omni_name:
+            names = [layer, omni_name(layer)]
+        for name in whole.intersection(names):
+            found[name].append(layer)
+        for position in patterns.matching(*names) if rest else ():
             lists[position].append(layer)
     return found
 
@@ -102,9 +186,8 @@ def _without_excuse(entries: list[str], kind: SkipList, subject: Loadable, layer
     entries = [entry for entry in entries if not (entry.isidentifier() and entry[0].isupper())]
     if not entries:
         return set()
-    unstored = [roles.OUTPUT_HEAD, f"language_model.{roles.OUTPUT_HEAD}"]
-    for weight in subject.weights:
-        unstored += module_names(weight, subject.model.family)
+    unstored = subject.other_names
+    entries = [entry for entry in entries if entry not in unstored and entry not in layers]
     for syntax in (kind.syntax, *kind.by_runtime.values()):
         for names in (unstored, layers):
             matches = _layers_by_entry(entries, syntax, names, subject.label)
@@ -114,6 +197,9 @@ def _without_excuse(entries: list[str], kind: SkipList, subject: Loadable, layer
 
 def _severity(subject: Loadable, weight: Weight, kind: SkipList, runtime: str | None) -> str | None:
     role = subject.model.role(weight)
+    place = subject.model.loaders[runtime].place(weight.layer) if runtime in subject.model.loaders else None
+    if place and place.kind in (DENSE, OTHER) and role is not roles.HEAD:
+        return None
     if role is roles.LINEAR:
         return ERROR
     is_outside = kind.blocks_only and not IN_BLOCK.search(f".{weight.name}")

@@ -1,18 +1,25 @@
 """The valid checkpoints that transformers fails on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.findings import WARNING
+from narrowcast.formats.format import Format
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models import facts
+from narrowcast.models.experts import is_stacked_in_transformers
 from narrowcast.models.model_map import ModelMap
-from narrowcast.runtimes.loadable import Layer
-from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
+from narrowcast.models.projections import is_matrix, single_expert, stacked_experts
+from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, is_expert
 
 DEQUANTIZE_ON_LOAD = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 T5 = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 _COMPRESSED, _FP8 = ("compressed-tensors",), ("hf-fp8",)
+_CAVEAT = "runtime-caveat"
+_DECODED_TO_BFLOAT16 = ("nvfp4", "mxfp4", "mxfp6-e2m3", "mxfp8")
 _BAD_FOR_EXPERTS = ("int8-channel", "int8-tensor", "mxfp8", "fp8-block")
 # While these load, transformers touches each layer's `.weight`, which packed codes do not have.
 _READ_WEIGHT = {*T5, "mamba", "mamba2", "falcon_mamba", "falcon", "gpt_bigcode", "nanochat"}
@@ -39,20 +46,91 @@ def _rounds_partial_inputs(layer: Layer) -> bool:
     return layer.scheme.activations != "none" and layer.is_partial(1)
 
 
+def _misreads_partial_blocks(layer: Layer) -> bool:
+    """It takes a block's size from the shapes, which is right only for a single partial one."""
+    sizes = zip(layer.weight.matrix_shape, layer.format.block, strict=True)
+    return any(block and size > block and size % block for size, block in sizes)
+
+
+def _unstacks(subject: Loadable) -> bool:
+    return subject.layout is not None and unstacks(subject.model, subject.layout)
+
+
+def unstacks(model: ModelMap, layout: Layout) -> bool:
+    """Whether it builds each expert as linear layers in this layout, and so takes no stacks, not even dense ones."""
+    return not set(layout.methods).isdisjoint(model.loaders[facts.TRANSFORMERS].language.unstacks)
+
+
+def _on_experts(formats: tuple[str, ...], text: str, applies: Callable[[Layer], bool]) -> Rule:
+    return Rule(_COMPRESSED, formats, text, applies, unless=_unstacks)
+
+
+def _lacks_stacks(subject: Loadable) -> bool:
+    if _unstacks(subject):
+        return False
+    for layer in subject.kinds:
+        if (expert := single_expert(layer.weight.layer)) and is_stacked_in_transformers(expert[0], subject.model):
+            return True
+    return False
+
+
+def _expert_formats(subject: Loadable) -> set[Format]:
+    return set() if _unstacks(subject) else {layer.format for layer in subject.kinds if is_expert(layer)}
+
+
+def _drops_dense_parts(subject: Loadable) -> bool:
+    """What it merges from several tensors goes through the experts' scheme, which passes dense ones only in FP8."""
+    formats = _expert_formats(subject) or {subject.layers[0].format}
+    if _unstacks(subject) or all(format.element.name == "e4m3" for format in formats):
+        return False
+    loader, quantized = subject.model.loaders[facts.TRANSFORMERS], {layer.weight.layer for layer in subject.layers}
+    seen: set[str] = set()
+    for weight in subject.weights:
+        if is_matrix(weight) and weight.layer not in quantized and weight.name.endswith(".weight"):
+            place = loader.place(weight.layer)
+            if place and place.kind != facts.LINEAR and not stacked_experts(weight):
+                if not seen.isdisjoint(place.modules):
+                    return True
+                seen.update(place.modules)
+    return False
+
+
+def _is_not_bfloat16(subject: Loadable) -> bool:
+    dtype = subject.model.setting("dtype") or subject.model.setting("torch_dtype")
+    return dtype in ("float16", "float32") and any(layer.format.name in _DECODED_TO_BFLOAT16 for layer in subject.kinds)
+
+
 _RULES: list[Rule | ModelRule] = [
-    Rule(_COMPRESSED, ("nvfp4",), "drops the experts' tensor scale without an error, and computes noise", is_expert),
-    Rule(_COMPRESSED, _BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", is_expert),
-    Rule(_COMPRESSED, ("int4",), "fails on experts with zero points", _is_asymmetric_expert),
+    _on_experts(("nvfp4",), "drops the experts' tensor scale without an error, and computes noise", is_expert),
+    _on_experts(_BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", is_expert),
+    _on_experts(("int4",), "fails on experts with zero points", _is_asymmetric_expert),
     Rule(_COMPRESSED, ("fp8-block",), "fails in the forward pass", _rounds_partial_inputs),
     Rule(_FP8, ("fp8-tensor",), "ignores these scales without an error, and computes noise"),
-    Rule(_FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", has_partial_blocks),
+    Rule(_FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", _misreads_partial_blocks),
     Rule(("gguf",), ("nvfp4",), "ignores the tensor scales in GGUF, and computes noise"),
+    ModelRule((), "takes this model's experts only in dense stacks, and makes new ones", _lacks_stacks, _CAVEAT),
+    ModelRule(
+        _COMPRESSED, "decodes all experts in one format", lambda subject: len(_expert_formats(subject)) > 1, _CAVEAT
+    ),
+    ModelRule(
+        _COMPRESSED,
+        "drops the dense tensors that it merges, such as experts, unless the format is FP8",
+        _drops_dense_parts,
+        _CAVEAT,
+    ),
+    ModelRule(
+        _COMPRESSED,
+        'decodes this format to bfloat16, so it runs this model only when given dtype="bfloat16"',
+        _is_not_bfloat16,
+        _CAVEAT,
+        WARNING,
+    ),
     ModelRule(
         (),
         f"loads this model with packed codes only when given {DEQUANTIZE_ON_LOAD}",
         lambda subject: _lacks_plain_weights(subject.model, (layer.row for layer in subject.kinds)),
-        "runtime-caveat",
+        _CAVEAT,
         WARNING,
     ),
 ]
-TRANSFORMERS = Runtime("transformers", _RULES, serves_diffusion=False, wants_stacks=True)
+TRANSFORMERS = Runtime("transformers", _RULES, serves_diffusion=False, is_judged=True)

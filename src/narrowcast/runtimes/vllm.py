@@ -43,4 +43,4 @@ _RULES: list[Rule | ModelRule] = [
     ),
     ModelRule(("compressed-tensors",), "gives fused layers the catch-all group's scheme", _catch_all_wins),
 ]
-VLLM = Runtime("vLLM", SHARED_RULES + _RULES, serves_diffusion=False, unserved=T5)
+VLLM = Runtime("vLLM", SHARED_RULES + _RULES, is_judged=True, serves_diffusion=False, unserved=T5)

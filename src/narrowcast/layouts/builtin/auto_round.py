@@ -20,6 +20,7 @@ from narrowcast.layouts.packings.int32_words import (
 )
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
+from narrowcast.models.declaring import every_name
 from narrowcast.models.names import IN_BLOCK
 
 
@@ -95,7 +96,9 @@ class AutoRound(Layout):
     def write_config(self, written: WrittenModel) -> OutputConfig:
         ((scheme, row),) = written.groups
         format = scheme.format
-        blocks = tuple(dict.fromkeys(IN_BLOCK.split(layer)[0] for layer in written.quantized))
+        one_of_each = {IN_BLOCK.split(layer)[0]: layer for layer in written.quantized}
+        names = [name for layer in one_of_each.values() for name in every_name(written.model, layer)]
+        blocks = tuple(dict.fromkeys(IN_BLOCK.split(name)[0] for name in names))
         config = {
             "quant_method": self.name,
             "packing_format": row.tag,

@@ -27,7 +27,9 @@ from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import VECTOR, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex
-from narrowcast.models.projections import single_expert
+from narrowcast.models.declaring import every_name
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import any_expert, single_expert
 
 _BlockText = Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
@@ -131,6 +133,7 @@ class CompressedTensors(Layout):
     name = "compressed-tensors"
     methods = ("compressed-tensors",)
     skip_list = SkipList(exact_or_regex, strict=EVERY_LINEAR, whole_names=True)
+    entries_are_renamed = False
     input_convention = InputConvention(mxfp4_rule="even", int8_reach=127.5)
     mixes = True
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
@@ -193,7 +196,7 @@ class CompressedTensors(Layout):
             "config_groups": {
                 f"group_{number}": {
                     # In vLLM a catch-all beats a group that names its layers, so a mix has none.
-                    "targets": ["Linear"] if len(groups) == 1 else _targets(layers),
+                    "targets": ["Linear"] if len(groups) == 1 else _targets(written.model, layers),
                     "format": row.tag,
                     "weights": _arguments(scheme.format),
                     "input_activations": _input_arguments(scheme),
@@ -271,10 +274,11 @@ def _input_arguments(scheme: Scheme) -> dict[str, Any] | None:
     return arguments | {"dynamic": True, "strategy": "group", "group_size": format.block[1]}
 
 
-def _targets(layers: list[str]) -> list[str]:
+def _targets(model: ModelMap, layers: list[str]) -> list[str]:
     """Exact names, but one pattern for a layer's experts, since that is how transformers finds their group."""
     targets: dict[str, None] = {}
-    for layer in layers:
-        expert = single_expert(layer)
-        targets[f"re:{re.escape(expert[0])}\\.\\d+\\.{re.escape(expert[2])}$" if expert else layer] = None
+    for layer in dict.fromkeys(any_expert(layer) if single_expert(layer) else layer for layer in layers):
+        for name in every_name(model, layer):
+            expert = single_expert(name)
+            targets[f"re:{re.escape(expert[0])}\\.\\d+\\.{re.escape(expert[2])}$" if expert else name] = None
     return list(targets)

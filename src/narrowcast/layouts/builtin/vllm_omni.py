@@ -138,7 +138,10 @@ class VllmOmni(Layout):
             config["activation_scheme"] = scheme.activations
         if scheme.format.granularity == "block":
             config["weight_block_size"] = list(scheme.format.block)
-        spellings = [*map(omni_name, written.dense), *(() if written.family.name in _NAMED_FOR_SURE else written.dense)]
+        spellings = [
+            *map(omni_name, written.dense),
+            *(() if written.model.family.name in _NAMED_FOR_SURE else written.dense),
+        ]
         return OutputConfig(config | {"ignored_layers": list(dict.fromkeys(spellings))})
 
 

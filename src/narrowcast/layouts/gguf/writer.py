@@ -75,19 +75,23 @@ def _arrange_language(weights: Sequence[Weight], source: ModelFiles) -> Arrangem
             arrangement.dense_types[weight.name] = "F32"
     if (factors := sizes.rope_factors(settings, rope, source.label)) is not None:
         arrangement.added.append(ArrayWeight.of(sizes.ROPE_FACTORS, factors))
-    arrangement.warnings += _warnings(source, settings, {view.name for view in arrangement.views.values()})
+    names = {view.name for view in arrangement.views.values()}
+    arrangement.warnings += _warnings(source, architecture, settings, names)
     return arrangement
 
 
-def _warnings(source: ModelFiles, settings: sizes.Hyperparameters, names: set[str]) -> Iterator[str]:
+def _warnings(
+    source: ModelFiles, architecture: GgufArchitecture, settings: sizes.Hyperparameters, names: set[str]
+) -> Iterator[str]:
     config = source.config
     if not has_tokenizer(source):
         yield (
             "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
             "Give a folder with the model's tokenizer.json or tokenizer.model."
         )
-    is_mistral = config["model_type"] == "mistral"
-    window = config.get("sliding_window", 4096) if is_mistral or config.get("use_sliding_window") else None
+    window = (
+        config.get("sliding_window", 4096) if architecture.always_slides or config.get("use_sliding_window") else None
+    )
     if isinstance(window, int) and window < (settings.max_position_embeddings or 0):
         yield f"llama.cpp ignores this model's sliding window, so results differ beyond {window} tokens."
     needed = [gguf_names.TOKENS, gguf_names.FINAL_NORM]
@@ -120,13 +124,13 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
     general = {"general.type": "model", "general.file_type": file_type, "general.quantization_version": 2}
     source = written.source
 
-    if written.family.comfy_gguf:
+    if written.model.family.comfy_gguf:
         if "NVFP4" in kinds:
             raise InvalidValueError(
                 f"{source.label}: ComfyUI-GGUF would ignore NVFP4's tensor scales and compute noise. "
                 "Choose q4_0, or --layout comfyui."
             )
-        return {sizes.ARCHITECTURE_KEY: written.family.comfy_gguf} | general
+        return {sizes.ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
 
     architecture = _architecture(source)
     _require_scales_applied(written, architecture)

@@ -170,8 +170,7 @@ def load(
 def _deferred_weights(session: LoadSession) -> dict[str, Deferred]:
     component = session.component
     dense = [weight for name, weight in component.weights.items() if name not in session.taken]
-    if component.model.family.stacked_experts:
-        dense = [_as_the_model_has_it(w, session.places.rename) for w in stack_experts(dense, component.model)]
+    dense = [_as_the_model_has_it(w, session.places.rename) for w in stack_experts(dense, component.model)]
     # The loader notes which renamings it used, for saving, so it must see the packed weights' names too.
     packed = [component.weights[name] for name in session.taken]
     return {weight.name: Deferred(weight) for weight in (*dense, *packed)}

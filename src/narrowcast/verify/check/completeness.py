@@ -4,12 +4,15 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from narrowcast.checkpoint.source import Component
+from narrowcast.errors import InvalidValueError
 from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import Shape
 from narrowcast.models import roles
 from narrowcast.models.census import Census, Place, scope_of, take_census
+from narrowcast.models.experts import stack_experts
 from narrowcast.models.inventory import Group
 from narrowcast.models.names import BLOCK_OR_EXPERT
 
@@ -32,6 +35,10 @@ def check_completeness(component: Component) -> Iterator[Finding]:
         return
     findings = list(_lengths(census))
     absent = list(_absent(census))
+    if absent:  # a stack may be there as single experts
+        with suppress(InvalidValueError):
+            stacks = {weight.name for weight in stack_experts(component.weights.values(), component.model)}
+            absent = [entry for entry in absent if census.name_of(*entry) not in stacks]
     # Where every block lacks several layers, this is more likely a variant of the architecture than a damaged copy.
     kinds = {pattern.rpartition(".")[0] for pattern, place in absent if place and not census.found[pattern]}
     is_sure = len(kinds) < 2 and not census.is_stand_in and "auto_map" not in census.config

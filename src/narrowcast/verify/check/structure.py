@@ -10,8 +10,9 @@ from narrowcast.errors import CheckpointError
 from narrowcast.findings import Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.models import roles
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import naming_of
-from narrowcast.models.projections import KEY_PROJECTIONS, fused_group, is_matrix, module_group
+from narrowcast.models.projections import KEY_PROJECTIONS, is_matrix
 from narrowcast.runtimes.fusing import described, tensor_scale, unequal_scales, unlike
 from narrowcast.verify.check.values import stored_name
 from narrowcast.weights.weight import Weight
@@ -93,11 +94,14 @@ def check_fusing(component: Component) -> Iterator[Finding]:
     if component.layout is None or not component.layout.fuses:
         return
     matrices = [weight for weight in component.weights.values() if is_matrix(weight)]
+    fused_group, module_group = component.model.fused_group, component.model.module_group
     found: dict[str, Finding] = {}  # one for each group
     for first, odd in unlike(matrices, fused_group, _kind):
         cause = f"It is {_kind(odd)}, but runtimes merge it with {first.name}, which is {_kind(first)}."
         found.setdefault(fused_group(odd.layer), Finding.of("fused-formats", odd.name, cause))
-    yield from _unequal_scales([weight for weight in matrices if fused_group(weight.layer) not in found])
+    yield from _unequal_scales(
+        [weight for weight in matrices if fused_group(weight.layer) not in found], component.model
+    )
     for first, odd in () if component.layout.mixes_within_experts else unlike(matrices, module_group, _kind):
         if fused_group(odd.layer) != fused_group(first.layer):
             cause = f"It is {_kind(odd)} and {first.name} is {_kind(first)}, but servers give a block's experts one."
@@ -105,9 +109,9 @@ def check_fusing(component: Component) -> Iterator[Finding]:
     yield from found.values()
 
 
-def _unequal_scales(weights: list[Weight]) -> Iterator[Finding]:
+def _unequal_scales(weights: list[Weight], model: ModelMap) -> Iterator[Finding]:
     with suppress(CheckpointError):  # the scan reports it, and a scale that is not finite
-        for first, other in unequal_scales(weights, tolerance=1e-6):
+        for first, other in unequal_scales(weights, model, tolerance=1e-6):
             wanted, scale = tensor_scale(first), tensor_scale(other)
             cause = (
                 f"It is {scale:.6g}, and that of {first.name} is {wanted:.6g}. "

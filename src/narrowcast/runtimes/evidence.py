@@ -1,0 +1,67 @@
+"""How we know that a runtime takes one architecture in one scheme: its loader was run, or its source was read."""
+
+from typing import NamedTuple
+
+from narrowcast.findings import Finding
+from narrowcast.models import roles
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import is_matrix
+from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.runtime import Runtime
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, Verdicts, case_of, verdicts_of
+
+RUN, READ = "run", "read"
+
+
+class Evidence(NamedTuple):
+    how: str  # RUN or READ
+    version: str  # of the runtime; empty where none is recorded
+
+
+def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
+    """Or the finding that there is none, or that the judge saw it fail."""
+    model, name = subject.model, runtime.name
+    if model.is_diffusion:  # its layout's rows come from reading its runtimes
+        return Evidence(READ, runtime.version)
+    if runtime.runs_every_family and model.family.llama_cpp:
+        return Evidence(RUN, runtime.version)
+    if model.kinds and model.kinds[0] in runtime.read_for:
+        return Evidence(READ, runtime.version)
+    rows = verdicts_for(model, name) if runtime.is_judged else []
+    if not rows:
+        what = f"{model.kinds[0]} models" if model.kinds else "a model whose config names no model_type"
+        return Finding.of("runtime-unverified", subject.label, f"{name} has not been verified with {what}.")
+
+    cases = _cases(subject)
+    for row in rows:
+        for case in cases:
+            if case in row.failed:
+                cause = f"{name} {row.version} fails on {row.kind} models in '{case}': {row.failed[case].rstrip('.')}."
+                return Finding.of("runtime-failed", subject.label, cause)
+    for row in rows:
+        for case in cases:
+            if case not in row.passed:
+                cause = f"{name} has not been verified with {row.kind} models in '{case}'."
+                return Finding.of("runtime-unverified", subject.label, cause)
+    return Evidence(RUN, rows[0].version)
+
+
+def verdicts_for(model: ModelMap, runtime: str) -> list[Verdicts]:
+    """Those of its architecture, and of a language model that was not inside it as it was judged. All, or none."""
+    loader = model.loaders[runtime]
+    kinds = model.kinds[:1] if loader.is_as_built else [*model.kinds[:1], *model.kinds[1:][-1:]]
+    rows = [row for kind in kinds if (row := verdicts_of(kind, runtime)) and not row.unbuilt]
+    return rows if len(rows) == len(kinds) else []
+
+
+def _cases(subject: Loadable) -> list[str]:
+    assert subject.layout is not None
+    tried = list(dict.fromkeys(layer.format.name for layer in subject.kinds))
+    if len({layer.scheme for layer in subject.kinds}) > 1:
+        tried.append(MIXED)
+    quantized = {layer.weight.layer for layer in subject.layers}
+    for weight in subject.weights if not subject.layout.stacks_of else ():
+        if weight.layer not in quantized and is_matrix(weight) and subject.model.role(weight) is roles.LINEAR:
+            tried.append(SKIPPED)
+            break
+    return [case_of(subject.layout.name, what) for what in tried]

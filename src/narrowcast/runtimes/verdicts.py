@@ -1,0 +1,33 @@
+"""Which architectures passed their runtime's real loader, and in what, as `tests/sweep.py` recorded it."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from narrowcast.models.tables import all_rows, look_up
+
+FILE_NAME = "verdicts.jsonl"
+# Beside each format, two more things are tried in a layout: several formats, and dense layers inside the blocks.
+MIXED, SKIPPED = "mixed", "skipped"
+
+
+class Verdicts(msgspec.Struct, omit_defaults=True):
+    kind: str  # `model_type`
+    runtime: str
+    version: str
+    passed: list[str] = []  # cases
+    failed: dict[str, str] = {}  # by case: what the judge saw, where no rule foresees it
+    foreseen: dict[str, str] = {}  # and the words of the rule, where one does. Other variants may have passed
+    unbuilt: str = ""  # why no tiny model could be judged
+
+
+def case_of(layout: str, what: str) -> str:
+    return f"{layout} {what}"
+
+
+def verdicts_of(kind: str, runtime: str) -> Verdicts | None:
+    return look_up("narrowcast.runtimes", FILE_NAME, Verdicts, kind=kind, runtime=runtime)
+
+
+def all_verdicts() -> Iterator[Verdicts]:
+    return all_rows("narrowcast.runtimes", FILE_NAME, Verdicts)

@@ -1,0 +1,140 @@
+"""Quantizing a tiny model in each way that a runtime is said to load, and comparing that with its judge.
+
+right       It loads, and no rule says otherwise.
+foreseen    It does not, and a rule says so.
+failed      It does not, and only the table of verdicts will say so.
+refused     narrowcast refuses, with a message of its own.
+STALE       It loads, although a rule says that it would not.
+DEQUANTIZE  The dequantized model is wrong.
+BUG         narrowcast raises another error.
+"""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import narrowcast as nc
+from narrowcast.findings import ERROR
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS, rows_for
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, case_of
+
+from judges import WrongDequantizeError
+
+FIRST_BLOCK = r"re:(.*\.)?(layers?|h|blocks?)\.0\."
+SOME_LAYERS = r"re:.*\.(o_proj|out_proj|o_b_proj|dense|o)$"
+# What every architecture is tried in. The popular ones are tried in all.
+USUAL = r"compressed-tensors (fp8-channel|fp8-block|int8-channel|nvfp4|int4)|hf-fp8 fp8-block$|gpt-oss"
+FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
+
+
+class Trial(NamedTuple):
+    layout: str
+    format: str
+    twist: str = ""  # MIXED or SKIPPED
+
+    @property
+    def name(self):
+        return " ".join(filter(None, self))
+
+    @property
+    def case(self):
+        return case_of(self.layout, self.twist or self.format)
+
+    @property
+    def recipe(self):
+        if self.twist == MIXED:
+            return {"method": self.format, "rules": {SOME_LAYERS: "fp8-channel"}}
+        return {"method": self.format, "skip": [FIRST_BLOCK] if self.twist else []}
+
+
+class Outcome(NamedTuple):
+    architecture: str
+    trial: str
+    case: str
+    result: str
+    detail: str = ""
+    is_listed: bool = False  # under "Loads in", by the tables as they are
+
+
+def trials_for(runtime):
+    """In each layout, the plain ones first."""
+    plain, twisted = [], []
+    for layout in LAYOUTS.values():
+        formats = []
+        for format in FORMATS.values():
+            rows = rows_for(layout, format)
+            if rows and runtime in rows[0].runtimes and layout.name != "gguf":  # which has tests of its own
+                formats.append(format.name)
+        plain += [Trial(layout.name, format) for format in formats]
+        for format in [name for name in ("fp8-channel", "int4", "fp8-block", "mxfp4") if name in formats][:2]:
+            twisted.append(Trial(layout.name, format, SKIPPED))
+        if layout.mixes and "fp8-channel" in formats:
+            twisted.append(Trial(layout.name, "int4" if "int4" in formats else "nvfp4", MIXED))
+    # Loading auto-round may spoil the process for other trials, so it comes last, with its usual format first.
+    return sorted(plain + twisted, key=lambda trial: (trial.layout == "auto-round") * (1 + (trial.format != "int4")))
+
+
+def described(error):
+    words = re.sub(r"/\S*/", "", " ".join(str(error).split()))  # without this machine's paths
+    return f"{type(error).__name__}: {words[:160]}"
+
+
+def warm_up(source):
+    nc.quantize_checkpoint(source, source.with_name("out"), "nvfp4", threads=1)
+    nc.dequantize_checkpoint(source.with_name("out"), source.with_name("dense"), threads=1)
+
+
+def quantize(source, out, recipe, **options):
+    """With made-up maxima where the layout needs static input scales."""
+    try:
+        return nc.quantize_checkpoint(source, out, recipe, threads=1, **options)
+    except nc.NarrowcastError as error:
+        if "--activation-stats" not in str(error):
+            raise
+    plan = nc.quantize_checkpoint(source, out, "fp8", layout="compressed-tensors", dry_run=True)
+    maxima = out.with_name("maxima.json")
+    maxima.write_text(json.dumps({tensor["name"]: 8.0 for tensor in plan["tensors"]}))
+    return nc.quantize_checkpoint(source, out, recipe, threads=1, activation_stats=maxima, **options)
+
+
+def run(judge, source, recipe, judged_with=None, **options):
+    """The result, its detail, and whether the summary lists the runtime. `options` are those of `quantize`."""
+    with tempfile.TemporaryDirectory() as folder:
+        out, dense = Path(folder, "out"), Path(folder, "dense")
+        try:
+            (report,) = quantize(source, out, recipe, **options)["components"]
+            nc.dequantize_checkpoint(out, dense, threads=1)
+            findings = nc.check_checkpoint(out, runtime=judge.NAME, threads=1)["findings"]
+        except nc.NarrowcastError as error:
+            return "refused", described(error).partition(": ")[2], False
+        except Exception as error:
+            return "BUG", described(error), False
+        against = [f for f in findings if f["code"] not in FROM_THE_TABLE]
+        against = [f for f in against if f["severity"] == ERROR or f["code"].startswith(("runtime", "skip", "undecl"))]
+        is_listed = judge.NAME in report["runtimes"]
+        try:
+            problems = judge.problems(out, dense, source, **(judged_with or {}))
+        except WrongDequantizeError as error:
+            return "DEQUANTIZE", str(error), is_listed
+        except Exception as error:
+            problems = [described(error)]
+    if against:
+        return "foreseen" if problems else "STALE", re.sub(r"/\S*/", "", against[0]["detail"]), is_listed
+    return ("failed", problems[0], is_listed) if problems else ("right", "", is_listed)
+
+
+def run_all(judge, architecture, source, is_picked):
+    outcomes, hopeless = [], set()
+    for trial in trials_for(judge.NAME):
+        holds_it = not LAYOUTS[trial.layout].stacks_of or "gpt_oss" in architecture
+        if holds_it and is_picked(trial.name) and trial[:2] not in hopeless:
+            found = run(judge, source, trial.recipe, layout=trial.layout)
+            outcomes.append(Outcome(architecture, trial.name, trial.case, *found))
+            if found[0] not in ("right", "STALE") and not trial.twist:
+                hopeless.add(trial[:2])
+            if trial.layout == "auto-round" and judge.is_spoilt_by_auto_round(source):
+                break
+    return outcomes

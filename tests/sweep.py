@@ -1,0 +1,88 @@
+"""Run a runtime's real loader over tiny models of every architecture, and rewrite the tables that narrowcast ships.
+
+    python tests/sweep.py transformers|vllm [ARCHITECTURE...] [--only facts|verdicts] [--models DIR] [--jobs N]
+
+An architecture is a `model_type`, with all its variants. Plans use both runtimes' facts, so record those first.
+"""
+
+import argparse
+import collections
+import contextlib
+import functools
+import gc
+import importlib
+import io
+import itertools
+import multiprocessing
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[1] / "src/narrowcast"
+SECONDS_FOR_ONE = 300
+
+
+def apart(work, kinds, jobs):
+    """Each in a forked process, so that what one loader patches, or a hang, cannot reach the next."""
+    with multiprocessing.get_context("fork").Pool(jobs, gc.disable, maxtasksperchild=1) as pool:
+        pending = {kind: pool.apply_async(quietly, (work, kind)) for kind in kinds}
+        for kind, result in pending.items():
+            yield kind, result.get(SECONDS_FOR_ONE)
+
+
+def quietly(work, kind):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return work(kind)
+
+
+def reported(architecture, outcomes, counts):
+    if isinstance(outcomes, str):
+        print(f"{architecture:28} not built: {outcomes}", flush=True)
+        return outcomes
+    counts.update(outcome.result for outcome in outcomes)
+    print(f"{architecture:28} {sum(outcome.result == 'right' for outcome in outcomes)} of {len(outcomes)} right")
+    for outcome in outcomes:
+        if outcome.result != "right":
+            print(f"    {outcome.result:10} {architecture} {outcome.trial}: {outcome.detail}", flush=True)
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runtime", choices=["transformers", "vllm"])
+    parser.add_argument("kinds", nargs="*", metavar="ARCHITECTURE")
+    parser.add_argument("--only", choices=["facts", "verdicts"])
+    parser.add_argument("--trials", default="", help="a pattern of trials to run alone, without changing the table")
+    parser.add_argument("--models", type=Path, help="a folder in which the tiny models are kept between runs")
+    parser.add_argument("--jobs", type=int, default=1)
+    options = parser.parse_intermixed_args()
+
+    # vLLM's judge has to be the first to import it.
+    judge = importlib.import_module(f"judges.{options.runtime}_judge")
+    from judges import recording
+
+    warnings.simplefilter("ignore")
+    recording.warm_up(judge)
+    kinds, counts = options.kinds or recording.kinds_for(judge), collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        models = options.models or Path(folder)
+        if options.only != "verdicts":
+            work = functools.partial(recording.facts_of, judge.__name__, models)
+            for kind, facts in apart(work, kinds, options.jobs):
+                print(f"{kind:28}", facts if isinstance(facts, str) else f"{len(facts.layers)} layers", flush=True)
+                recording.rewrite(SOURCE / "models/facts.jsonl", kind, judge.NAME, facts)
+        if options.only != "facts":
+            work = functools.partial(recording.outcomes_of, judge.__name__, models, options.trials)
+            variants = [name for kind in kinds for name in recording.variants(kind, judge)]
+            results = apart(work, variants, options.jobs)
+            for kind, own in itertools.groupby(results, lambda result: result[0].partition("+")[0]):
+                row = recording.verdicts_from(judge, kind, [reported(*result, counts) for result in own])
+                if not options.trials:
+                    recording.rewrite(SOURCE / "runtimes/verdicts.jsonl", kind, judge.NAME, row)
+    print(dict(counts))
+    return int(any(result.isupper() for result in counts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
