@@ -497,9 +497,9 @@ def _is_left_unordered(subject: Loadable, layer: Layer) -> bool:
     """models.mllama4 reorders each head's rows in a full-width tensor named weight, and in nothing else."""
     if _kind(subject) != "llama4" or not re.search(r"language_model\..*\.[qk]_proj$", layer.weight.layer):
         return False
-    rows, head = layer.format.block[0], subject.model.setting("head_dim") or 128
+    rows, head = layer.format.block[0], subject.model.setting("head_dim")
     has_plain_codes = layer.format.element.bits == 8 and layer.row.fields[0].suffix == ".weight"
-    return not has_plain_codes or (rows is not None and rows % head != 0)
+    return not has_plain_codes or (rows is not None and rows % (head if isinstance(head, int) and head else 128) != 0)
 
 
 def _cannot_be_absorbed(subject: Loadable, layer: Layer) -> bool:
