@@ -107,8 +107,8 @@ PUBLISHED_SETTINGS = {
         "mla_use_nope": True,
         "first_k_dense_replace": 1,
         "linear_attn_config": {
-            "kda_layers": [1],
-            "full_attn_layers": [2],
+            "kda_layers": [1, 2],
+            "full_attn_layers": [3],
             "head_dim": 128,
             "num_heads": 2,
             "short_conv_kernel_size": 4,

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from narrowcast.recipes.config import QuantConfig as QuantConfig
     from narrowcast.recipes.methods import supported_methods as supported_methods
     from narrowcast.recipes.reconcile import resolve_quant_config_from_disk as resolve_quant_config_from_disk
+    from narrowcast.runtimes.table import list_models as list_models
     from narrowcast.verify.check.command import check_checkpoint as check_checkpoint
     from narrowcast.verify.diff.command import diff_checkpoints as diff_checkpoints
     from narrowcast.verify.diff.in_memory import compare_weights as compare_weights
@@ -49,6 +50,7 @@ _MODULES = {
     "evaluate_checkpoint": "calibration.evaluate",
     "inspect_checkpoint": "checkpoint.inspect",
     "list_formats": "layouts.registry",
+    "list_models": "runtimes.table",
     "open_checkpoint": "checkpoint.mapping",
     "pack_ue8m0": "layouts.packings.swizzle",
     "quantize": "codec.quantize",

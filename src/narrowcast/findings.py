@@ -45,6 +45,7 @@ CODES = {
     "runtime-unknown": (WARNING, _ELSEWHERE),
     "runtime-unverified": (WARNING, "Try it there, and compare its answers with those of the source."),
     "runtime-failed": (ERROR, "Choose another format or layout; 'narrowcast models TYPE' lists those that load."),
+    "runtime-hardware": (ERROR, "Choose another format, or another GPU."),
     "runtime-caveat": (ERROR, _ELSEWHERE),
     "runtime-config": (ERROR, "Repair the config; 'narrowcast convert' writes a complete one."),
     "tp-indivisible": (ERROR, "Use fewer ranks, expert parallelism, or a format with smaller blocks."),

@@ -75,7 +75,7 @@ def outcomes_of(judge_name, models, picked, architecture):
         judge.reference(source)
     except Exception as error:
         return trials.described(error)
-    usual = "" if architecture in judge.POPULAR else trials.USUAL
+    usual = "" if architecture in judge.POPULAR else judge.USUAL
     return trials.run_all(judge, architecture, source, re.compile(picked or usual).search)
 
 

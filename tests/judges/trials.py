@@ -25,8 +25,8 @@ from judges import WrongDequantizeError
 
 FIRST_BLOCK = r"re:(.*\.)?(layers?|h|blocks?)\.0\."
 SOME_LAYERS = r"re:.*\.(o_proj|out_proj|o_b_proj|dense|o)$"
-# What every architecture is tried in. The popular ones are tried in all.
-USUAL = r"compressed-tensors (fp8-channel|fp8-block|int8-channel|nvfp4|int4)|hf-fp8 fp8-block$|gpt-oss"
+# The formats in which each layout is tried with a dense block, where that is not INT4.
+SKIPPING = {"compressed-tensors": ("fp8-channel", "int4"), "hf-fp8": ("fp8-block",), "modelopt": ("nvfp4",)}
 FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
 
 
@@ -69,7 +69,7 @@ def trials_for(runtime):
             if rows and runtime in rows[0].runtimes and layout.name != "gguf":  # which has tests of its own
                 formats.append(format.name)
         plain += [Trial(layout.name, format) for format in formats]
-        for format in [name for name in ("fp8-channel", "int4", "fp8-block", "mxfp4") if name in formats][:2]:
+        for format in [name for name in SKIPPING.get(layout.name, ("int4",)) if name in formats]:
             twisted.append(Trial(layout.name, format, SKIPPED))
         if layout.mixes and "fp8-channel" in formats:
             twisted.append(Trial(layout.name, "int4" if "int4" in formats else "nvfp4", MIXED))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 from narrowcast.calibration.budget import narrowest_format
@@ -20,7 +21,8 @@ from narrowcast.plan.steps import ComponentPlan
 from narrowcast.recipes.build import build_quant_config, config_from_flags
 from narrowcast.recipes.config import QuantConfig
 from narrowcast.recipes.files import load_recipe, recipe_file
-from narrowcast.runtimes.transformers import require_some_loader
+from narrowcast.runtimes.hardware import capability_of
+from narrowcast.runtimes.rules.transformers import require_some_loader
 from narrowcast.verify.check import audit
 
 
@@ -47,6 +49,7 @@ def quantize_checkpoint(
     target_bits: float | None = None,
     trust_remote_code: bool = False,
     lora: LoraSpec | Sequence[LoraSpec] = (),
+    gpu: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
     """Quantize a checkpoint, and return the document that `narrowcast quantize --json` prints.
@@ -54,7 +57,7 @@ def quantize_checkpoint(
     `format` is anything that `build_quant_config` takes; `recipe` may also be a file or JSON text.
     """
     flags = {"block_size": block_size, "scale_rule": scale_rule, "scale_type": scale_type, "rounding": rounding}
-    target = None if layout is None else get_layout(layout)
+    target, capability = None if layout is None else get_layout(layout), capability_of(gpu)
     if target_bits is not None and format is None and recipe is None:
         format = narrowest_format(target)
     config = _config(format, recipe, flags | {"activations": activations})
@@ -72,7 +75,7 @@ def quantize_checkpoint(
         if not (layout or config.layout or plans[0].component.folder):
             rows = {step.row for step in plans[0].steps if step.row}
             require_some_loader(source.label, plans[0].component.model, rows)
-        return plans
+        return [replace(planned, gpu=capability) for planned in plans]
 
     def decide(source: Source) -> list[ComponentPlan]:
         merged[:] = merge_adapters(source, lora)

@@ -46,6 +46,7 @@ _COMMANDS = (
     verify.diff,
     evaluate.eval_,
     inspect.formats,
+    inspect.models,
 )
 for _command in _COMMANDS:
     app.command(_command.__name__.rstrip("_"))(_command)

@@ -23,6 +23,7 @@ Out = Annotated[str, typer.Argument(metavar="OUT", help="A folder, or one file i
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 FromLayout = Annotated[str | None, option("LAYOUT", "The source's layout, where its files leave that open.")]
+Gpu = Annotated[str | None, option("NAME", "Apply the servers' kernel limits on this GPU: h100, sm90...")]
 Lora = Annotated[list[str] | None, option("PATH[:STRENGTH]", "Merge an adapter into the weights. Repeatable.")]
 ActivationStats = Annotated[str | None, option("FILE", "Measured input maxima, for static activations.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")]

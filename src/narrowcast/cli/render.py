@@ -7,7 +7,7 @@ from narrowcast.errors import some_of
 
 Document = dict[str, Any]
 
-_EVIDENCE = {"run": "loader run", "read": "source read"}
+EVIDENCE = {"run": "loader run", "read": "source read"}
 
 
 def size(count: float) -> str:
@@ -95,10 +95,16 @@ def _component(component: Document) -> list[tuple[str, str]]:
 
 def _runtimes(component: Document) -> list[tuple[str, str]]:
     by_evidence: dict[str, list[str]] = {}
+    needs = []
     for entry in component["verified"]:
-        by_evidence.setdefault(_EVIDENCE[entry["how"]], []).append(f"{entry['runtime']} {entry['version']}".strip())
+        name = " ".join(filter(None, (entry["runtime"], entry["version"])))
+        by_evidence.setdefault(EVIDENCE[entry["how"]], []).append(name)
+        if entry["gpus"]:
+            needs.append(f"{entry['gpus']} in {entry['runtime']}")
     lines = [f"{', '.join(names)} ({how})" for how, names in by_evidence.items()]
     rows = _labelled("Loads in", lines or ["no runtime that we know of"])
+    if needs:
+        rows.append(("Needs a GPU", ", ".join(needs)))
     if names := [entry["runtime"] for entry in component["not_verified"]]:
         way = "'narrowcast check --load' tries it" if "transformers" in names else "'narrowcast models' lists what is"
         rows.append(("Not verified", f"{', '.join(names)}; {way}"))

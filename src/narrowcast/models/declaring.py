@@ -9,7 +9,7 @@ from narrowcast.models import roles
 from narrowcast.models.facts import TRANSFORMERS, VLLM
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import IN_BLOCK, unwrapped
-from narrowcast.models.projections import merged_name, single_expert
+from narrowcast.models.projections import EXPERT_PROJECTIONS, merged_name, single_expert
 
 _TOWER = re.compile(rf"(?:^|\.)({roles.TOWERS})\.")
 _DRAFT_HEAD = (".shared_head.head", ".head")  # as it is stored, and as vLLM's draft models look it up
@@ -32,7 +32,9 @@ def every_name(model: ModelMap, layer: str) -> list[str]:
     if model.is_diffusion or not model.kinds:
         return [layer]
     names = [layer, *looked_up_as(model, layer, TRANSFORMERS), *looked_up_as(model, layer, VLLM)]
-    if not single_expert(layer):
+    if expert := single_expert(layer):  # SGLang asks for w1, w2 and w3 under the usual names
+        names.append(f"{expert[0]}.{expert[1]}.{EXPERT_PROJECTIONS.get(expert[2], expert[2])}")
+    else:
         names += [merged_name(name) for name in names]
     if layer.endswith(_DRAFT_HEAD[0]):
         names.append(layer.replace(*_DRAFT_HEAD))

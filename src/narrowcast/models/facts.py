@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from narrowcast.models import roles
+from narrowcast.models.projections import FUSED
 from narrowcast.models.tables import look_up
 
 FILE_NAME = "facts.jsonl"
@@ -88,7 +89,7 @@ class Loader:
         partners = {}
         for (parent, _), members in sorted(merged.items(), key=lambda item: len(item[1])):
             for member in members if len(members) > 1 else ():
-                partners[parent.rpartition(".")[2], member] = tuple(members)
+                partners[parent.rpartition(".")[2], member] = _in_order(members)
         return partners
 
     def _template(self, pattern: str) -> Place | None:
@@ -117,3 +118,9 @@ class Loader:
             if modules and ".*." in pattern and ".*." in modules[0]:
                 renamed[pattern.partition(".*.")[0]] = modules[0].partition(".*.")[0]
         return renamed
+
+
+def _in_order(members: list[str]) -> tuple[str, ...]:
+    """As they lie in the merged matrix, as far as the usual groups tell."""
+    usual = [name for group in FUSED for name in group]
+    return tuple(sorted(members, key=lambda name: usual.index(name) if name in usual else len(usual)))

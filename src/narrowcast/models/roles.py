@@ -45,7 +45,8 @@ NORM = Role("norm", r"\.([^.]*norm[^.]*|ln|ln_[^.]+)\.$")
 ROUTER = Role("router", r"\.(gate|router|shared_expert_gate|coefficient|gate\.wg|router\.[^.]+|router_gate)\.$")
 CONVOLUTION = Role("convolution", r"\.[^.]*conv[^.]*\.$")
 SMALL_GATE = Role(
-    "small gate of a recurrent or sparse layer", r"\.(in_proj_(a|b|ba)|dt_proj|x_proj|indexer\.weights_proj)\.$"
+    "small gate of a recurrent or sparse layer",
+    r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj|dt_proj|x_proj|indexer\.weights_proj)\.$",
 )
 ADAPTER = Role("adapter", r"\.lora_(A|B|up|down)\.")
 

@@ -35,7 +35,9 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
-    return Loadable(component.files.label, component.model, layout, config, stored_config, weights, layers)
+    return Loadable(
+        component.files.label, component.model, layout, config, stored_config, weights, layers, gpu=planned.gpu
+    )
 
 
 def _written_model(planned: ComponentPlan) -> WrittenModel:

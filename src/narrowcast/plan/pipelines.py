@@ -13,7 +13,7 @@ from narrowcast.plan.dequantize import plan_dequantizing
 from narrowcast.plan.quantize import plan_quantizing
 from narrowcast.plan.selection import Selection, Skips
 from narrowcast.plan.steps import ComponentPlan, untouched
-from narrowcast.plan.targets import default_layout
+from narrowcast.plan.targets import better_layout, default_layout
 from narrowcast.recipes.config import DEFAULT, QuantConfig
 
 
@@ -96,8 +96,11 @@ def _check_component_names(source: Source, config: QuantConfig) -> list[str]:
 def _plan(
     component: Component, config: QuantConfig, request: QuantizeRequest, selection: Selection, lone: bool
 ) -> ComponentPlan:
-    layout = request.layout or default_layout(component, config, request.out, lone)
+    layout, warnings = request.layout, list[str]()
+    if layout is None:
+        layout, warnings = better_layout(component, config, default_layout(component, config, request.out, lone))
     planned = plan_quantizing(component, layout, partial(selection.decide, config, component), request.input_maxima)
+    planned = planned.with_warnings(*warnings)
     if planned.quantizes or config.fallback_blocks is not None or not config.num_bf16_fallback_layers:
         return planned
     return _plan(component, replace(config, fallback_blocks=0), request, selection, lone).with_warnings(

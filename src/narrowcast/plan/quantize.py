@@ -19,7 +19,7 @@ from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
-from narrowcast.runtimes.transformers import unstacks
+from narrowcast.runtimes.rules.transformers import unstacks
 from narrowcast.weights.weight import Weight
 
 # Gives the user's decision for a weight, unless there is a reason why it must stay dense.

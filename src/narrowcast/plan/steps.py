@@ -70,6 +70,7 @@ class ComponentPlan:
     warnings: tuple[str, ...] = ()
     source_warnings: tuple[str, ...] = ()  # about the whole source
     dtype: str | None = None  # the model's new float type
+    gpu: int | None = None  # the compute capability that the output is meant for
     untouched: bool = False  # its files are copied as they are
 
     @property

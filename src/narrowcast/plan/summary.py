@@ -53,9 +53,12 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
 
 
 def _runtimes(outlook: Outlook) -> dict[str, Any]:
+    verified = []
+    for name, (how, version) in outlook.verified.items():
+        verified.append({"runtime": name, "how": how, "version": version or None, "gpus": outlook.gpus.get(name)})
     return {
         "runtimes": list(outlook.verified),
-        "verified": [{"runtime": name, **evidence._asdict()} for name, evidence in outlook.verified.items()],
+        "verified": verified,
         "not_verified": [{"runtime": name, "detail": cause} for name, cause in outlook.unverified.items()],
     }
 

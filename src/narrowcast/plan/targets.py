@@ -15,7 +15,7 @@ from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
 from narrowcast.plan.steps import LayerTarget
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
-from narrowcast.runtimes.defaults import LAST_RESORT, usual_layouts
+from narrowcast.runtimes.defaults import GENERAL, LAST_RESORT, runtimes_gained, usual_layouts
 
 _MXFP8 = FORMATS["mxfp8"]
 
@@ -90,6 +90,20 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
         if _holds(layout, config.layer_configs, component.dtype):
             return layout
     return next(layout for layout in usual if layout.stacks_of is None)  # which will say why it does not
+
+
+def better_layout(component: Component, config: QuantConfig, usual: Layout) -> tuple[Layout, list[str]]:
+    """For a model that some runtime cannot load from its usual layout. With it come the warnings that say so."""
+    layers = config.layer_configs
+    if usual.name != GENERAL or config.layout or len(layers) != 1 or not _holds(usual, layers, component.dtype):
+        return usual, []
+    format = target_for(layers[0], usual, component.dtype).scheme.format
+    for layout in LAYOUTS.values():
+        gained = runtimes_gained(component.model, format.name, usual, layout)
+        if gained and _holds(layout, layers, component.dtype):
+            cause = f"{' and '.join(gained)} cannot load this model's {format.name} from {usual.name}"
+            return layout, [f"The layout is {layout.name}, because {cause}. --layout chooses another."]
+    return usual, []
 
 
 def _holds(layout: Layout, layers: list[LayerConfig], model_dtype: str) -> bool:

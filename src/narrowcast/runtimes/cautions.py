@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from narrowcast.containers.entry import DTYPES
 from narrowcast.layouts.row import MODEL
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.transformers import DEQUANTIZE_ON_LOAD
+from narrowcast.runtimes.rules.transformers import DEQUANTIZE_ON_LOAD
 
 
 def cautions(subject: Loadable, model_dtype: str, is_component: bool) -> Iterator[str]:

@@ -6,6 +6,8 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import naming_of
+from narrowcast.runtimes.evidence import verdicts_for
+from narrowcast.runtimes.verdicts import case_of
 
 GENERAL = "compressed-tensors"  # it takes any model
 LAST_RESORT = "gguf"  # chosen unasked only for the formats that nothing else holds
@@ -21,3 +23,16 @@ def usual_layouts(model: ModelMap, names: Collection[str], as_one_file: bool) ->
         usual = ["vllm-omni", "modelopt", LAST_RESORT, GENERAL, "lightx2v"]
     own = [layout for layout in LAYOUTS.values() if layout.stacks_of == model.family.name]
     return own + [LAYOUTS[name] for name in usual]
+
+
+def runtimes_gained(model: ModelMap, format: str, usual: Layout, other: Layout) -> list[str]:
+    """Those whose loader failed on this architecture in the usual layout and took it in the other, if none is lost."""
+    gained = []
+    for runtime in model.loaders:
+        rows = verdicts_for(model, runtime)
+        before, after = (all(case_of(own.name, format) in row.passed for row in rows) for own in (usual, other))
+        if before and not after:
+            return []
+        if after and any(case_of(usual.name, format) in row.failed | row.foreseen for row in rows) and not before:
+            gained.append(runtime)
+    return gained

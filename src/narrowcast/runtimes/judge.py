@@ -7,15 +7,16 @@ from narrowcast.findings import Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.projections import single_expert
-from narrowcast.runtimes.diffusion import DIFFUSION_RUNTIMES
 from narrowcast.runtimes.evidence import Evidence, evidence_for
+from narrowcast.runtimes.hardware import gpus_for
 from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.rules.diffusion import DIFFUSION_RUNTIMES
+from narrowcast.runtimes.rules.transformers import TRANSFORMERS
+from narrowcast.runtimes.rules.vendors import OTHER_SERVERS
+from narrowcast.runtimes.rules.vllm import VLLM
 from narrowcast.runtimes.runtime import Runtime
-from narrowcast.runtimes.servers import OTHER_SERVERS
-from narrowcast.runtimes.sglang import SGLANG
+from narrowcast.runtimes.sglang.rules import SGLANG
 from narrowcast.runtimes.skip_lists import check_skips
-from narrowcast.runtimes.transformers import TRANSFORMERS
-from narrowcast.runtimes.vllm import VLLM
 
 RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *DIFFUSION_RUNTIMES)}
 
@@ -46,6 +47,9 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
             if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
                 findings.append(finding)
         findings += [*unloaded.values(), *_single_experts(subject, runtime)]
+        if subject.gpu and (gpus := gpus_for(subject, runtime.needs)) and not gpus.has(subject.gpu):
+            cause = f"{name} has no kernel for it on sm{subject.gpu}: it needs {gpus}."
+            findings.append(Finding.of("runtime-hardware", subject.label, cause))
     if in_full or not any(finding.code in _NOT_KNOWN for finding in findings):
         findings += check_skips(subject, name)
     if findings or not subject.layers:
@@ -57,6 +61,7 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
 @dataclass
 class Outlook:
     verified: dict[str, Evidence] = field(default_factory=dict)  # the runtimes against which there is no finding
+    gpus: dict[str, str] = field(default_factory=dict)  # that those need
     unverified: dict[str, str] = field(default_factory=dict)  # those that may load it, and what has not been tried
     warnings: list[str] = field(default_factory=list)  # of those that a user might try in vain
 
@@ -70,6 +75,8 @@ def loads_in(subject: Loadable) -> Outlook:
         findings, evidence = _judged(subject, name, in_full=False)
         if evidence:
             outlook.verified[name] = evidence
+            if name in RUNTIMES and (gpus := gpus_for(subject, RUNTIMES[name].needs)):
+                outlook.gpus[name] = str(gpus)
         for finding in findings:
             if finding.code in _NOT_KNOWN:
                 break

@@ -65,6 +65,7 @@ class Loadable:
     weights: Collection[Weight]  # all of them
     layers: Sequence[Layer]  # those in a row of the layout
     is_quantized: bool = True  # K-quants and unscaled FP8 count, though they have no row
+    gpu: int | None = None  # the compute capability that it is meant for
     is_part: bool = False  # of a pipeline, whose dense parts a runtime loads as they are
     is_whole: bool = True  # or else layers may be absent because a file is damaged
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from narrowcast.findings import ERROR, Finding
 from narrowcast.models.projections import looks_like_experts, single_expert
+from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.loadable import Layer, Loadable
 
 
@@ -53,6 +54,7 @@ class Runtime:
     runs_every_family: bool = False  # the tests run it on each family that its layout is written for
     version: str = ""  # whose source was read, if no judge runs it
     read_for: Collection[str] = ()  # the values of model_type whose loaders were read in that source
+    needs: tuple[Needs, ...] = ()  # of a GPU
     serves_diffusion: bool = True
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors

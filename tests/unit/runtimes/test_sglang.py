@@ -8,7 +8,7 @@ import json
 import pytest
 
 import narrowcast as nc
-from narrowcast.runtimes.sglang import SGLANG
+from narrowcast.runtimes.sglang.rules import SGLANG
 
 from support import LAYER, input_maxima, save, weight
 

@@ -36,6 +36,7 @@ def quantize(
     activation_stats: options.ActivationStats = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     lora: options.Lora = None,
+    gpu: options.Gpu = None,
     from_layout: options.FromLayout = None,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,

@@ -142,7 +142,7 @@ class CompressedTensors(Layout):
     rows = (
         _mx("mxfp8", "mxfp8-quantized", "dynamic none", _FP8, EXPONENTS),
         _mx("mxfp6-e2m3", "mxfp6-pack-quantized", "none dynamic mxfp8", _PACKED, EXPONENTS, runtimes=_TRANSFORMERS),
-        _mx("mxfp4", "mxfp4-pack-quantized", "none dynamic mxfp8", _PACKED, EXPONENTS),
+        _mx("mxfp4", "mxfp4-pack-quantized", "none dynamic mxfp8", _PACKED, EXPONENTS, runtimes=_ALL),
         _mx(
             "nvfp4",
             "nvfp4-pack-quantized",

@@ -83,7 +83,7 @@ class ModelOpt(Layout):
         _fp8("tensor", SCALAR, _options("FP8", *_ALL)),
         _fp8("channel", VECTOR, _options("FP8_PER_CHANNEL_PER_TOKEN", "vLLM", "vllm-omni")),
         _fp8((128, 128), Reshaped(_four_axes), _options("FP8_PB_WO", "vLLM")),
-        standard("nvfp4", *_NVFP4, **_options("W4A16_NVFP4", "vLLM")),
+        standard("nvfp4", *_NVFP4, **_options("W4A16_NVFP4", *SERVERS)),
         standard("nvfp4", *_NVFP4, **_options("NVFP4", *_ALL)),
         standard("mxfp8", _FP8, EXPONENTS, **_options("MXFP8", "vLLM")),
         standard("mxfp4", _FP4, EXPONENTS, **_options("MXFP4")),

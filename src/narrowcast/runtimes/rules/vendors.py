@@ -1,4 +1,4 @@
-"""The valid checkpoints that the chip makers' own servers fail on. Comments name modules of `vllm_ascend`."""
+"""The other runtimes of language models, and what vllm-ascend fails on. Comments name modules of `vllm_ascend`."""
 
 from narrowcast.formats.format import Scheme
 from narrowcast.models.projections import single_expert
@@ -43,5 +43,9 @@ VLLM_ASCEND = Runtime(
     serves_diffusion=False,
 )
 
-# No release's source was read, so it is promised for no architecture.
-TENSORRT_LLM = Runtime("TensorRT-LLM", serves_diffusion=False)
+OTHER_SERVERS = (
+    Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf", runs_every_family=True),
+    VLLM_ASCEND,
+    # Their loaders have not been read for any architecture, so they are promised for none.
+    *(Runtime(name, serves_diffusion=False) for name in ("TensorRT-LLM", "GPTQModel", "AutoAWQ")),
+)

@@ -1,0 +1,123 @@
+"""The valid checkpoints that vLLM fails on, whatever their architecture."""
+
+from narrowcast.findings import WARNING
+from narrowcast.models.facts import DENSE
+from narrowcast.models.facts import VLLM as FACTS
+from narrowcast.models.projections import fused_group
+from narrowcast.runtimes.hardware import Needs
+from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.rules.transformers import T5
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
+
+_COMPRESSED, _FP8, _MODELOPT, _GPTQ = ("compressed-tensors",), ("hf-fp8",), ("modelopt",), ("gptq",)
+_FP8_BLOCKS, _INTEGERS = _COMPRESSED + _FP8, ("compressed-tensors", "gptq", "awq", "auto-round")
+_CAVEAT = "runtime-caveat"
+
+# The activations that its experts take in compressed-tensors, where that is not all that its linear layers do.
+_EXPERT_ACTIVATIONS = {
+    "int8-channel": ("dynamic", "none"),
+    "int8-tensor": (),
+    "fp8-channel": ("dynamic",),
+    "fp8-tensor": ("static",),
+    "fp8-block": ("dynamic",),
+}
+
+
+def _blocks(subject: Loadable) -> list[Layer]:
+    return [layer for layer in subject.kinds if layer.format.name == "fp8-block"]
+
+
+def _has_unusual_groups(layer: Layer) -> bool:
+    return layer.format.element.integer and layer.format.block[1] not in (32, 64, 128, None)
+
+
+def _lacks_expert_method(layer: Layer) -> bool:
+    taken = _EXPERT_ACTIVATIONS.get(layer.format.name)
+    return is_expert(layer) and taken is not None and layer.scheme.activations not in taken
+
+
+def _splits_a_block(subject: Loadable) -> bool:
+    """A merged matrix must join at a block's edge. Its last member, and any other layer, may end short."""
+    for layer in _blocks(subject):
+        group, own = subject.model.fused_group(layer.weight.layer), layer.weight.layer.rpartition(".")[2]
+        if group != layer.weight.layer and layer.is_partial(0) and not group.endswith(f",{own}}}"):
+            return True
+    return False
+
+
+def _quantizes_a_dense_module(subject: Loadable) -> bool:
+    for layer in subject.kinds:
+        place = subject.model.loaders[FACTS].place(layer.weight.layer)
+        is_widened = layer.weight.layer.endswith(".indexer.wk") and layer.format.element.name == "e4m3"
+        if place and place.kind == DENSE and not is_widened and not subject.model.is_draft(layer.weight.name):
+            return True
+    return False
+
+
+def _lacks_nvfp4_keys(subject: Loadable) -> bool:
+    own, keys = subject.config.get("quantization"), {"kv_cache_quant_algo", "group_size", "exclude_modules"}
+    return isinstance(own, dict) and own.get("quant_algo") == "NVFP4" and not keys <= own.keys()
+
+
+def _catch_all_wins(subject: Loadable) -> bool:
+    usual = subject.stored_config and subject.stored_config.usual
+    if not usual:
+        return False
+    fused = (layer.format for layer in subject.kinds if fused_group(layer.weight.layer) != layer.weight.layer)
+    return any((own.element, own.block) != (usual.format.element, usual.format.block) for own in fused)
+
+
+_RULES: list[Rule | ModelRule] = [
+    Rule(_COMPRESSED, (), "has no method for experts in this format with these activations", _lacks_expert_method),
+    ModelRule(_FP8_BLOCKS, "refuses FP8 blocks that end inside a fused layer", _splits_a_block, _CAVEAT),
+    ModelRule((), "always builds some layers dense that are quantized here", _quantizes_a_dense_module, _CAVEAT),
+    Rule(
+        _FP8_BLOCKS,
+        ("fp8-block",),
+        "has kernels for 128x128 blocks only",
+        lambda layer: layer.format.block != (128, 128),
+    ),
+    Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
+    Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),
+    ModelRule(_FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),
+    ModelRule(
+        _FP8,
+        "expects one scale per tensor, since weight_block_size is absent",
+        lambda subject: _blocks(subject) and not subject.config.get("weight_block_size"),
+    ),
+    ModelRule(
+        _FP8,
+        "takes blocks only with dynamic activations",
+        lambda subject: _blocks(subject) and subject.config.get("activation_scheme") == "static",
+    ),
+    ModelRule(
+        _FP8,
+        "copies these exponent bytes into float32 by value",
+        lambda subject: _blocks(subject) and any(layer.scale_dtype == "U8" for layer in subject.kinds),
+    ),
+    Rule(_GPTQ, (), "takes only symmetric GPTQ; convert to awq instead", lambda layer: layer.format.zero_point),
+    Rule(_GPTQ, (), "refuses reordered groups (desc_act)", lambda layer: layer.is_reordered),
+    Rule(_GPTQ, (), "takes GPTQ in 4 or 8 bits only", lambda layer: layer.format.element.bits < 4),
+    Rule(_MODELOPT, ("fp8-channel",), "has no per-channel FP8 for experts in this layout", is_expert),
+    Rule(
+        _MODELOPT,
+        ("fp8-block",),
+        "may refuse FP8 blocks for experts in this layout",
+        is_expert,
+        WARNING,
+    ),
+    Rule(_MODELOPT, ("mxfp4",), "has no MXFP4 in this layout; use compressed-tensors"),
+    ModelRule(
+        _MODELOPT,
+        "needs kv_cache_quant_algo, group_size and exclude_modules in hf_quant_config.json, even where null",
+        _lacks_nvfp4_keys,
+    ),
+    ModelRule(_COMPRESSED, "gives fused layers the catch-all group's scheme", _catch_all_wins),
+]
+_NEEDS = (
+    Needs(75),
+    Needs(80, _MODELOPT, ("fp8-channel", "fp8-tensor", "fp8-block", "mxfp8")),
+    Needs(80, (*_COMPRESSED, "gpt-oss"), ("mxfp4",)),
+    Needs(90, _COMPRESSED, ("int4",), ("fp8-channel",), newest=90),
+)
+VLLM = Runtime("vLLM", _RULES, needs=_NEEDS, is_judged=True, serves_diffusion=False, unserved=T5)

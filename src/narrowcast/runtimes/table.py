@@ -1,0 +1,37 @@
+"""`narrowcast.list_models`: which architecture is verified in which runtime."""
+
+from typing import Any
+
+from narrowcast.errors import parse_choice
+from narrowcast.models.families import FAMILIES
+from narrowcast.runtimes.evidence import READ, RUN
+from narrowcast.runtimes.judge import RUNTIMES
+from narrowcast.runtimes.verdicts import Verdicts, all_verdicts
+
+
+def list_models(model_type: str | None = None) -> list[dict[str, Any]]:
+    """For each `model_type`, or just the one given: the runtimes that were run or read for it, and what came of it."""
+    cells: dict[str, list[dict[str, Any]]] = {}
+    for row in sorted(all_verdicts(), key=lambda row: list(RUNTIMES).index(row.runtime)):
+        cells.setdefault(row.kind, []).append(_judged(row))
+    for runtime in RUNTIMES.values():
+        kinds, how = list(runtime.read_for), READ
+        if runtime.runs_every_family:
+            kinds, how = [kind for family in FAMILIES if family.llama_cpp for kind in family.kinds], RUN
+        for kind in kinds:
+            cells.setdefault(kind, []).append(_cell(runtime.name, how, runtime.version))
+    picked = sorted(cells) if model_type is None else [parse_choice("model type", model_type, sorted(cells))]
+    return [{"model_type": kind, "runtimes": cells[kind]} for kind in picked]
+
+
+def _cell(runtime: str, how: str | None, version: str) -> dict[str, Any]:
+    return {"runtime": runtime, "how": how, "version": version or None, "loads": [], "fails": [], "detail": None}
+
+
+def _judged(row: Verdicts) -> dict[str, Any]:
+    if row.unbuilt:
+        return _cell(row.runtime, None, row.version) | {"detail": f"No tiny model could be judged: {row.unbuilt}"}
+    fails = []
+    for case, cause in (row.foreseen | row.failed).items():
+        fails.append({"case": case, "detail": cause, "in_some_variants": case in row.passed})
+    return _cell(row.runtime, RUN, row.version) | {"loads": row.passed, "fails": fails}
