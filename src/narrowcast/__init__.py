@@ -11,6 +11,7 @@ from narrowcast.errors import NarrowcastError as NarrowcastError
 from narrowcast.version import VERSION
 
 if TYPE_CHECKING:
+    from narrowcast.api.check import check_checkpoint as check_checkpoint
     from narrowcast.api.convert import convert_checkpoint as convert_checkpoint
     from narrowcast.api.convert import dequantize_checkpoint as dequantize_checkpoint
     from narrowcast.api.quantize import quantize_checkpoint as quantize_checkpoint
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from narrowcast.recipes.methods import supported_methods as supported_methods
     from narrowcast.recipes.reconcile import resolve_quant_config_from_disk as resolve_quant_config_from_disk
     from narrowcast.runtimes.table import list_models as list_models
-    from narrowcast.verify.check.command import check_checkpoint as check_checkpoint
     from narrowcast.verify.diff.command import diff_checkpoints as diff_checkpoints
     from narrowcast.verify.diff.in_memory import compare_weights as compare_weights
 
@@ -42,7 +42,7 @@ _MODULES = {
     "QuantConfig": "recipes.config",
     "QuantizedTensor": "codec.tensor",
     "build_quant_config": "recipes.build",
-    "check_checkpoint": "verify.check.command",
+    "check_checkpoint": "api.check",
     "compare_weights": "verify.diff.in_memory",
     "convert_checkpoint": "api.convert",
     "dequantize_checkpoint": "api.convert",

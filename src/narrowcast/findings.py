@@ -11,6 +11,7 @@ CUT_SHORT = "Unless that is meant, a download or a copy was cut short: get the m
 _AGAIN = "Download the model again, or quantize it again from its source."
 _TOGETHER = "Quantize the model again from its source, treating these layers as one."
 _ELSEWHERE = "Convert or quantize it to a layout and format that the runtime loads; 'narrowcast formats' lists them."
+_KEEP_DENSE = "Quantize the model again in another format or with --skip for such layers, or use another runtime."
 
 # Faults that the readers find keep their own codes and remedies.
 CODES = {
@@ -50,6 +51,18 @@ CODES = {
     "runtime-config": (ERROR, "Repair the config; 'narrowcast convert' writes a complete one."),
     "tp-indivisible": (ERROR, "Use fewer ranks, expert parallelism, or a format with smaller blocks."),
     "tp-unknown": (WARNING, "Compare each rank's share with the blocks that 'narrowcast inspect' shows."),
+    "load-missing": (ERROR, "Add the tensor. If the layer is stored in another form, correct the config's skip list."),
+    "load-unused": (
+        ERROR,
+        "Unless the model does without it, correct its name or the config, or keep its layer dense.",
+    ),
+    "load-dropped": (ERROR, _KEEP_DENSE),
+    "load-overwritten": (ERROR, _KEEP_DENSE),
+    "load-misread": (ERROR, _KEEP_DENSE),
+    "load-wrong-shape": (ERROR, "Put the model's own config.json beside it, and check that no expert is absent."),
+    "load-fails": (ERROR, "Repair what the error names. If that is a quantized layer, quantize again and --skip it."),
+    "load-no-loader": (ERROR, _ELSEWHERE),
+    "load-not-judged": (WARNING, "That is no fault of the checkpoint; try it in the library that will load it."),
 }
 
 

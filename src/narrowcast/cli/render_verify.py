@@ -41,6 +41,9 @@ def checked(document: Document) -> list[str]:
         f"{'Pass' if document['ok'] else 'Fail'}: {document['source']} ({document['layout']})",
         f"  {scanned}; {counts}",
     ]
+    if (load := document["load"]) and load["classes"]:
+        classes = [f"{name} ({folder})" if folder else name for folder, name in load["classes"].items()]
+        lines.append(f"  tried in {load['library']} {load['version']} as {', '.join(classes)}")
     groups: dict[tuple[str, str, str], list[Document]] = {}
     for finding in document["findings"]:
         groups.setdefault((finding["severity"], finding["code"], finding["remedy"]), []).append(finding)

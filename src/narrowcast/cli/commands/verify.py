@@ -15,6 +15,7 @@ def check(
     src: Src,
     runtime: Annotated[str | None, option("NAME", "Also apply this loader's rules: vllm, sglang, comfyui...")] = None,
     tp: Annotated[int | None, option("N", "Also check that blocks divide among N tensor-parallel ranks.")] = None,
+    load: Annotated[bool, typer.Option("--load", help="Also try it in the installed transformers' loader.")] = False,
     from_layout: FromLayout = None,
     threads: Threads = None,
     json: Json = False,
@@ -25,7 +26,7 @@ def check(
     def work() -> Document:
         with progress_bar("Checking", quiet) as progress:
             return nc.check_checkpoint(
-                src, runtime=runtime, tp=tp, from_layout=from_layout, threads=threads, progress=progress
+                src, runtime=runtime, tp=tp, load=load, from_layout=from_layout, threads=threads, progress=progress
             )
 
     def render(found: Document) -> list[str]:

@@ -8,8 +8,9 @@ from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import FaultError
 from narrowcast.findings import Finding
 from narrowcast.plan.files import Plan
-from narrowcast.verify.check.command import findings_in, prefixed
+from narrowcast.verify.check.command import findings_in
 from narrowcast.verify.check.completeness import check_completeness
+from narrowcast.verify.check.naming import prefixed
 from narrowcast.verify.check.side_files import check_side_files
 from narrowcast.weights.weight import Weight
 

@@ -1,6 +1,6 @@
-"""`narrowcast.check_checkpoint`: what is wrong with one checkpoint, judged by itself."""
+"""What is wrong with one checkpoint, judged by itself."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from narrowcast.checkpoint.source import Component, Source, open_source
@@ -13,38 +13,45 @@ from narrowcast.runtimes.judge import assess, runtime_names
 from narrowcast.runtimes.parallel import check_ranks
 from narrowcast.runtimes.skip_lists import check_skips
 from narrowcast.verify.check.completeness import check_completeness
+from narrowcast.verify.check.naming import prefixed
 from narrowcast.verify.check.side_files import check_side_files, worth_checking
 from narrowcast.verify.check.structure import check_activations, check_declared, check_fusing, check_kv_scales
 from narrowcast.verify.check.values import scan_other_scales, scan_weight
+from narrowcast.verify.loading.trial import Loader, Trial, try_source
 from narrowcast.weights.weight import Weight
 
 # These say that we cannot judge the checkpoint, not that it is wrong.
 _REFUSALS = ("unsupported", "no-weights", "ambiguous")
 
 
-def check_checkpoint(
+def run_check(
     src: Location,
     *,
-    runtime: str | None = None,
-    tp: int | None = None,
-    from_layout: str | None = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
+    runtime: str | None,
+    tp: int | None,
+    from_layout: str | None,
+    threads: int | None,
+    progress: Progress | None,
+    loader: Loader | None,
 ) -> dict[str, Any]:
-    """Read every tensor, and return the document that `narrowcast check --json` prints."""
     if tp is not None and (type(tp) is not int or tp < 1):
         raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
     runtime, count = (
         None if runtime is None else parse_choice("runtime", runtime, runtime_names()),
         thread_count(threads),
     )
+    trial = Trial()
     try:
         source = open_source(src, from_layout)
     except FaultError as error:
         _require_judgeable(error.fault)
         components, findings = [], [Finding.of_fault(error.fault)]
     else:
-        components, findings = source.components, _check(source, count, runtime, tp, progress)
+        _require_weights(source)
+        if loader:  # first, so that no time is spent on a checkpoint that it cannot judge
+            trial = try_source(source, loader)
+        components, findings = source.components, _check(source, count, runtime, tp, progress, may_download=not loader)
+        findings = sorted([*findings, *trial.findings], key=lambda finding: finding.severity != ERROR)
     weights = [weight for component in components for weight in component.weights.values()]
     errors = sum(finding.severity == ERROR for finding in findings)
     layouts = dict.fromkeys(component.layout_name for component in components if component.layout)
@@ -54,6 +61,7 @@ def check_checkpoint(
         "layout": ", ".join(layouts) or ("dense" if components else "unreadable"),
         "runtime": runtime,
         "tp": tp,
+        "load": {"library": loader.library, "version": loader.version, "classes": trial.classes} if loader else None,
         "num_tensors": len(weights),
         "num_quantized": sum(weight.was_quantized for weight in weights),
         "num_errors": errors,
@@ -62,19 +70,23 @@ def check_checkpoint(
     }
 
 
-def _check(
-    source: Source, threads: int, runtime: str | None, ranks: int | None, progress: Progress | None
-) -> list[Finding]:
+def _require_weights(source: Source) -> None:
     for fault in source.faults:
         _require_judgeable(fault)
     is_broken = any(fault.fatal for fault in source.faults)
     if not is_broken and not any(component.weights for component in source.components):
         raise FaultError(no_tensors(source.label))
-    if is_broken and source.is_remote:
-        cause = "Its headers already show errors, so its weights were not downloaded or read."
+
+
+def _check(
+    source: Source, threads: int, runtime: str | None, ranks: int | None, progress: Progress | None, may_download: bool
+) -> list[Finding]:
+    is_broken = any(fault.fatal for fault in source.faults)
+    if source.is_remote and (is_broken or not may_download):
+        why = "Its headers already show errors" if is_broken else "--load goes by its headers"
         return [
             *findings_in(source, threads, runtime, ranks, lambda _: False),
-            Finding.of("unread", source.label, cause),
+            Finding.of("unread", source.label, f"{why}, so its weights were not downloaded or read."),
         ]
     return findings_in(source.fetch(worth_checking(source).values()), threads, runtime, ranks, progress=progress)
 
@@ -101,15 +113,6 @@ def findings_in(
 def _require_judgeable(fault: Fault) -> None:
     if fault.code in _REFUSALS or fault.may_be_sound:
         raise FaultError(fault)
-
-
-def prefixed(component: Component, findings: Iterable[Finding]) -> list[Finding]:
-    """Tensors get their names in the pipeline, as `open_checkpoint` has them; a path is whole already."""
-
-    def is_path(subject: str) -> bool:
-        return subject == component.files.label or "/" in subject
-
-    return [f if is_path(f.tensor) else f._replace(tensor=component.prefix + f.tensor) for f in findings]
 
 
 def _scan(

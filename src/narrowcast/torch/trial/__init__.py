@@ -1,0 +1,1 @@
+"""Following stored tensors through a loader, without their values."""
