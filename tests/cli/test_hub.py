@@ -252,3 +252,17 @@ def test_a_whole_commit_is_preferred_offline_to_a_part_of_a_later_one(hub, tmp_p
     hub.go_offline()
     nc.quantize_checkpoint("org/model", tmp_path / "offline", "fp8")
     assert file_bytes(tmp_path / "offline") == file_bytes(tmp_path / "online")
+
+
+def test_a_trial_load_downloads_no_weights(hub, tmp_path):
+    source = save_llama(tmp_path / "wide", inner=2048)
+    nc.quantize_checkpoint(source, tmp_path / "int4", "int4")
+    hub.files = file_bytes(tmp_path / "int4")
+    document = nc.check_checkpoint("org/model", load=True)
+    assert [finding["code"] for finding in document["findings"]] == ["unread"]
+    assert document["load"]["classes"] == {"": "LlamaForCausalLM"} and hub.downloaded() == []
+    assert hub.sent["model.safetensors"] < len(hub.files["model.safetensors"]) / 10
+
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | {"mlp_bias": True}).encode()
+    hub.commit = "d" * 40
+    assert "load-missing" in {finding["code"] for finding in nc.check_checkpoint("org/model", load=True)["findings"]}

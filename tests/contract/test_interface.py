@@ -33,7 +33,7 @@ MEMBERS = {
 # Classes that only narrowcast makes.
 NOT_CALLED = ("NarrowcastError", "QuantizedTensor", "QuantConfig", "QuantLinear", "QuantExperts")
 # Their keys are data: file names, tensor names, or a recipe, which has a version of its own.
-FREE_KEYS = ("left_behind", "recipe")
+FREE_KEYS = ("left_behind", "recipe", "classes")
 
 
 def parameters(name, call):
@@ -99,6 +99,7 @@ def documents():
             ("dequantize q dense --lora lora/model.safetensors", 0),
             ("inspect q", 0),
             ("check q", 0),
+            ("check src --load", 0),
             ("check spoilt", 1),
             ("diff src q", 0),
             ("diff src spoilt", 1),

@@ -14,8 +14,8 @@ _MOST_CHARACTERS = 300
 _LAST_LINE = re.compile(r"^[\w.]*(Error|Exception)\b.*", re.MULTILINE)
 
 
-def failures_of(error: Exception, model: Any) -> dict[str, str]:
-    """Each error by its tensor or layer, or by "". `model` is None if the loader did not get to return it."""
+def failures_of(error: Exception) -> dict[str, str]:
+    """Each error by its tensor or layer, or by "" where none shows."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     said = _short(f"{type(error).__name__}: {error}")
     if _blames_the_machine(error, frames):
@@ -27,10 +27,10 @@ def failures_of(error: Exception, model: Any) -> dict[str, str]:
     for report in _locals_named("loading_info", frames):
         if failed := getattr(report, "conversion_errors", None):
             return {name: _from_traceback(text) for name, text in failed.items()}
-    model = model or next(_locals_named("model", frames), None)
-    names = {id(module): name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
+    model = next((found for found in _locals_named("model", frames) if isinstance(found, nn.Module)), None)
+    names = {id(module): name for name, module in model.named_modules()} if model is not None else {}
     for frame in reversed(frames):
-        for variable in ("self", "module"):
+        for variable in ("self", "module", "mod"):
             if name := names.get(id(frame.f_locals.get(variable))):
                 return {name: said}
     return {"": said}

@@ -47,6 +47,7 @@ def try_loading(component: Component, may_request: bool) -> Outcome:
     # Where another class stood in for the one that is named, a complaint may be about that choice.
     if best is None or (architecture and not named and (best.failures or best.missing or best.misshapen)):
         raise trial_classes.lacking(config, f"the class {architecture or 'of this model'}")
+    best.unopened = component.files.tensors.keys() - tensors.keys()
     return best
 
 
@@ -72,7 +73,6 @@ def _try_class(
 
     outcome, tracer = Outcome(model_class.__name__), Tracer(on_values)
     state = {name: _hollow(entry, values.get(name)) for name, entry in tensors.items()}
-    model = None
     try:
         with tracer:
             model, report = model_class.from_pretrained(
@@ -92,7 +92,7 @@ def _try_class(
         raise
     except Exception as error:  # the loader, its quantizers and each model raise what they like
         if not tracer.stuck_at:
-            outcome.failures = trial_errors.failures_of(error, model)
+            outcome.failures = trial_errors.failures_of(error)
     if tracer.stuck_at:
         raise NotJudgedError(
             f"Its loader decides by the weights' values (at {tracer.stuck_at}), which a trial does not read. "

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 
 class Geometry(NamedTuple):
@@ -43,7 +45,7 @@ class Memory:
 
 
 class Hollow(torch.Tensor):
-    """Only a `Tracer` computes with these."""
+    """A `Tracer` computes with these."""
 
     geometry: Geometry
     memory: Memory
@@ -59,7 +61,9 @@ class Hollow(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return NotImplemented
+        """Outside a trial. A library may have kept a constant that it made during one."""
+        args, kwargs = tree_map_only(Hollow, Hollow.filled, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"tensor(shape={list(self.shape)}, dtype={self.dtype})"
@@ -73,8 +77,6 @@ class Hollow(torch.Tensor):
         return [row.tolist() for row in self] if self.ndim else self.item()
 
     def numpy(self, *, force: bool = False) -> Any:
-        import numpy as np
-
         return np.array(self.tolist())
 
     def filled(self) -> torch.Tensor:

@@ -19,8 +19,9 @@ class Operator(NamedTuple):
     written: tuple[int, str] | None  # the place and name of the argument that it changes
     is_view: bool
     reads_values: bool  # unlike `empty_like`
+    counts: bool  # it makes a constant, not room to write into
     replaces: bool  # nothing is left of what it writes over
-    asks: bool  # its result is a Python value or has a shape that only the values show
+    asks: bool  # its result is a Python value
 
 
 @functools.cache
@@ -33,6 +34,7 @@ def _operator(func: Any) -> Operator:
         written,
         is_view=bool(aliased) and written is None,
         reads_values=not name.endswith("_like") and not name.startswith("new_"),
+        counts=name in ("arange", "linspace"),
         replaces=name in _REPLACING or (written is not None and written[1] == "out"),
         asks=torch.Tag.data_dependent_output in func.tags,
     )
@@ -49,7 +51,7 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 
 class Tracer(TorchDispatchMode):
-    """While it is active, each tensor that this thread makes on the CPU is hollow."""
+    """While it is active, this thread makes hollow tensors on the CPU, except for constants."""
 
     def __init__(self, on_values: Callable[[Set[str], torch.Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,6 +73,9 @@ class Tracer(TorchDispatchMode):
 
         operator = _operator(func)
         read = [tensor for tensor in inputs if isinstance(tensor, Hollow)] if operator.reads_values else []
+        if operator.reads_values and not read and (inputs or operator.counts) and all(map(_is_known, inputs)):
+            # Constants stay ordinary, since a module that is imported meanwhile keeps them.
+            return _really(func, args, kwargs)
         origins: set[str] = set()
         target = self._target(operator, args, kwargs)
         is_reread = sum(tensor is target for tensor in read) > 1  # as in `mul(x, y, out=x)`
@@ -193,5 +198,6 @@ def _really(func: Any, args: Any, kwargs: Any) -> Any:
             return _on_meta(tensor)
         return tensor.filled() if isinstance(tensor, Hollow) else tensor
 
-    device = {} if _operator(func).reads_values else {"device": torch.device("cpu")}
+    # A quantizer may choose a GPU for itself.
+    device = {"device": torch.device("cpu")} if "device" in kwargs or not _operator(func).reads_values else {}
     return func(*_mapped(args, filled), **(_mapped(kwargs, filled) | device))

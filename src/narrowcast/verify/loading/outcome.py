@@ -24,6 +24,7 @@ class Outcome:
     used: set[str] = field(default_factory=set)  # they have a part in the loaded model
     taken: set[str] = field(default_factory=set)  # the loader had a place for them, and read them
     overwritten: set[str] = field(default_factory=set)
+    unopened: set[str] = field(default_factory=set)  # in files that the loader does not look at
     ignored: set[str] = field(default_factory=set)  # the class declares that it does without them
     misread: dict[str, float] = field(default_factory=dict)  # a weight's relative error as the loader decodes it
 

@@ -56,7 +56,9 @@ def _lost_tensors(component: Component, outcome: Outcome) -> Iterator[Finding]:
                 yield Finding.of("load-dropped", weight.name, f"{loader} reads it, and keeps nothing of it.")
         elif not outcome.ignored.issuperset(lost):
             severity = None if _matters(component, weight, live_layers) else WARNING
-            yield Finding.of("load-unused", weight.name, f"{loader} has no place for it.", severity)
+            is_opened = outcome.unopened.isdisjoint(lost)
+            cause = f"{loader} has no place for it." if is_opened else "The index does not name its file."
+            yield Finding.of("load-unused", weight.name, cause, severity)
     for entry in (*component.contents.kv_scales.values(), *component.contents.extras):
         if entry.name not in outcome.used and entry.name not in outcome.ignored:
             yield Finding.of("load-unused", entry.name, f"{loader} has no place for it.", WARNING)
