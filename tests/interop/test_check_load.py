@@ -75,7 +75,7 @@ MIXTRAL = llama_config(architectures=["MixtralForCausalLM"], model_type="mixtral
 
 
 @pytest.mark.parametrize(
-    ("format", "options"), [("fp8", {}), ("int4", {}), ("mxfp4", {}), ("fp8-block", {"layout": "hf-fp8"})]
+    ("format", "options"), [("fp8", {}), ("int4", {}), ("int8", {}), ("mxfp4", {}), ("fp8-block", {"layout": "hf-fp8"})]
 )
 def test_merged_experts_that_load_pass(tmp_path, format, options):
     folder = quantized(save(tmp_path / "in", mixtral_tensors(), config=MIXTRAL), format, **options)
@@ -160,6 +160,13 @@ def test_wrong_shapes_and_experts_that_cannot_be_merged(tmp_path):
     for damaged in (folder, uneven):
         with pytest.raises(RuntimeError):
             really(damaged)
+
+
+def test_quantized_layers_of_the_wrong_shape(tmp_path):
+    folder = quantized(save_llama(tmp_path / "in"), "fp8")
+    edit_config(folder, lambda config: config.update(intermediate_size=128))
+    codes = found(folder)
+    assert set(codes) == {"wrong-shape"} and f"{UP}.weight" in codes["wrong-shape"]
 
 
 def test_a_loader_that_raises_names_the_layer(tmp_path):

@@ -40,7 +40,7 @@ def named_class(config: Mapping[str, Any]) -> Any:
 
 def automatic_classes(config: Mapping[str, Any]) -> list[Any]:
     """Those that the usual Auto classes would choose."""
-    kind, classes = config_class(config), []
+    kind, classes = config_class(config), list[Any]()
     for table in (*(f"MODEL_FOR_{task}_MAPPING" for task in _TASKS), "MODEL_MAPPING"):
         found = getattr(transformers, table).get(kind, ())
         classes += found if isinstance(found, tuple) else [found]

@@ -41,6 +41,8 @@ def _blames_the_machine(error: BaseException, frames: list[FrameType]) -> bool:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if frame.f_code.co_name == "validate_environment" or package == "kernels":
             return True
+    if frames[-1].f_globals.get("__name__", "").endswith(".hub_kernels"):  # a trial has them switched off
+        return True
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ImportError | OSError):  # it opens no file of the checkpoint

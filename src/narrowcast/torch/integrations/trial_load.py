@@ -10,7 +10,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from narrowcast.checkpoint.source import Component
 from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.errors import some_of
-from narrowcast.formats.bits import Array
+from narrowcast.formats.bits import Array, Shape
 from narrowcast.torch.arrays import to_torch
 from narrowcast.torch.integrations import trial_classes, trial_errors
 from narrowcast.torch.integrations.trial_setting import sealed
@@ -88,6 +88,7 @@ def _try_class(
             _note_report(outcome, model, report, tensors)
             if not outcome.missing and not outcome.misshapen:
                 _finish_loading(model)
+                outcome.misshapen = _unlike_the_dense_model(model) if hasattr(model, "hf_quantizer") else {}
     except MemoryError:
         raise
     except Exception as error:  # the loader, its quantizers and each model raise what they like
@@ -134,3 +135,15 @@ def _finish_loading(model: Any) -> None:
     """compressed-tensors leaves the decoding to the first forward pass."""
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
+
+
+def _unlike_the_dense_model(model: Any) -> dict[str, tuple[Shape, Shape]]:
+    """Older versions of the library compare no shapes once there is a quantizer."""
+    with torch.device("meta"):
+        wanted = dict(type(model)(model.config).named_parameters())
+    unlike = {}
+    for name, parameter in model.named_parameters():
+        is_decoded = parameter.is_floating_point() and parameter.element_size() > 1
+        if is_decoded and name in wanted and parameter.shape != wanted[name].shape:
+            unlike[name] = tuple(parameter.shape), tuple(wanted[name].shape)
+    return unlike

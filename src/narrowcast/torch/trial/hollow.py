@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+_CPU = torch.device("cpu")
+
 
 class Geometry(NamedTuple):
     shape: tuple[int, ...]
@@ -55,7 +57,7 @@ class Hollow(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, geometry: Geometry, memory: Memory) -> "Hollow":
         shape, strides, offset, dtype = geometry
-        tensor: Hollow = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
+        tensor: Hollow = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=_CPU)
         tensor.geometry, tensor.memory = geometry, memory
         return tensor
 
@@ -65,7 +67,7 @@ class Hollow(torch.Tensor):
         args, kwargs = tree_map_only(Hollow, Hollow.filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __setattr__(self, name: str, value: Any) -> None:

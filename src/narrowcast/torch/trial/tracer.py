@@ -76,6 +76,8 @@ class Tracer(TorchDispatchMode):
         if operator.reads_values and not read and (inputs or operator.counts) and all(map(_is_known, inputs)):
             # Constants stay ordinary, since a module that is imported meanwhile keeps them.
             return _really(func, args, kwargs)
+        if func is torch.ops.aten.index.Tensor:
+            args = args[0], _as_positions(args[1])
         origins: set[str] = set()
         target = self._target(operator, args, kwargs)
         is_reread = sum(tensor is target for tensor in read) > 1  # as in `mul(x, y, out=x)`
@@ -178,6 +180,17 @@ class Tracer(TorchDispatchMode):
 
 def _new(geometry: Geometry, origins: set[str]) -> Hollow:
     return Hollow(geometry, Memory(torch.Size(geometry.shape).numel() * geometry.dtype.itemsize, set(origins)))
+
+
+def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """What a mask selects has a shape that only its values show. Positions show it by their number."""
+    positions: list[torch.Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool and not isinstance(index, Hollow):
+            positions += index.nonzero(as_tuple=True)
+        else:
+            positions.append(index)
+    return positions
 
 
 def _geometry(tensor: torch.Tensor) -> Geometry:

@@ -85,7 +85,7 @@ def _check(
     if source.is_remote and (is_broken or not may_download):
         why = "Its headers already show errors" if is_broken else "--load goes by its headers"
         return [
-            *findings_in(source, threads, runtime, ranks, lambda _: False),
+            *findings_in(source, threads, runtime, ranks, lambda _: False, reads_scales=may_download),
             Finding.of("unread", source.label, f"{why}, so its weights were not downloaded or read."),
         ]
     return findings_in(source.fetch(worth_checking(source).values()), threads, runtime, ranks, progress=progress)
@@ -98,14 +98,15 @@ def findings_in(
     ranks: int | None = None,
     is_doubtful: Callable[[Weight], bool] = lambda _: True,
     progress: Progress | None = None,
+    reads_scales: bool = True,
 ) -> list[Finding]:
-    """Errors first. Only the values of doubtful weights are read."""
+    """Errors first. Only doubtful weights are read, and single scales, each of which costs a request on the hub."""
     findings = []
     for component in source.components:
         findings += prefixed(component, map(Finding.of_fault, component.faults))
     findings += _scan(source.components, is_doubtful, threads, progress)
     for component in source.components:
-        findings += prefixed(component, _structure(component, runtime, ranks))
+        findings += prefixed(component, _structure(component, runtime, ranks, reads_scales))
     findings += check_side_files(source)
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != ERROR)
 
@@ -134,13 +135,15 @@ def _scan(
     return [finding for found in run_all(scan, tasks, threads) for finding in found]
 
 
-def _structure(component: Component, runtime: str | None, ranks: int | None) -> Iterator[Finding]:
-    yield from scan_other_scales(component)
+def _structure(component: Component, runtime: str | None, ranks: int | None, reads_scales: bool) -> Iterator[Finding]:
+    if reads_scales:
+        yield from scan_other_scales(component)
     yield from check_completeness(component)
     yield from check_declared(component)
     yield from check_activations(component)
     yield from check_kv_scales(component)
-    yield from check_fusing(component)
+    if reads_scales or not any("outer_scale" in weight.parts for weight in component.weights.values()):
+        yield from check_fusing(component)
     subject = component.as_loadable()
     yield from assess(subject, runtime) if runtime else check_skips(subject, None)
     yield from check_ranks(subject, ranks or 1)

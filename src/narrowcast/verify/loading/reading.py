@@ -15,8 +15,9 @@ from narrowcast.weights.weight import Weight
 def findings_of(component: Component, outcome: Outcome) -> list[Finding]:
     label, loader = component.files.label, outcome.model_class
     if not outcome.has_quantizer:
-        cause = f"transformers has no loader for the {component.layout_name} layout, and would take codes for weights."
-        return [Finding.of("load-no-loader", label, cause)]
+        method = component.files.quantization_config.get("quant_method")
+        why = f"It has no loader for '{method}'" if method else "config.json names no quantization method"
+        return [Finding.of("load-no-loader", label, f"transformers would take the codes for weights. {why}.")]
     if outcome.failures:  # the load stopped there, so the rest would only list what it never came to
         return [
             Finding.of("load-fails", name or label, f"Loading it as {loader} raises {error}.")
@@ -45,6 +46,8 @@ def _lost_tensors(component: Component, outcome: Outcome) -> Iterator[Finding]:
     for weight in component.weights.values():
         entries = _decisive_entries(weight)
         lost = [entry.name for entry in entries if entry.name not in outcome.used]
+        if lost and outcome.misshapen and outcome.taken.issuperset(lost):
+            continue  # the loader throws away what has the wrong shape, which is reported
         if not outcome.overwritten.isdisjoint(lost):
             yield Finding.of("load-overwritten", weight.name, f"{loader} loads it, and then initialises it anew.")
         elif len(lost) < len(entries):
@@ -52,8 +55,7 @@ def _lost_tensors(component: Component, outcome: Outcome) -> Iterator[Finding]:
                 yield Finding.of("load-dropped", name, f"{loader} takes the rest of this weight, and not this part.")
             yield from _lost_input_scale(weight, outcome)
         elif not outcome.taken.isdisjoint(lost):
-            if not outcome.misshapen:  # or else that is why
-                yield Finding.of("load-dropped", weight.name, f"{loader} reads it, and keeps nothing of it.")
+            yield Finding.of("load-dropped", weight.name, f"{loader} reads it, and keeps nothing of it.")
         elif not outcome.ignored.issuperset(lost):
             severity = None if _matters(component, weight, live_layers) else WARNING
             is_opened = outcome.unopened.isdisjoint(lost)
