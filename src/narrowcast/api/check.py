@@ -6,6 +6,7 @@ from narrowcast.codec.threads import Progress
 from narrowcast.extras import require
 from narrowcast.io.locating import Location
 from narrowcast.verify.check.command import run_check
+from narrowcast.verify.check.serving import Serving
 from narrowcast.verify.loading.trial import Loader
 
 
@@ -14,6 +15,7 @@ def check_checkpoint(
     *,
     runtime: str | None = None,
     tp: int | None = None,
+    gpu: str | None = None,
     load: bool = False,
     from_layout: str | None = None,
     threads: int | None = None,
@@ -23,10 +25,8 @@ def check_checkpoint(
 
     With `load`, also give the tensors to the installed transformers' loader, without holding the model in memory.
     """
-    loader = _transformers() if load else None
-    return run_check(
-        src, runtime=runtime, tp=tp, from_layout=from_layout, threads=threads, progress=progress, loader=loader
-    )
+    serving, loader = Serving.of(runtime, tp, gpu), _transformers() if load else None
+    return run_check(src, serving, from_layout=from_layout, threads=threads, progress=progress, loader=loader)
 
 
 def _transformers() -> Loader:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from narrowcast.findings import Finding
+from narrowcast.findings import WARNING, Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.projections import single_expert
@@ -47,15 +47,28 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
             if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
                 findings.append(finding)
         findings += [*unloaded.values(), *_single_experts(subject, runtime)]
-        if subject.gpu and (gpus := gpus_for(subject, runtime.needs)) and not gpus.has(subject.gpu):
-            cause = f"{name} has no kernel for it on sm{subject.gpu}: it needs {gpus}."
-            findings.append(Finding.of("runtime-hardware", subject.label, cause))
+        if not unloaded:
+            findings += _missing_kernels(subject, runtime)
     if in_full or not any(finding.code in _NOT_KNOWN for finding in findings):
         findings += check_skips(subject, name)
     if findings or not subject.layers:
         return findings, None
     evidence = evidence_for(subject, runtime)
     return ([evidence], None) if isinstance(evidence, Finding) else ([], evidence)
+
+
+def check_gpu(subject: Loadable) -> list[Finding]:
+    """With no runtime named, a missing kernel is an error only if no server that takes these layers has one."""
+    servers = [runtime for runtime in RUNTIMES.values() if runtime.needs]
+    servers = [server for server in servers if all(server.name in layer.row.runtimes for layer in subject.kinds)]
+    findings = [finding for server in servers for finding in _missing_kernels(subject, server)]
+    return findings if len(findings) == len(servers) else [found._replace(severity=WARNING) for found in findings]
+
+
+def _missing_kernels(subject: Loadable, runtime: Runtime) -> Iterator[Finding]:
+    if subject.gpu and (gpus := gpus_for(subject, runtime.needs)) and not gpus.has(subject.gpu):
+        cause = f"{runtime.name} has no kernel for it on sm{subject.gpu}: it needs {gpus}."
+        yield Finding.of("runtime-hardware", subject.label, cause)
 
 
 @dataclass

@@ -6,7 +6,7 @@ import typer
 
 import narrowcast as nc
 from narrowcast.cli import render_verify
-from narrowcast.cli.options import FromLayout, Json, Quiet, Src, Threads, option
+from narrowcast.cli.options import FromLayout, Gpu, Json, Quiet, Src, Threads, option
 from narrowcast.cli.render import Document
 from narrowcast.cli.terminal import finish, progress_bar
 
@@ -15,6 +15,7 @@ def check(
     src: Src,
     runtime: Annotated[str | None, option("NAME", "Also apply this loader's rules: vllm, sglang, comfyui...")] = None,
     tp: Annotated[int | None, option("N", "Also check that blocks divide among N tensor-parallel ranks.")] = None,
+    gpu: Gpu = None,
     load: Annotated[bool, typer.Option("--load", help="Also try it in the installed transformers' loader.")] = False,
     from_layout: FromLayout = None,
     threads: Threads = None,
@@ -26,7 +27,14 @@ def check(
     def work() -> Document:
         with progress_bar("Checking", quiet) as progress:
             return nc.check_checkpoint(
-                src, runtime=runtime, tp=tp, load=load, from_layout=from_layout, threads=threads, progress=progress
+                src,
+                runtime=runtime,
+                tp=tp,
+                gpu=gpu,
+                load=load,
+                from_layout=from_layout,
+                threads=threads,
+                progress=progress,
             )
 
     def render(found: Document) -> list[str]:

@@ -6,14 +6,12 @@ from typing import Any
 from narrowcast.checkpoint.source import Component, Source, open_source
 from narrowcast.checkpoint.zeros import ZeroFinder
 from narrowcast.codec.threads import Meter, Progress, Scratch, run_all, thread_count
-from narrowcast.errors import Fault, FaultError, InvalidValueError, parse_choice
+from narrowcast.errors import Fault, FaultError
 from narrowcast.findings import ERROR, Finding, no_tensors
 from narrowcast.io.locating import Location
-from narrowcast.runtimes.judge import assess, runtime_names
-from narrowcast.runtimes.parallel import check_ranks
-from narrowcast.runtimes.skip_lists import check_skips
 from narrowcast.verify.check.completeness import check_completeness
 from narrowcast.verify.check.naming import prefixed
+from narrowcast.verify.check.serving import ANYWHERE, Serving
 from narrowcast.verify.check.side_files import check_side_files, worth_checking
 from narrowcast.verify.check.structure import check_activations, check_declared, check_fusing, check_kv_scales
 from narrowcast.verify.check.values import scan_other_scales, scan_weight
@@ -26,21 +24,14 @@ _REFUSALS = ("unsupported", "no-weights", "ambiguous")
 
 def run_check(
     src: Location,
+    serving: Serving,
     *,
-    runtime: str | None,
-    tp: int | None,
     from_layout: str | None,
     threads: int | None,
     progress: Progress | None,
     loader: Loader | None,
 ) -> dict[str, Any]:
-    if tp is not None and (type(tp) is not int or tp < 1):
-        raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
-    runtime, count = (
-        None if runtime is None else parse_choice("runtime", runtime, runtime_names()),
-        thread_count(threads),
-    )
-    trial = Trial()
+    count, trial = thread_count(threads), Trial()
     try:
         source = open_source(src, from_layout)
     except FaultError as error:
@@ -50,7 +41,7 @@ def run_check(
         _require_weights(source)
         if loader:  # first, so that no time is spent on a checkpoint that it cannot judge
             trial = try_source(source, loader)
-        components, findings = source.components, _check(source, count, runtime, tp, progress, may_download=not loader)
+        components, findings = source.components, _check(source, count, serving, progress, may_download=not loader)
         findings = sorted([*findings, *trial.findings], key=lambda finding: finding.severity != ERROR)
     weights = [weight for component in components for weight in component.weights.values()]
     errors = sum(finding.severity == ERROR for finding in findings)
@@ -59,8 +50,9 @@ def run_check(
         "source": str(src),
         "ok": not errors,
         "layout": ", ".join(layouts) or ("dense" if components else "unreadable"),
-        "runtime": runtime,
-        "tp": tp,
+        "runtime": serving.runtime,
+        "tp": serving.ranks,
+        "gpu": f"sm{serving.gpu}" if serving.gpu else None,
         "load": {"library": loader.library, "version": loader.version, "classes": trial.classes} if loader else None,
         "num_tensors": len(weights),
         "num_quantized": sum(weight.was_quantized for weight in weights),
@@ -79,23 +71,22 @@ def _require_weights(source: Source) -> None:
 
 
 def _check(
-    source: Source, threads: int, runtime: str | None, ranks: int | None, progress: Progress | None, may_download: bool
+    source: Source, threads: int, serving: Serving, progress: Progress | None, may_download: bool
 ) -> list[Finding]:
     is_broken = any(fault.fatal for fault in source.faults)
     if source.is_remote and (is_broken or not may_download):
         why = "Its headers already show errors" if is_broken else "--load goes by its headers"
         return [
-            *findings_in(source, threads, runtime, ranks, lambda _: False, reads_scales=may_download),
+            *findings_in(source, threads, serving, lambda _: False, reads_scales=may_download),
             Finding.of("unread", source.label, f"{why}, so its weights were not downloaded or read."),
         ]
-    return findings_in(source.fetch(worth_checking(source).values()), threads, runtime, ranks, progress=progress)
+    return findings_in(source.fetch(worth_checking(source).values()), threads, serving, progress=progress)
 
 
 def findings_in(
     source: Source,
     threads: int,
-    runtime: str | None = None,
-    ranks: int | None = None,
+    serving: Serving = ANYWHERE,
     is_doubtful: Callable[[Weight], bool] = lambda _: True,
     progress: Progress | None = None,
     reads_scales: bool = True,
@@ -106,7 +97,7 @@ def findings_in(
         findings += prefixed(component, map(Finding.of_fault, component.faults))
     findings += _scan(source.components, is_doubtful, threads, progress)
     for component in source.components:
-        findings += prefixed(component, _structure(component, runtime, ranks, reads_scales))
+        findings += prefixed(component, _structure(component, serving, reads_scales))
     findings += check_side_files(source)
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != ERROR)
 
@@ -135,7 +126,7 @@ def _scan(
     return [finding for found in run_all(scan, tasks, threads) for finding in found]
 
 
-def _structure(component: Component, runtime: str | None, ranks: int | None, reads_scales: bool) -> Iterator[Finding]:
+def _structure(component: Component, serving: Serving, reads_scales: bool) -> Iterator[Finding]:
     if reads_scales:
         yield from scan_other_scales(component)
     yield from check_completeness(component)
@@ -144,6 +135,4 @@ def _structure(component: Component, runtime: str | None, ranks: int | None, rea
     yield from check_kv_scales(component)
     if reads_scales or not any("outer_scale" in weight.parts for weight in component.weights.values()):
         yield from check_fusing(component)
-    subject = component.as_loadable()
-    yield from assess(subject, runtime) if runtime else check_skips(subject, None)
-    yield from check_ranks(subject, ranks or 1)
+    yield from serving.findings(component.as_loadable())

@@ -1,0 +1,39 @@
+"""Where a checkpoint is meant to run, and what speaks against it there."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from narrowcast.errors import InvalidValueError, parse_choice
+from narrowcast.findings import Finding
+from narrowcast.runtimes.hardware import capability_of
+from narrowcast.runtimes.judge import assess, check_gpu, runtime_names
+from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.parallel import check_ranks
+from narrowcast.runtimes.skip_lists import check_skips
+
+
+class Serving(NamedTuple):
+    runtime: str | None = None
+    ranks: int | None = None
+    gpu: int | None = None  # its compute capability
+
+    @staticmethod
+    def of(runtime: str | None, tp: int | None, gpu: str | None) -> "Serving":
+        """From what a user wrote."""
+        if tp is not None and (type(tp) is not int or tp < 1):
+            raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
+        name = None if runtime is None else parse_choice("runtime", runtime, runtime_names())
+        return Serving(name, tp, capability_of(gpu))
+
+    def findings(self, subject: Loadable) -> Iterator[Finding]:
+        subject = replace(subject, gpu=self.gpu)
+        if self.runtime:
+            yield from assess(subject, self.runtime)
+        else:
+            yield from check_skips(subject, None)
+            yield from check_gpu(subject)
+        yield from check_ranks(subject, self.ranks or 1)
+
+
+ANYWHERE = Serving()
