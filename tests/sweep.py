@@ -1,6 +1,7 @@
 """Run a runtime's real loader over tiny models of every architecture, and rewrite the tables that narrowcast ships.
 
     python tests/sweep.py transformers|vllm [ARCHITECTURE...] [--only facts|verdicts] [--models DIR] [--jobs N]
+    python tests/sweep.py eval [ARCHITECTURE...]
 
 An architecture is a `model_type`, with all its variants. Plans use both runtimes' facts, so record those first.
 """
@@ -13,6 +14,7 @@ import gc
 import importlib
 import io
 import itertools
+import json
 import multiprocessing
 import sys
 import tempfile
@@ -48,39 +50,53 @@ def reported(architecture, outcomes, counts):
     return outcomes
 
 
+def record(judge, kinds, models, options, counts):
+    from judges import recording
+
+    kinds = kinds or recording.kinds_for(judge)
+    if options.only != "verdicts" and not options.trials:
+        work = functools.partial(recording.facts_of, judge.__name__, models)
+        for kind, facts in apart(work, kinds, options.jobs):
+            print(f"{kind:28}", facts if isinstance(facts, str) else f"{len(facts.layers)} layers", flush=True)
+            recording.rewrite(SOURCE / "models/facts.jsonl", kind, judge.NAME, facts)
+    if options.only != "facts":
+        work = functools.partial(recording.outcomes_of, judge.__name__, models, options.trials)
+        variants = [name for kind in kinds for name in recording.variants(kind, judge)]
+        for kind, own in itertools.groupby(apart(work, variants, options.jobs), lambda r: r[0].partition("+")[0]):
+            row = recording.verdicts_from(judge, kind, [reported(*result, counts) for result in own])
+            if not options.trials:
+                recording.rewrite(SOURCE / "runtimes/verdicts.jsonl", kind, judge.NAME, row)
+
+
+def score(judge, kinds, models, options, counts):
+    from judges import scoring
+
+    for result in apart(functools.partial(scoring.outcomes_of, models), scoring.causal(kinds), options.jobs):
+        reported(*result, counts)
+
+
+# What each sweep does, and with which judge.
+SWEEPS = {"transformers": (record, "transformers"), "vllm": (record, "vllm"), "eval": (score, "transformers")}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runtime", choices=["transformers", "vllm"])
+    parser.add_argument("sweep", choices=SWEEPS)
     parser.add_argument("kinds", nargs="*", metavar="ARCHITECTURE")
     parser.add_argument("--only", choices=["facts", "verdicts"])
-    parser.add_argument("--trials", default="", help="a pattern of trials to run alone, without changing the table")
+    parser.add_argument("--trials", default="", help="a pattern of trials to hold against the tables, which then stay")
     parser.add_argument("--models", type=Path, help="a folder in which the tiny models are kept between runs")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_intermixed_args()
 
     # vLLM's judge has to be the first to import it.
-    judge = importlib.import_module(f"judges.{options.runtime}_judge")
-    from judges import recording
-
+    sweep, runtime = SWEEPS[options.sweep]
+    judge, counts = importlib.import_module(f"judges.{runtime}_judge"), collections.Counter()
     warnings.simplefilter("ignore")
-    recording.warm_up(judge)
-    kinds, counts = options.kinds or recording.kinds_for(judge), collections.Counter()
+    importlib.import_module("judges.recording").warm_up(judge)
     with tempfile.TemporaryDirectory() as folder:
-        models = options.models or Path(folder)
-        if options.only != "verdicts":
-            work = functools.partial(recording.facts_of, judge.__name__, models)
-            for kind, facts in apart(work, kinds, options.jobs):
-                print(f"{kind:28}", facts if isinstance(facts, str) else f"{len(facts.layers)} layers", flush=True)
-                recording.rewrite(SOURCE / "models/facts.jsonl", kind, judge.NAME, facts)
-        if options.only != "facts":
-            work = functools.partial(recording.outcomes_of, judge.__name__, models, options.trials)
-            variants = [name for kind in kinds for name in recording.variants(kind, judge)]
-            results = apart(work, variants, options.jobs)
-            for kind, own in itertools.groupby(results, lambda result: result[0].partition("+")[0]):
-                row = recording.verdicts_from(judge, kind, [reported(*result, counts) for result in own])
-                if not options.trials:
-                    recording.rewrite(SOURCE / "runtimes/verdicts.jsonl", kind, judge.NAME, row)
-    print(dict(counts))
+        sweep(judge, options.kinds, options.models or Path(folder), options, counts)
+    print(json.dumps(counts))
     return int(any(result.isupper() for result in counts))
 
 

@@ -29,9 +29,9 @@ VOCABULARY, WIDTH, INNER, MOST_PARAMETERS = 256, 256, 384, 100e6
 
 DEPTHS = "num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|num_(en|de)coder_layers|depth|num_blocks"
 SIZES = {
-    "vocab_size|vocab_size_per_layer_input|(en|de)coder_vocab_size": VOCABULARY,
+    "(unpadded_)?vocab_size|vocab_size_per_layer_input|(en|de)coder_vocab_size": VOCABULARY,
     "hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|out_hidden_size"
-    "|lru_width|attention_hidden_size|projection_dim|text_hidden_size|output_dim|vision_output_dim": WIDTH,
+    "|lru_width|(attention|audio|text)_hidden_size|projection_dim|output_dim|vision_output_dim": WIDTH,
     ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_inner|d_ff|dff|dim_ff|mlp_dim": INNER,
     "(swa_)?num_(attention|key_value|kv|global_key_value)_heads|num_heads|n_heads?|(en|de)coder_attention_heads"
     "|linear_num_(key_|value_)?heads|index_n_heads|num_query_groups|o_groups": 2,
@@ -56,6 +56,7 @@ _INDEXER = {
     "indexer_compress_ratio": 4,
     "hc_lowrank": 128,
 }
+_COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 # What the rules above get wrong, and variants, which are named TYPE+WHAT. A dict reaches into a nested config.
 SPECIAL = {
@@ -88,18 +89,40 @@ SPECIAL = {
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "attention_hidden_size": 2 * WIDTH},
+    "cohere_compass_text": _COMPASS,
+    "cohere_compass": {"text_config": _COMPASS},
+    "deepseek_ocr2": {"text_config": _EXPERTS | {"mlp_layer_types": ["dense", "sparse"]}},
+    "diffusion_gemma": {"text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": INNER}},
+    "dory": {
+        **{f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "mlp"] * 3,
+    },
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+        "audio_config": {"adapter_input_size": WIDTH, "adapter_out_dim": WIDTH},
+    },
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
+    "kolibri1_1": {"kv_source_layers": [0, 1], "index_layers": [1], "index_num_heads": 1, "mlp_only_layers": [0]},
+    "molmo3": {"adapter_config": {"vision_feature_layer": [0, 1]}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": WIDTH}},
 }
-ARCHITECTURES = sorted({*CLASSES, *OTHER_HEADS, *SPECIAL})
+ARCHITECTURES = sorted({*CLASSES, *OTHER_HEADS, *(name for name in SPECIAL if name.partition("+")[0] in CLASSES)})
 
 # `save_pretrained` does not always write what the authors publish, and vLLM expects: more settings, and other names.
 _ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_LFM_SIZES = {"conv_dim": WIDTH, "block_dim": WIDTH, "block_ff_dim": INNER}
 PUBLISHED_SETTINGS = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), _ROUTING),
     "glm4_moe_lite": _ROUTING | {"first_k_dense_replace": 1},
     "glm4_moe": {"head_dim": 128},
     "xlm-roberta": {"position_embedding_type": "absolute"},
-    "lfm2": {"conv_dim": WIDTH, "block_dim": WIDTH, "block_ff_dim": INNER},
+    "lfm2": _LFM_SIZES,
+    "lfm2_vl": {"text_config": _LFM_SIZES},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "glm4v_moe": {"text_config": {"head_dim": 128}},
+    "hy_v3": {"first_k_dense_replace": 1},
+    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True},
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "olmo_hybrid": {"linear_allow_neg_eigval": False},
     "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
@@ -115,7 +138,15 @@ PUBLISHED_SETTINGS = {
         },
     },
 }
-_SIGLIP_OR_CLIP = ("gemma3", "llava", "llava_next", "llava_onevision", "paligemma")
+_SIGLIP_OR_CLIP = (
+    "gemma3",
+    "llava",
+    "llava_next",
+    "llava_next_video",
+    "llava_onevision",
+    "paligemma",
+    "cohere2_vision",
+)
 PUBLISHED_NAMES = {
     **{kind: {r"^vision_tower\.": "vision_tower.vision_model."} for kind in _SIGLIP_OR_CLIP},
     "kimi_linear": {r"block_sparse_moe\.(gate|up|down)_proj": r"mlp.\1_proj"},

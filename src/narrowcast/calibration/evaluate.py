@@ -13,11 +13,11 @@ from narrowcast.formats.bits import Array
 from narrowcast.io.locating import Location
 
 if TYPE_CHECKING:
-    from narrowcast.calibration.drivers.language import StreamedModel
+    from narrowcast.calibration.drivers.predicting import Logits
 
 _PASS_TOKENS = 4096  # the weights are read once for so many
 _SCORED_ROWS = 128
-_PREDICTORS = ("CausalLM", "LMHeadModel", "Generation")
+_PREDICTORS = ("CausalLM", "LMHeadModel", "WithLMHead", "Generation", "GenerationDecoder", "2Text")
 _BOOKKEEPING = ("_name_or_path", "dtype", "quantization_config", "transformers_version", "use_cache")
 
 
@@ -37,6 +37,7 @@ def evaluate_checkpoint(
     import torch
 
     from narrowcast.calibration.drivers.language import StreamedModel, load_config
+    from narrowcast.calibration.drivers.predicting import way_to_predict
     from narrowcast.calibration.drivers.text import Tokens
 
     source = open_source(src).require_sound()
@@ -58,13 +59,14 @@ def evaluate_checkpoint(
         each.fetch()
     for model in models:
         model.rehearse(ids, head=True)
+    predict = way_to_predict(models[0], ids)
 
     batches, scores = torch.split(ids, max(1, _PASS_TOKENS // ids.shape[1])), []
     with torch.no_grad():
         for done, batch in enumerate(batches):
             if progress:
                 progress(done * source.weight_bytes, len(batches) * source.weight_bytes)
-            scores += _score(models, batch)
+            scores += _score([(model.label, predict(model, batch)) for model in models], batch)
     losses, quantized_losses, divergences, agreements = np.array(scores).T
 
     schemes = [weight.scheme for weight in sources[1].components[0].weights.values() if weight.scheme]
@@ -103,20 +105,19 @@ def _changed_settings(config: Any, quantized: Source, trust_remote_code: bool) -
     return [key for key, value in expected.items() if key not in _BOOKKEEPING and actual.get(key) != value]
 
 
-def _score(models: "list[StreamedModel]", batch: Any) -> list[list[float]]:
+def _score(models: "list[tuple[str, Logits]]", batch: Any) -> list[list[float]]:
     """For each window: the mean loss of each model, the mean KL divergence, and how often their first choices agree."""
-    from narrowcast.calibration.drivers.language import states_of
-
-    outputs, scores = [model.run_blocks(batch) for model in models], []
+    scores = []
     for index, window in enumerate(batch):
         totals = np.zeros(4)
         for start in range(0, len(window), _SCORED_ROWS):
             rows, logs = slice(start, start + _SCORED_ROWS), []
-            for model, output in zip(models, outputs, strict=True):
-                logits = model.logits(window[None, rows], output, states_of(output)[index : index + 1, rows])[0]
-                logs.append(logits.log_softmax(-1).clamp_(min=-1e4))  # a masked token adds nothing, not NaN
+            for label, logits in models:
+                logs.append(
+                    logits(index, rows).log_softmax(-1).clamp_(min=-1e4)
+                )  # a masked token adds nothing, not NaN
                 if logs[-1].isnan().any():
-                    raise InvalidValueError(f"{model.label}: Its predictions are NaN. Run 'narrowcast check' on it.")
+                    raise InvalidValueError(f"{label}: Its predictions are NaN. Run 'narrowcast check' on it.")
             following = window[start + 1 : start + _SCORED_ROWS + 1, None].to(logs[0].device)
             expected, actual = logs
             totals += [

@@ -117,7 +117,7 @@ class Job:
             self.summary["calibration"] = {"level": self._level, "windows": windows, "length": length}
         plans = self._planned(self._config)
         if self._session:
-            self._session.require_layers(layers_of(plans[0]))
+            self._session.model.require_linears(layers_of(plans[0]))
             if self._changes_nothing(plans[0]):
                 plans[0] = plans[0].with_warnings(
                     "The search level changes nothing here, since no row's or block's scale is searched for. "

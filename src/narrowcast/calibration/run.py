@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from narrowcast.calibration.budget import Sensitivity
-from narrowcast.calibration.drivers.language import StreamedModel, cannot_run, fast_dtype, load_config, pick_device
+from narrowcast.calibration.drivers.language import StreamedModel, fast_dtype, load_config, pick_device, refusing
 from narrowcast.calibration.drivers.text import Tokens
 from narrowcast.calibration.passes.feedback import gram
 from narrowcast.calibration.passes.gradients import backpropagate
@@ -35,10 +35,6 @@ class CalibrationRun:
         self.sensitivities: dict[str, Sensitivity] = {}
         self.warnings: list[str] = []
         self._grams: dict[str, Path] = {}
-
-    def require_layers(self, layers: Collection[str]) -> None:
-        if unknown := [layer for layer in layers if layer not in self.model.linears]:
-            raise cannot_run(self.model.label, f"{unknown[0]} is no linear layer of a decoder block")
 
     @contextmanager
     def running(self, threads: int | None, advance: Callable[[float], None]) -> Iterator[None]:
@@ -82,7 +78,7 @@ class CalibrationRun:
     def measure(self, attentions: Collection[str], refinement: Refinement | None) -> Statistics:
         """One pass over the text. With a `refinement`, it also quantizes each layer that it reaches."""
         recorder, model = Recorder(), self.model
-        with ExitStack() as stack, torch.no_grad():
+        with ExitStack() as stack, torch.no_grad(), refusing(model.label, RuntimeError):
             stack.enter_context(recorder.watching_caches(model.parents_of(attentions)))
             if refinement:
                 PairedPass(model, refinement.encoders, self._gram, recorder.observe, refinement.keep).run(self.ids)

@@ -22,7 +22,8 @@ class Role:
 
 TOWERS = (
     "visual|vision|vision_tower|vision_model|vision_encoder|vision_backbone|image_encoder|vpm|audio_tower|audio_model"
-    "|audio_encoder|multi_modal_projector|mm_projector|vision_projector|vision_adapter|connector|resampler"
+    "|audio_encoder|image_tower|video_tower|multi_modal_projector|mm_projector|vision_projector|vision_adapter"
+    "|connector|resampler"
 )
 
 LINEAR = Role("linear layer")  # or a stack of them

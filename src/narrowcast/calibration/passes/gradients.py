@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast.calibration.drivers.language import StreamedModel, replacing_forward, states_of
+from narrowcast.calibration.drivers.predicting import ending
 
 Observer = Callable[[str, torch.Tensor, torch.Tensor], None]  # a layer, its inputs and its outputs' gradients
 
@@ -26,9 +27,9 @@ def backpropagate(
 ) -> None:
     """Labels are drawn from the model's own predictions, so squared gradients estimate the curvature of the KL."""
 
-    def watch(layer: str, _module: Any, inputs: tuple[torch.Tensor], output: Any) -> None:
+    def watch(layer: str, module: Any, inputs: tuple[torch.Tensor], output: Any) -> None:
         # They have gradients only when the block is run again, on the way back. A router may return a tuple.
-        if isinstance(output, torch.Tensor) and output.requires_grad:
+        if isinstance(output, torch.Tensor) and output.requires_grad and output.shape[-1] == module.out_features:
             rows = inputs[0].detach().flatten(0, -2)
             output.register_hook(lambda slope: observe(layer, rows, slope.flatten(0, -2)))  # type: ignore[no-untyped-call]
 
@@ -73,7 +74,7 @@ def _gradient(
     model: StreamedModel, ids: torch.Tensor, states: torch.Tensor, output: Any, draws: torch.Tensor
 ) -> torch.Tensor:
     """The loss's gradient at some tokens' last states. Each token's draw, from 0 to 1, picks its label."""
-    logits = model.logits(ids[None], output, states.requires_grad_()[None])[0]
+    logits = ending(model, ids[None], output, states.requires_grad_()[None])[0]
     with torch.no_grad():
         slope = logits.softmax(-1)
         labels = torch.searchsorted(slope.cumsum(-1), draws).clamp_(max=slope.shape[1] - 1)

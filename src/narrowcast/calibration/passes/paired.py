@@ -36,6 +36,12 @@ def _product(left: torch.Tensor, right: torch.Tensor, minus: torch.Tensor, weigh
     return total
 
 
+def _is_grouped(module: nn.Linear, inputs: torch.Tensor) -> bool:
+    """A subclass may give each group of its rows other inputs. Such a layer is rounded plainly."""
+    forward = type(module).forward
+    return forward is not nn.Linear.forward and forward(module, inputs[:1]).shape[-1] != module.out_features
+
+
 @dataclass
 class _Inputs:
     """What the layers that read one tensor share."""
@@ -60,6 +66,10 @@ class _Stream:
 
     def saw_output(self, layer: str, output: torch.Tensor) -> None:
         self._last = (layer, output[:1].clone()) if output.ndim == 3 else None
+
+    def before_norm(self, _norm: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+        if given:
+            self.saw_states(given[0])
 
     def saw_states(self, states: torch.Tensor) -> None:
         if self._last and self.states is not None and states[:1].shape == self._last[1].shape == self.states[:1].shape:
@@ -91,7 +101,7 @@ class PairedPass:
             for block in model.blocks:
                 stack.enter_context(block.register_forward_hook(lambda _, __, out: stream.saw_states(states_of(out))))
                 for norm in (child for child in block.children() if "Norm" in type(child).__name__):
-                    stack.enter_context(norm.register_forward_pre_hook(lambda _, given: stream.saw_states(given[0])))
+                    stack.enter_context(norm.register_forward_pre_hook(stream.before_norm))
             for experts in model.experts:
                 experts.paired = True
                 stack.callback(setattr, experts, "paired", False)
@@ -107,7 +117,7 @@ class PairedPass:
         original, actual = rows.chunk(2) if paired else (rows, rows)
         self._observe(layer, original)
         # A layer that is called again keeps its first result, and is from then on run as the original.
-        if layer not in self._encoders or layer in self._done or not len(rows):
+        if layer not in self._encoders or layer in self._done or not len(rows) or _is_grouped(module, inputs):
             return type(module).forward(module, inputs)
 
         output = rows.new_empty(len(rows), module.out_features)

@@ -1,0 +1,82 @@
+"""`eval` and `--calibrate` on a tiny model, against stock transformers running all of it at once."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import narrowcast as nc
+
+import tiny_models
+from judges import transformers_judge
+from judges.recording import source_of
+from judges.trials import Outcome, described
+
+TOKENS = torch.arange(64).mul(7).remainder(150).add(10)[None]
+LEAST_DECIBELS = 15  # plain NVFP4 has 20
+
+
+def perplexity_in_transformers(source):
+    model = transformers_judge.class_of(source).from_pretrained(source, dtype=torch.float32).eval()
+    with torch.no_grad():
+        logits = model(input_ids=TOKENS, use_cache=False).logits[0]
+    return math.exp(torch.nn.functional.cross_entropy(logits[:-1], TOKENS[0, 1:]))
+
+
+def evaluating(source, folder, text, expected):
+    nc.quantize_checkpoint(source, folder / "fp8", "fp8", threads=1)
+    nc.dequantize_checkpoint(folder / "fp8", folder / "dense", dtype="float32", threads=1)
+    scores = nc.evaluate_checkpoint(source, folder / "fp8", text=text, windows=1, length=TOKENS.numel())
+    for key, wanted in (("source_perplexity", expected), ("perplexity", perplexity_in_transformers(folder / "dense"))):
+        if not math.isclose(scores[key]["value"], wanted, rel_tol=1e-3 if key == "perplexity" else 1e-4):
+            return f"{key} is {scores[key]['value']:.6g}, and {wanted:.6g} in transformers"
+    return None
+
+
+def calibrating(source, folder, text, expected):
+    windows = {"calibration_windows": 1, "calibration_length": TOKENS.numel()}
+    report = nc.quantize_checkpoint(source, folder / "fitted", "nvfp4", calibrate=text, threads=1, **windows)
+    for tensor in nc.diff_checkpoints(source, folder / "fitted", allow_tuned=True, threads=1)["tensors"]:
+        if not tensor["ok"] and not (tensor["snr_db"] or 0) > LEAST_DECIBELS:
+            return f"{tensor['name']}: {tensor['detail']}"
+    if all(np.array_equal(one.codes, other.codes) for one, other in _beside_plain_rounding(source, folder)):
+        return "no code was moved"
+    return next((text for text in report["warnings"] if "no gradients" in text), None)
+
+
+def _beside_plain_rounding(source, folder):
+    nc.quantize_checkpoint(source, folder / "plain", "nvfp4", threads=1)
+    fitted, plain = nc.open_checkpoint(folder / "fitted"), nc.open_checkpoint(folder / "plain")
+    return ((fitted[name], plain[name]) for name in fitted if isinstance(fitted[name], nc.QuantizedTensor))
+
+
+def outcomes_of(models, architecture):
+    """Or why there are none."""
+    try:
+        source = source_of(architecture, transformers_judge, models)
+        expected = perplexity_in_transformers(source)
+    except Exception as error:
+        return described(error)
+    outcomes = []
+    for work in (evaluating, calibrating):
+        with tempfile.TemporaryDirectory() as folder:
+            text = Path(folder, "ids.jsonl")
+            text.write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
+            try:
+                fault = work(source, Path(folder), text, expected)
+                result = ("WRONG", fault) if fault else ("right", "")
+            except nc.NarrowcastError as error:
+                result = "refused", described(error).partition(": ")[2]
+            except Exception as error:
+                result = "BUG", described(error)
+        outcomes.append(Outcome(architecture, work.__name__, "", *result))
+    return outcomes
+
+
+def causal(kinds):
+    """The variants that predict the next token."""
+    names = [name for name in tiny_models.ARCHITECTURES if name not in tiny_models.OTHER_HEADS]
+    return [name for name in names if not kinds or name.partition("+")[0] in kinds]
