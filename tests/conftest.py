@@ -27,7 +27,7 @@ def each_kernels(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _forget_additions_to_the_tables():
-    tables = [FORMATS, LAYOUTS, FAMILIES, *(runtime.rules for runtime in RUNTIMES.values())]
+    tables = [FORMATS, LAYOUTS, FAMILIES, RUNTIMES, *(runtime.rules for runtime in RUNTIMES.values())]
     lengths = [len(table) for table in tables]
     yield
     for table, length in zip(tables, lengths, strict=True):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def test_the_summary(source, tmp_path):
     assert done.returncode == 0
     for fact in ("compressed-tensors", "bits per weight", "7 layers", "scale rule search", "activations none"):
         assert fact in done.stdout
-    assert "1 x embedding" in done.stdout and "transformers, vLLM, SGLang" in done.stdout
+    assert "1 x embedding" in done.stdout and "sm75 or newer in vLLM" in done.stdout
+    assert re.search(r"transformers [\d.]+, vLLM [\d.]+ \(loader run\)\s+SGLang [\d.]+ \(source read\)", done.stdout)
     assert done.stderr == "warning: --skip 'nope' matches no layer.\n"
 
 

@@ -95,6 +95,7 @@ def documents():
             ("quantize src q --format nvfp4 --dry-run", 0),
             ("quantize src q --format nvfp4", 0),
             (f"quantize src mixed --target-bits 6 {calibrating}", 0),
+            ("quantize src unread --format int4 --layout awq", 0),
             ("convert q moved --layout modelopt", 0),
             ("dequantize q dense --lora lora/model.safetensors", 0),
             ("inspect q", 0),
@@ -105,6 +106,7 @@ def documents():
             ("diff src spoilt", 1),
             ("eval src q --text ids.jsonl --windows 2 --length 32", 0),
             ("formats", 0),
+            ("models qwen3_moe", 0),
             ("inspect absent", 2),
             ("inspect --no-such-flag", 2),
         ):

@@ -76,7 +76,12 @@ def outcomes_of(judge_name, models, picked, architecture):
     except Exception as error:
         return trials.described(error)
     usual = "" if architecture in judge.POPULAR else judge.USUAL
-    return trials.run_all(judge, architecture, source, re.compile(picked or usual).search)
+    outcomes = trials.run_all(judge, architecture, source, re.compile(picked or usual).search)
+    return [_held_against_the_tables(outcome) for outcome in outcomes] if picked else outcomes
+
+
+def _held_against_the_tables(outcome):
+    return outcome._replace(result="PROMISED") if outcome.is_listed and outcome.result == "failed" else outcome
 
 
 def verdicts_from(judge, kind, results):

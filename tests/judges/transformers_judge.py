@@ -10,8 +10,9 @@ import transformers
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowcast.checkpoint.source import open_source
+from narrowcast.models.experts import out_by_in
 from narrowcast.models.facts import pattern_of
-from narrowcast.models.projections import DOWN, stacked_experts
+from narrowcast.models.projections import stacked_experts
 
 from judges import WrongDequantizeError
 from judges.tracing import marked_copy, places_of
@@ -41,14 +42,14 @@ def is_spoilt_by_auto_round(source):
     return any("experts" in name for name in reference(source)[1])
 
 
-def _class_of(folder):
+def class_of(folder):
     return getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
 
 
 def facts(source):
     with tempfile.TemporaryDirectory() as folder:
         marks = marked_copy(source, folder)
-        model = _class_of(folder).from_pretrained(folder)
+        model = class_of(folder).from_pretrained(folder)
 
     def describe(path, module):
         if isinstance(module, torch.nn.Linear) and module.weight.ndim == 2:
@@ -68,20 +69,16 @@ def facts(source):
         "layers": layers,
         "prefix": model.base_model_prefix,
         "tied": {type(model).__name__: heads} if heads else {},
-        "stacks": _stacks(source, model.config.get_text_config()),
+        "stacks": _stacks(source),
         "unstacks": sorted(unstacks),
     }
 
 
-def _stacks(source, config):
+def _stacks(source):
     """Whether each stack of experts that transformers saved holds [in, out] matrices."""
-    stacks = {}
-    for weight in open_source(source).components[0].weights.values():
-        if known := stacked_experts(weight):
-            is_hidden = [size == config.hidden_size for size in weight.shape[1:]]
-            if is_hidden[0] != is_hidden[1]:
-                stacks[pattern_of(weight.name)[0]] = is_hidden[known[1] == DOWN]
-    return stacks
+    (component,) = open_source(source).components
+    stacks = filter(stacked_experts, component.weights.values())
+    return {pattern_of(w.name)[0]: out_by_in(w, component.weights, component.model).transposed for w in stacks}
 
 
 def _logits(model):
@@ -92,7 +89,7 @@ def _logits(model):
 
 def _run(folder, runs_on_text, **options):
     """The logits, the weights and the names that the loader made anew."""
-    model, loading = _class_of(folder).from_pretrained(folder, output_loading_info=True, **options)
+    model, loading = class_of(folder).from_pretrained(folder, output_loading_info=True, **options)
     if not runs_on_text and hasattr(getattr(model, "hf_quantizer", None), "compressor"):
         model.hf_quantizer.compressor.decompress_model(model)  # as its first forward pass would
     return _logits(model) if runs_on_text else None, model.state_dict(), set(loading["missing_keys"])

@@ -5,6 +5,7 @@ foreseen    It does not, and a rule says so.
 failed      It does not, and only the table of verdicts will say so.
 refused     narrowcast refuses, with a message of its own.
 STALE       It loads, although a rule says that it would not.
+PROMISED    It does not, and yet the summary lists the runtime.
 DEQUANTIZE  The dequantized model is wrong.
 BUG         narrowcast raises another error.
 """
@@ -85,6 +86,7 @@ def described(error):
 def warm_up(source):
     nc.quantize_checkpoint(source, source.with_name("out"), "nvfp4", threads=1)
     nc.dequantize_checkpoint(source.with_name("out"), source.with_name("dense"), threads=1)
+    nc.check_checkpoint(source.with_name("out"), runtime="vLLM", threads=1)
 
 
 def quantize(source, out, recipe, **options):

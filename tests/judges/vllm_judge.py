@@ -113,7 +113,8 @@ def facts(source):
     def describe(path, module):
         if not isinstance(module, LinearBase | RoutedExperts | torch.nn.Linear):
             return "other", path
-        name = getattr(module, "layer_name", None) or getattr(module, "prefix", None) or path
+        named = quantized.get(path, module)  # some have another name once there is a config to ask
+        name = getattr(named, "layer_name", None) or getattr(named, "prefix", None) or path
         has_scales = path in quantized and any("scale" in name for name in quantized[path]._parameters)
         if not has_scales:
             return "dense", name

@@ -7,7 +7,7 @@ from narrowcast.extras import require
 from narrowcast.io.locating import Location
 from narrowcast.verify.check.command import run_check
 from narrowcast.verify.check.serving import Serving
-from narrowcast.verify.loading.trial import Loader
+from narrowcast.verify.loading.trial import TrialLoader
 
 
 def check_checkpoint(
@@ -29,9 +29,9 @@ def check_checkpoint(
     return run_check(src, serving, from_layout=from_layout, threads=threads, progress=progress, loader=loader)
 
 
-def _transformers() -> Loader:
+def _transformers() -> TrialLoader:
     require("torch", "--load")
     version = require("transformers", "--load").__version__
     from narrowcast.torch.integrations.trial_load import try_loading
 
-    return Loader("transformers", version, try_loading)
+    return TrialLoader("transformers", version, try_loading)

@@ -131,6 +131,12 @@ def merged_name(layer: str) -> str:
     return parent + dot + _MERGED_NAMES.get(last, last)
 
 
+def members_of(merged: str) -> list[str]:
+    """The layers that `merged_name` calls so."""
+    parent, dot, last = merged.rpartition(".")
+    return [parent + dot + member for member, name in _MERGED_NAMES.items() if name == last]
+
+
 def with_runtime_names(*names: str) -> list[str]:
     """A layer's names, and those of the fused module that a runtime makes it part of."""
     return list(dict.fromkeys([*names, omni_name(merged_name(names[0]))]))

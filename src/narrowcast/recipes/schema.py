@@ -117,5 +117,5 @@ class Keys(dict[str, Any]):
     def _converted(self, key: str, hint: Any) -> Any:
         try:
             return msgspec.convert(self[key], hint)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise self.error(key, f"{error}. Correct the value {reprlib.repr(self[key])}.") from None

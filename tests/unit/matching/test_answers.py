@@ -15,6 +15,7 @@ from narrowcast.checkpoint.lora_files import read_adapter
 from narrowcast.matching import matchers
 from narrowcast.matching.matchers import Matcher, expression, glob
 from narrowcast.matching.pattern_set import PatternSet
+from narrowcast.models.declaring import to_declare_dense
 from narrowcast.models.model_map import ModelMap
 from narrowcast.recipes.patterns import Patterns
 
@@ -169,7 +170,7 @@ def test_a_name_meets_few_patterns_of_a_long_list(read, form, most):
 def test_a_dense_layers_pattern_is_left_out_if_it_would_catch_a_quantized_one():
     model = ModelMap({"model_type": "other", "architectures": ["OtherModel"]}, [])
     dense = ["model.layers.0.fc", "model.layers.1.fc", "lm_head"]
-    _, patterns = model.to_declare_dense(dense, ["model.decoder.layers.1.fc", "model.sublayers.0.fc"])
+    _, patterns = to_declare_dense(model, dense, ["model.decoder.layers.1.fc", "model.sublayers.0.fc"])
     assert patterns == [r"(?!(.*\.)?\d+\.).*", r"(.*\.)?layers\.0\.fc$"]
 
 

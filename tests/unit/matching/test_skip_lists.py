@@ -66,18 +66,29 @@ def random_entry(rng, layers):
     return rng.choice(FORMS).format(text)
 
 
+def merged(layer):
+    return re.sub("(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", layer))
+
+
+def names_of(layer, weight, runtime):
+    """vLLM also looks up the fused module, and any server may do so for a dense one."""
+    asks_for_both = runtime == "vLLM" or (runtime != "transformers" and not weight.scheme)
+    return [layer, merged(layer)] if asks_for_both else [layer]
+
+
 def naive_findings(entries, weights, rules, runtime):
-    skipped = set()
+    skipped, names = set(), {layer: names_of(layer, weight, runtime) for layer, weight in weights.items()}
+    every_name = [*weights, *map(merged, weights), "language_model.lm_head"]
     for entry in entries:
         plain = re.fullmatch(r"[\w.]*", entry)
         near = [layer for layer in weights if not plain or entry in layer]
-        matched = [layer for layer in near if rules[runtime](entry, layer)]
+        matched = [layer for layer in weights if any(rules[runtime](entry, name) for name in names[layer])]
         skipped.update(matched)
         if hits := [layer for layer in matched if weights[layer].scheme]:
             yield "skip-matches-quantized", f"{hits[0]}.weight"
         elif plain and not runtime and (hits := [layer for layer in near if weights[layer].scheme]):
             yield "skip-matches-by-substring", f"{hits[0]}.weight"
-        if not any(rule(entry, layer) for rule in rules.values() for layer in (*near, "language_model.lm_head")):
+        if not any(rule(entry, layer) for rule in rules.values() for layer in every_name):
             yield "skip-matches-nothing", entry
     for layer, weight in weights.items():
         if layer.endswith("_proj") and not weight.scheme and layer not in skipped:

@@ -99,7 +99,7 @@ def test_what_vllm_lacks_in_gptq(tmp_path, bits, order, words):
         "a.g_idx": np.int32(order).repeat(32),
     }
     declared = {"quant_method": "gptq", "bits": bits, "group_size": 32}
-    source = save(tmp_path / "src", tensors, config={"quantization_config": declared})
+    source = save(tmp_path / "src", tensors, config={"model_type": "llama", "quantization_config": declared})
     report = nc.convert_checkpoint(source, tmp_path / "out", "gptq")
     assert "vLLM" not in report["components"][0]["runtimes"] and words in report["warnings"][0]
     again = nc.quantize_checkpoint(source, tmp_path / "again", "int4", layout="gptq", block_size=32)

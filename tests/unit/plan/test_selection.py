@@ -129,10 +129,10 @@ def test_stacked_experts_are_quantized_one_by_one(tmp_path, suffix):
 
 
 def test_unknown_stacks_are_refused_by_name(tmp_path):
-    tensors = llama_tensors() | {LAYER + "block_sparse_moe.input_linear.weight": weight(2, 64, 64)}
-    with pytest.raises(nc.NarrowcastError, match=r"input_linear\.weight.*--skip 'input_linear'"):
+    tensors = llama_tensors() | {LAYER + "block_sparse_moe.mixing_linear.weight": weight(2, 64, 64)}
+    with pytest.raises(nc.NarrowcastError, match=r"mixing_linear\.weight.*--skip 'mixing_linear'"):
         run(tmp_path, tensors)
-    assert run(tmp_path, tensors, skip="input_linear")[0]["quantized_layers"] == 7
+    assert run(tmp_path, tensors, skip="mixing_linear")[0]["quantized_layers"] == 7
 
 
 @needs_shared

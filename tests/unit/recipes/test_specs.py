@@ -397,7 +397,7 @@ def test_a_mix_has_disjoint_targets(tmp_path):
         for group in quantization_config(tmp_path / "out")["config_groups"].values()
         for target in group["targets"]
     ]
-    assert len(targets) == len(set(targets)) == 7 and "Linear" not in targets
+    assert len(targets) == len(set(targets)) == 7 + 2 and "Linear" not in targets  # the two fused modules too
 
 
 @pytest.mark.parametrize(
@@ -430,4 +430,5 @@ def test_ascend_lets_expert_down_projections_differ_and_dead_patterns_are_report
         ("mxfp8", 2),
         ("mxfp4", 4),
     ]
-    assert len(report["warnings"]) == 1 and "'nowhere' matches no layer" in report["warnings"][0]
+    of_vllm_ascend, of_the_recipe = report["warnings"]
+    assert of_vllm_ascend.startswith("vllm-ascend needs one scheme") and "'nowhere' matches no layer" in of_the_recipe

@@ -38,6 +38,7 @@ def test_a_runtime_that_loads_the_layout_but_not_this_model_or_row(tmp_path, for
 def test_the_entries_for_a_dense_stack_of_experts_are_not_called_dead(tmp_path):
     experts = LAYER + "mlp.experts."
     tensors = {experts + "gate_up_proj": weight(2, 64, 32), experts + "down_proj": weight(2, 32, 32)}
-    source = save(tmp_path / "src", tensors | {LAYER + "self_attn.o_proj.weight": weight(32, 32)})
+    tensors[LAYER + "self_attn.o_proj.weight"] = weight(32, 32)
+    source = save(tmp_path / "src", tensors, config={"model_type": "qwen3_moe"})
     report = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", skip=["experts"])
     assert "transformers" in report["components"][0]["runtimes"] and codes(tmp_path / "out", "transformers") == []

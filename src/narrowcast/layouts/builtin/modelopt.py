@@ -15,7 +15,8 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import SCALAR, VECTOR, Reshaped
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_glob, glob
-from narrowcast.models.projections import KEY, VALUE
+from narrowcast.models.declaring import every_name
+from narrowcast.models.projections import KEY, VALUE, single_expert
 
 
 class _Layer(msgspec.Struct):
@@ -111,7 +112,7 @@ class ModelOpt(Layout):
         layers = {layer: _algorithm(scheme, row) for layer, (scheme, row) in written.quantized.items()}
         settings = next(iter(layers.values()))
         if len(written.groups) > 1:
-            settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+            settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _under_every_name(layers, written)}
         wholly_dense = [tower for tower in written.towers if not any(f"{tower}." in layer for layer in layers)]
         excluded = [*written.dense, *(f"*{tower}.*" for tower in wholly_dense)]
         # Loaders recognise the layout by this name; `by` says who really wrote it.
@@ -122,6 +123,15 @@ class ModelOpt(Layout):
         kv_cache = "FP8" if written.kv_cache else None
         nested = {**settings, "kv_cache_quant_algo": kv_cache, "exclude_modules": excluded}
         return OutputConfig(config, {self.config_file: {"producer": producer, "quantization": nested}})
+
+
+def _under_every_name(layers: Mapping[str, Any], written: WrittenModel) -> dict[str, Any]:
+    """Loaders find experts by their module, but other layers only under their own name for them."""
+    table = dict(layers)
+    for layer, settings in layers.items():
+        if not single_expert(layer):
+            table |= dict.fromkeys(every_name(written.model, layer), settings)
+    return table
 
 
 def _scheme(layer: _Layer, subject: str) -> Scheme:

@@ -15,7 +15,7 @@ from narrowcast.verify.check.serving import ANYWHERE, Serving
 from narrowcast.verify.check.side_files import check_side_files, worth_checking
 from narrowcast.verify.check.structure import check_activations, check_declared, check_fusing, check_kv_scales
 from narrowcast.verify.check.values import scan_other_scales, scan_weight
-from narrowcast.verify.loading.trial import Loader, Trial, try_source
+from narrowcast.verify.loading.trial import Trial, TrialLoader, try_source
 from narrowcast.weights.weight import Weight
 
 # These say that we cannot judge the checkpoint, not that it is wrong.
@@ -29,7 +29,7 @@ def run_check(
     from_layout: str | None,
     threads: int | None,
     progress: Progress | None,
-    loader: Loader | None,
+    loader: TrialLoader | None,
 ) -> dict[str, Any]:
     count, trial = thread_count(threads), Trial()
     try:

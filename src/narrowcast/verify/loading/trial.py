@@ -12,7 +12,7 @@ from narrowcast.verify.loading.outcome import NotJudgedError, Outcome
 from narrowcast.verify.loading.reading import findings_of
 
 
-class Loader(NamedTuple):
+class TrialLoader(NamedTuple):
     library: str
     version: str
     run: Callable[[Component, bool], Outcome]  # and whether it may read a few weights from the hub
@@ -24,7 +24,7 @@ class Trial:
     classes: dict[str, str] = field(default_factory=dict)  # for each component that was judged, by its folder
 
 
-def try_source(source: Source, loader: Loader) -> Trial:
+def try_source(source: Source, loader: TrialLoader) -> Trial:
     """Raises if nothing could be judged and nothing else is wrong, since a pass would then prove nothing."""
     trial, reasons = Trial(), []
     repository = source.located.repository

@@ -224,7 +224,9 @@ def test_a_skip_entry_that_matches_too_much(spoiled):
 
 def test_each_runtime_matches_a_skip_list_in_its_own_way(tmp_path):
     out = fp8_model(tmp_path, {K: (128, 128)}, [DOWN], modules_to_not_convert=["down_proj"])
-    assert findings(out) == findings(out, runtime="transformers") == findings(out, runtime="SGLang") == set()
+    assert findings(out) == set()
+    only_unverified = {("warning", "runtime-unverified", str(out))}  # it has no model_type
+    assert findings(out, runtime="transformers") == findings(out, runtime="SGLang") == only_unverified
     assert findings(out, runtime="vllm") == {("error", "undeclared-dense", f"{DOWN}.weight")}
 
 
@@ -312,10 +314,11 @@ def test_a_runtime_has_rules_of_its_own(sources, tmp_path):
     assert codes(tmp_path / "moe", "comfyui") == {("error", "runtime-unsupported")}
     ragged = fp8_model(tmp_path / "ragged", {DOWN: (192, 128)})
     assert codes(ragged, "transformers") == {("error", "runtime-caveat")}
-    assert codes(ragged, "sglang") == {("warning", "runtime-caveat")}
+    assert codes(ragged, "sglang") == {("warning", "runtime-unverified")}
     unsized = fp8_model(tmp_path / "unsized", {DOWN: (256, 256)})
     (unsized / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
-    assert (codes(unsized, "transformers"), codes(unsized, "vllm")) == (set(), {("error", "runtime-config")})
+    assert codes(unsized, "transformers") == {("warning", "runtime-unverified")}
+    assert codes(unsized, "vllm") == {("error", "runtime-config")}
 
 
 def test_vllm_omni_needs_its_flag(spoiled):
