@@ -75,6 +75,14 @@ def score(judge, kinds, models, options, counts):
         reported(*result, counts)
 
 
+def compare(judge, kinds, models, options, counts):
+    from judges import theirs
+
+    work = functools.partial(theirs.outcomes_of, judge.__name__, models, options.theirs)
+    for result in apart(work, kinds, options.jobs):
+        reported(*result, counts)
+
+
 # What each sweep does, and with which judge.
 SWEEPS = {"transformers": (record, "transformers"), "vllm": (record, "vllm"), "eval": (score, "transformers")}
 
@@ -86,11 +94,13 @@ def main():
     parser.add_argument("--only", choices=["facts", "verdicts"])
     parser.add_argument("--trials", default="", help="a pattern of trials to hold against the tables, which then stay")
     parser.add_argument("--models", type=Path, help="a folder in which the tiny models are kept between runs")
+    parser.add_argument("--theirs", type=Path, help="another tool's checkpoints of those models, to judge instead")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_intermixed_args()
 
     # vLLM's judge has to be the first to import it.
     sweep, runtime = SWEEPS[options.sweep]
+    sweep = compare if options.theirs else sweep
     judge, counts = importlib.import_module(f"judges.{runtime}_judge"), collections.Counter()
     warnings.simplefilter("ignore")
     importlib.import_module("judges.recording").warm_up(judge)

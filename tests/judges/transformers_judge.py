@@ -109,13 +109,13 @@ def reference(source):
     return result
 
 
-def distance(actual, expected):
-    """The relative error of the median row, so that one token sent to another expert does not count."""
+def distance(actual, expected, of_rows=torch.median):
+    """The relative error of a row: by default the median one, so that one token sent to another expert passes."""
     errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-12)
-    return float(errors.nan_to_num(9.0, 9.0).median())
+    return float(of_rows(errors.nan_to_num(9.0, 9.0)))
 
 
-def _faults(result, expected, tolerance):
+def _faults(result, expected, tolerance, of_rows):
     found = [f"{name} is made anew" for name in sorted(result[2])]
     for name, wanted in expected[1].items():
         actual = result[1].get(name)
@@ -123,7 +123,7 @@ def _faults(result, expected, tolerance):
             continue
         if actual.element_size() == 1 and f"{name}_scale" in result[1]:  # auto-round keeps its codes; the logits tell
             continue
-        if not torch.equal(actual.float(), wanted.float()) and distance(actual, wanted) > tolerance:
+        if not torch.equal(actual.float(), wanted.float()) and distance(actual, wanted, of_rows) > tolerance:
             found.append(f"{name} has other values")
     return found
 
@@ -138,10 +138,10 @@ def problems(quantized, dequantized, source, **options):
     original, rounds_inputs = reference(source), _rounds_inputs(quantized)
     runs_on_text = original[0] is not None
     expected = _run(dequantized, runs_on_text)
-    if faults := _faults(expected, original, ROUNDING):
+    if faults := _faults(expected, original, ROUNDING, torch.median):
         raise WrongDequantizeError(f"after dequantize, {faults[0]}")
     result = _run(quantized, runs_on_text, **options)
-    found = _faults(result, expected, TOLERANCE)
+    found = _faults(result, expected, TOLERANCE, torch.max)
     if runs_on_text and (error := distance(result[0], expected[0])) > (ROUNDING if rounds_inputs else TOLERANCE):
         found.append(f"the logits are off by {error:.2f} of their norm")
     return found

@@ -17,14 +17,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import narrowcast as nc
+from narrowcast.checkpoint.source import open_source
 from narrowcast.findings import ERROR
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, case_of
+from narrowcast.models.projections import stacked_experts
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, case_of
 
 from judges import WrongDequantizeError
 
 FIRST_BLOCK = r"re:(.*\.)?(layers?|h|blocks?)\.0\."
+SKIPS = {"": [], SKIPPED: [FIRST_BLOCK], WITHOUT_EXPERTS: ["experts"]}
 SOME_LAYERS = r"re:.*\.(o_proj|out_proj|o_b_proj|dense|o)$"
 # The formats in which each layout is tried with a dense block, where that is not INT4.
 SKIPPING = {"compressed-tensors": ("fp8-channel", "int4"), "hf-fp8": ("fp8-block",), "modelopt": ("nvfp4",)}
@@ -34,7 +37,7 @@ FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
 class Trial(NamedTuple):
     layout: str
     format: str
-    twist: str = ""  # MIXED or SKIPPED
+    twist: str = ""  # MIXED, SKIPPED or WITHOUT_EXPERTS
 
     @property
     def name(self):
@@ -42,13 +45,13 @@ class Trial(NamedTuple):
 
     @property
     def case(self):
-        return case_of(self.layout, self.twist or self.format)
+        return self.name if self.twist == WITHOUT_EXPERTS else case_of(self.layout, self.twist or self.format)
 
     @property
     def recipe(self):
         if self.twist == MIXED:
             return {"method": self.format, "rules": {SOME_LAYERS: "fp8-channel"}}
-        return {"method": self.format, "skip": [FIRST_BLOCK] if self.twist else []}
+        return {"method": self.format, "skip": SKIPS[self.twist]}
 
 
 class Outcome(NamedTuple):
@@ -128,6 +131,10 @@ def run(judge, source, recipe, judged_with=None, **options):
     return ("failed", problems[0], is_listed) if problems else ("right", "", is_listed)
 
 
+def has_stacks(source):
+    return any(map(stacked_experts, open_source(source).components[0].weights.values()))
+
+
 def run_all(judge, architecture, source, is_picked):
     outcomes, hopeless = [], set()
     for trial in trials_for(judge.NAME):
@@ -137,6 +144,10 @@ def run_all(judge, architecture, source, is_picked):
             outcomes.append(Outcome(architecture, trial.name, trial.case, *found))
             if found[0] not in ("right", "STALE") and not trial.twist:
                 hopeless.add(trial[:2])
+                if trial.layout == "compressed-tensors" and has_stacks(source):
+                    trial = trial._replace(twist=WITHOUT_EXPERTS)
+                    found = run(judge, source, trial.recipe, layout=trial.layout)
+                    outcomes.append(Outcome(architecture, trial.name, trial.case, *found))
             if trial.layout == "auto-round" and judge.is_spoilt_by_auto_round(source):
                 break
     return outcomes

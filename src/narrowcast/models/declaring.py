@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 from narrowcast.matching.matchers import expression
 from narrowcast.matching.pattern_set import PatternSet
-from narrowcast.models import roles
-from narrowcast.models.facts import TRANSFORMERS, VLLM
+from narrowcast.models import roles, sglang_names
+from narrowcast.models.facts import EXPERTS, TRANSFORMERS, VLLM
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import IN_BLOCK, unwrapped
-from narrowcast.models.projections import EXPERT_PROJECTIONS, merged_name, single_expert
+from narrowcast.models.projections import EXPERT_PROJECTIONS, GATE, UP, merged_name, single_expert
 
 _TOWER = re.compile(rf"(?:^|\.)({roles.TOWERS})\.")
 _DRAFT_HEAD = (".shared_head.head", ".head")  # as it is stored, and as vLLM's draft models look it up
@@ -27,18 +27,47 @@ def looked_up_as(model: ModelMap, layer: str, runtime: str) -> list[str]:
     return [module.removesuffix(tail) + tail for module in place.modules]
 
 
+def in_sglang(model: ModelMap, layer: str) -> str:
+    """Before it is fused. It asks for w1, w2 and w3 under the usual names."""
+    if expert := single_expert(layer):
+        layer = f"{expert[0]}.{expert[1]}.{EXPERT_PROJECTIONS.get(expert[2], expert[2])}"
+    return sglang_names.renamed(layer, sglang_names.MODULES.get(model.kinds[0], ()))
+
+
+def found_only_by_pattern(model: ModelMap, layer: str) -> list[str]:
+    """Its names in a loader that spoils the config's exact entries."""
+    if not model.kinds or model.kinds[0] not in sglang_names.SPOILS_ENTRIES or single_expert(layer):
+        return []
+    name = in_sglang(model, layer)
+    return list(dict.fromkeys([name, merged_name(name)]))
+
+
 def every_name(model: ModelMap, layer: str) -> list[str]:
     """Its own first, and then those that any runtime may give it."""
     if model.is_diffusion or not model.kinds:
         return [layer]
     names = [layer, *looked_up_as(model, layer, TRANSFORMERS), *looked_up_as(model, layer, VLLM)]
-    if expert := single_expert(layer):  # SGLang asks for w1, w2 and w3 under the usual names
-        names.append(f"{expert[0]}.{expert[1]}.{EXPERT_PROJECTIONS.get(expert[2], expert[2])}")
+    names.append(in_sglang(model, layer))
+    if expert := single_expert(layer):
+        if expert[2] == UP and _has_no_gate(model, expert[0]):  # servers still ask about a third layer
+            names += [name.removesuffix(UP) + third for name in names for third in (GATE, "None")]
     else:
         names += [merged_name(name) for name in names]
     if layer.endswith(_DRAFT_HEAD[0]):
         names.append(layer.replace(*_DRAFT_HEAD))
     return list(dict.fromkeys(names))
+
+
+def is_asked_about(layer: str) -> bool:
+    """Of a block's experts, loaders look up only the first."""
+    expert = single_expert(layer)
+    return expert is None or expert[1] == 0
+
+
+def _has_no_gate(model: ModelMap, experts: str) -> bool:
+    loader = model.loaders[VLLM]
+    gate, up = (loader.place(f"{experts}.0.{name}") for name in (GATE, UP))
+    return up is not None and up.kind == EXPERTS and (gate is None or gate.kind != EXPERTS)
 
 
 def dense_names(model: ModelMap, layers: Iterable[str]) -> list[str]:

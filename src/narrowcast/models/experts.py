@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from narrowcast.errors import InvalidValueError
@@ -125,6 +126,17 @@ def stack_experts(weights: Iterable[Weight], model: ModelMap) -> list[Weight]:
             transposed = stored.in_by_out and not would_not_be_turned
             result.append(Stack.of(stored.name, members, model.family.interleaved, transposed))
     return result
+
+
+def under_its_usual_name(weight: Weight, model: ModelMap) -> Weight:
+    """llmcompressor calls all experts' layers alike, and transformers finds Mixtral's only as w1, w2 and w3."""
+    names = dict(zip((GATE, UP, DOWN), model.family.expert_names, strict=True))
+    expert = single_expert(weight.layer)
+    if expert is None or (own := names.get(expert[2], expert[2])) == expert[2]:
+        return weight
+    layer = f"{expert[0]}.{expert[1]}.{own}"
+    is_expected = model.loaders[TRANSFORMERS].place(layer) and not model.loaders[TRANSFORMERS].place(weight.layer)
+    return replace(weight, name=layer + weight.name.removeprefix(weight.layer)) if is_expected else weight
 
 
 def module_names(stack: Weight, family: Family) -> list[str]:

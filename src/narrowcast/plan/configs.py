@@ -9,6 +9,7 @@ from narrowcast.formats.registry import as_it_is_read
 from narrowcast.layouts.config import OutputConfig, WrittenModel
 from narrowcast.models.declaring import to_declare_dense, towers_of
 from narrowcast.models.experts import module_names
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.runtimes.loadable import Layer, Loadable
@@ -35,9 +36,10 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
-    return Loadable(
-        component.files.label, component.model, layout, config, stored_config, weights, layers, gpu=planned.gpu
-    )
+    model = component.model
+    if planned.dtype and layers:
+        model = ModelMap(written.documents["config.json"], component.weights)
+    return Loadable(component.files.label, model, layout, config, stored_config, weights, layers, gpu=planned.gpu)
 
 
 def _written_model(planned: ComponentPlan) -> WrittenModel:

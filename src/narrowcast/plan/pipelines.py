@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from narrowcast.checkpoint.source import Component, Source
+from narrowcast.containers.entry import DTYPES
 from narrowcast.errors import naming_errors, parse_choice
 from narrowcast.layouts.layout import Layout
 from narrowcast.models.names import DENOISERS
@@ -15,6 +16,7 @@ from narrowcast.plan.selection import Selection, Skips
 from narrowcast.plan.steps import ComponentPlan, untouched
 from narrowcast.plan.targets import better_layout, default_layout
 from narrowcast.recipes.config import DEFAULT, QuantConfig
+from narrowcast.runtimes.rules.transformers import needs_bfloat16
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,20 @@ def _plan(
     if layout is None:
         layout, warnings = better_layout(component, config, default_layout(component, config, request.out, lone))
     planned = plan_quantizing(component, layout, partial(selection.decide, config, component), request.input_maxima)
-    planned = planned.with_warnings(*warnings)
+    planned = _in_a_type_that_runs(planned, layout).with_warnings(*warnings)
     if planned.quantizes or config.fallback_blocks is not None or not config.num_bf16_fallback_layers:
         return planned
     return _plan(component, replace(config, fallback_blocks=0), request, selection, lone).with_warnings(
         f"The model has no more than the {config.num_bf16_fallback_layers} leading blocks to quantize, which dual "
         "scale leaves dense by default, so they are quantized. Set num_bf16_fallback_layers to choose."
+    )
+
+
+def _in_a_type_that_runs(planned: ComponentPlan, layout: Layout) -> ComponentPlan:
+    component, formats = planned.component, {step.scheme.format for step in planned.steps if step.scheme}
+    if component.folder or not formats or not needs_bfloat16(component.model, layout, formats):
+        return planned
+    return replace(planned, dtype="BF16").with_warnings(
+        f"The config now names bfloat16, not {DTYPES[component.dtype].name}, since transformers runs this format in "
+        "no other type. The dense tensors are unchanged."
     )

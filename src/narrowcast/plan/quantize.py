@@ -13,13 +13,14 @@ from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, stacked_experts
+from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, single_expert, stacked_experts
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
 from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
 from narrowcast.runtimes.rules.transformers import unstacks
+from narrowcast.runtimes.rules.vllm import would_split_a_block
 from narrowcast.weights.weight import Weight
 
 # Gives the user's decision for a weight, unless there is a reason why it must stay dense.
@@ -47,7 +48,8 @@ def plan_quantizing(
     maxima = maxima_for((choice.weight for choice in choices), input_maxima, component, layout.fuses)
     configs = dict.fromkeys(choice.decision.layer for choice in choices)
     targets = {config: target_for(config, layout, component.dtype) for config in configs if config}
-    warnings = _drop_misfits(choices, targets) + _keep_modules_whole(choices, component.model)
+    warnings = _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
+    choices = _without_lone_stacks(choices, component)
     for config, target in targets.items():
         weights = [choice.weight for choice in choices if choice.decision.layer == config]
         if mode := _activations(config, target, weights, maxima, layout):
@@ -101,8 +103,8 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
     return [whole] if decision.is_excluded else pieces
 
 
-def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget]) -> list[str]:
-    """Keep dense what has a size that its row cannot hold. Returns the warnings."""
+def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget], model: ModelMap) -> list[str]:
+    """Keep dense what has a size that its row cannot hold, or its server not load. Returns the warnings."""
     misfits: dict[str, list[str]] = {}
     for choice in choices:
         if choice.decision.layer is None:
@@ -111,6 +113,9 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget
         if misfit := row.misfit(format, *choice.weight.matrix_shape):
             hint = " (see --block-size)" if misfit.unit in format.block and not format.fixed else ""
             choice.keep_dense(f"{misfit}{hint}")
+        elif would_split_a_block(model, choice.weight, format, row):
+            choice.keep_dense("vLLM refuses FP8 blocks that end inside a fused layer")
+        if choice.decision.layer is None:
             misfits.setdefault(choice.decision.why_dense, []).append(choice.weight.layer)
     return [f"{some_layers(layers)} stay dense: {why}." for why, layers in misfits.items()]
 
@@ -133,6 +138,19 @@ def _keep_modules_whole(choices: list[_Choice], model: ModelMap) -> list[str]:
         f"{len(dragged)} more layers stay dense because runtimes fuse them with one that does, "
         f"such as {dragged[0]} with {dense[model.module_group(dragged[0])]}."
     ]
+
+
+def _without_lone_stacks(choices: list[_Choice], component: Component) -> list[_Choice]:
+    """Once a loader of such a family has met a stack it looks for nothing else, so dense ones are taken apart too."""
+    model = component.model
+    if not model.family.stacked_experts or not any(c.decision.layer and single_expert(c.weight.layer) for c in choices):
+        return choices
+    result = []
+    for choice in choices:
+        is_whole = stacked_experts(choice.weight) and model.role(choice.weight) is roles.LINEAR
+        pieces = split_experts(choice.weight, component.weights, model) if is_whole else [choice.weight]
+        result += [_Choice(piece, piece, choice.decision) for piece in pieces]
+    return result
 
 
 def _activations(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from narrowcast.findings import Finding
 from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.projections import is_matrix
+from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.runtime import Runtime
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, Verdicts, case_of, verdicts_of
+from narrowcast.runtimes.runtime import Runtime, is_expert
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, Verdicts, case_of, verdicts_of
 
 RUN, READ = "run", "read"
 
@@ -32,7 +32,7 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
         what = f"{model.kinds[0]} models" if model.kinds else "a model whose config names no model_type"
         return Finding.of("runtime-unverified", subject.label, f"{name} has not been verified with {what}.")
 
-    cases = _cases(subject)
+    cases = _cases(subject, rows)
     for row in rows:
         for case in cases:
             if case in row.failed:
@@ -54,14 +54,17 @@ def verdicts_for(model: ModelMap, runtime: str) -> list[Verdicts]:
     return rows if len(rows) == len(kinds) else []
 
 
-def _cases(subject: Loadable) -> list[str]:
+def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
     assert subject.layout is not None
+    layout, quantized = subject.layout.name, {layer.weight.layer for layer in subject.layers}
+    dense = [weight for weight in subject.weights if weight.layer not in quantized and is_matrix(weight)]
     tried = list(dict.fromkeys(layer.format.name for layer in subject.kinds))
+    if any(map(stacked_experts, dense)) and not any(map(is_expert, subject.kinds)):
+        without = [f"{format} {WITHOUT_EXPERTS}" for format in tried]
+        if all(case_of(layout, what) in row.passed for row in rows for what in without):
+            tried, dense = without, [weight for weight in dense if not stacked_experts(weight)]
     if len({layer.scheme for layer in subject.kinds}) > 1:
         tried.append(MIXED)
-    quantized = {layer.weight.layer for layer in subject.layers}
-    for weight in subject.weights if not subject.layout.stacks_of else ():
-        if weight.layer not in quantized and is_matrix(weight) and subject.model.role(weight) is roles.LINEAR:
-            tried.append(SKIPPED)
-            break
-    return [case_of(subject.layout.name, what) for what in tried]
+    if not subject.layout.stacks_of and any(subject.model.role(weight) is roles.LINEAR for weight in dense):
+        tried.append(SKIPPED)
+    return [case_of(layout, what) for what in tried]

@@ -55,6 +55,7 @@ class Runtime:
     version: str = ""  # whose source was read, if no judge runs it
     read_for: Collection[str] = ()  # the values of model_type whose loaders were read in that source
     needs: tuple[Needs, ...] = ()  # of a GPU
+    fuses: bool = True  # it merges siblings such as q, k and v into one matrix
     serves_diffusion: bool = True
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors

@@ -21,9 +21,9 @@ from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternError, PatternSet
 from narrowcast.models import roles
 from narrowcast.models.declaring import every_name, looked_up_as
-from narrowcast.models.facts import DENSE, OTHER, TRANSFORMERS
+from narrowcast.models.facts import DENSE, EXPERTS, OTHER, TRANSFORMERS, VLLM
 from narrowcast.models.names import IN_BLOCK
-from narrowcast.models.projections import omni_name, single_expert
+from narrowcast.models.projections import DOWN, omni_name, single_expert, stacked_experts
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.runtime import is_expert
 from narrowcast.weights.weight import Weight
@@ -84,6 +84,8 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     if runtime in subject.model.loaders and kind.needed:
         yield from _unlisted_heads(subject, config, syntax, weights, runtime)
         yield from _untargeted(subject, config, names, runtime)
+    if runtime == VLLM and kind.strict and config.usual:
+        yield from _unlisted_stacks(subject, config, syntax)
 
 
 def _without_later_experts(entries: Sequence[str], dense: Collection[str]) -> tuple[list[str], set[str]]:
@@ -131,6 +133,20 @@ def _unlisted_heads(
     for head in set(heads).difference(stored, *listed.values()):
         cause = f"It is tied to a dense weight, but {runtime} will expect it quantized: the config does not skip it."
         yield Finding.of("undeclared-dense", head, cause)
+
+
+def _unlisted_stacks(subject: Loadable, config: StoredConfig, syntax: Syntax) -> Iterator[Finding]:
+    """vLLM quantizes a block's experts unless the list has their module, or the first of them."""
+    model, names = subject.model, {}
+    for weight in subject.weights:
+        known = None if weight.was_quantized or model.is_draft(weight.name) else stacked_experts(weight)
+        if known and (place := model.loaders[VLLM].place(weight.layer)) and place.kind == EXPERTS:
+            modules = (known[0], *place.modules)
+            names[weight.name] = [name for module in modules for name in (module, f"{module}.0.{DOWN}")]
+    listed = _layers_by_entry(config.ignored, syntax, names, subject.label, names)
+    for name in sorted(set(names).difference(*listed.values())):
+        cause = "These experts are dense, but vLLM will expect them quantized: the config does not skip them."
+        yield Finding.of("undeclared-dense", name, cause)
 
 
 def _untargeted(subject: Loadable, config: StoredConfig, names: _Names, runtime: str) -> Iterator[Finding]:

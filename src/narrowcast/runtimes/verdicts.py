@@ -9,6 +9,8 @@ from narrowcast.models.tables import all_rows, look_up
 FILE_NAME = "verdicts.jsonl"
 # Beside each format, two more things are tried in a layout: several formats, and dense layers inside the blocks.
 MIXED, SKIPPED = "mixed", "skipped"
+# After a format's name, where stacks of experts fail if they are quantized and are therefore left dense.
+WITHOUT_EXPERTS = "without experts"
 
 
 class Verdicts(msgspec.Struct, omit_defaults=True):

@@ -27,7 +27,7 @@ from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import VECTOR, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex
-from narrowcast.models.declaring import every_name
+from narrowcast.models.declaring import every_name, found_only_by_pattern
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import any_expert, single_expert
 
@@ -281,4 +281,5 @@ def _targets(model: ModelMap, layers: list[str]) -> list[str]:
         for name in every_name(model, layer):
             expert = single_expert(name)
             targets[f"re:{re.escape(expert[0])}\\.\\d+\\.{re.escape(expert[2])}$" if expert else name] = None
+        targets |= dict.fromkeys(f"re:{re.escape(name)}$" for name in found_only_by_pattern(model, layer))
     return list(targets)

@@ -11,7 +11,7 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.int32_words import FIRST_ZERO_POINTS, gptq_rows, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
-from narrowcast.models.declaring import every_name
+from narrowcast.models.declaring import every_name, is_asked_about
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import members_of, single_expert
 from narrowcast.models.roles import OUTPUT_HEAD
@@ -72,19 +72,21 @@ class Gptq(Layout):
             "checkpoint_format": "gptq",
             OUTPUT_HEAD: OUTPUT_HEAD in written.quantized,
         }
-        if within := _within_blocks(written):
-            config["modules_in_block_to_quantize"] = [within]
+        if listed := _quantized_modules(written):
+            config["modules_in_block_to_quantize"] = [listed]
         if inside := [layer for layer in written.dense if IN_BLOCK.search(f"{layer}.")]:
             config["dynamic"] = {f"-:{re.escape(layer)}$": {} for layer in inside}
         return OutputConfig(config, {self.config_file: config})
 
 
-def _within_blocks(written: WrittenModel) -> list[str]:
+def _quantized_modules(written: WrittenModel) -> list[str]:
     """Without this list vLLM goes by the tensors' names, and misses a layer that it renames or that is stored fused."""
-    names: dict[str, None] = {}
-    for layer in written.quantized:
-        if not IN_BLOCK.search(layer) or not written.model.kinds:
-            return []
-        for name in [layer] if single_expert(layer) else every_name(written.model, layer):
-            names |= dict.fromkeys(IN_BLOCK.split(own, 1)[-1] for own in (name, *members_of(name)))
-    return list(names)
+    listed = []
+    for layer in written.quantized if written.model.kinds else ():
+        names = every_name(written.model, layer) if is_asked_about(layer) else [layer]
+        if single_expert(layer):  # loaders match the ends of names, which keeps thousands of these short
+            listed += [IN_BLOCK.split(name, 1)[-1] for name in names]
+            continue
+        for name in names:  # a fused module is asked about by its members
+            listed += [name, *members_of(name), f"{name.rpartition('.')[0]}.{layer.rpartition('.')[2]}".lstrip(".")]
+    return list(dict.fromkeys(listed))

@@ -15,8 +15,9 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import SCALAR, VECTOR, Reshaped
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_glob, glob
-from narrowcast.models.declaring import every_name
-from narrowcast.models.projections import KEY, VALUE, single_expert
+from narrowcast.models.declaring import every_name, found_only_by_pattern, is_asked_about, towers_of
+from narrowcast.models.names import IN_BLOCK
+from narrowcast.models.projections import KEY, VALUE
 
 
 class _Layer(msgspec.Struct):
@@ -115,6 +116,10 @@ class ModelOpt(Layout):
             settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _under_every_name(layers, written)}
         wholly_dense = [tower for tower in written.towers if not any(f"{tower}." in layer for layer in layers)]
         excluded = [*written.dense, *(f"*{tower}.*" for tower in wholly_dense)]
+        for layer in written.dense:
+            if IN_BLOCK.search(layer) and not towers_of([layer]):
+                excluded += [f"*{name}" for name in found_only_by_pattern(written.model, layer)]
+        excluded = list(dict.fromkeys(excluded))
         # Loaders recognise the layout by this name; `by` says who really wrote it.
         producer = {"name": "modelopt", "by": "narrowcast"}
         config = {"quant_method": self.name, **settings, "ignore": excluded, "producer": producer}
@@ -126,10 +131,9 @@ class ModelOpt(Layout):
 
 
 def _under_every_name(layers: Mapping[str, Any], written: WrittenModel) -> dict[str, Any]:
-    """Loaders find experts by their module, but other layers only under their own name for them."""
     table = dict(layers)
     for layer, settings in layers.items():
-        if not single_expert(layer):
+        if is_asked_about(layer):
             table |= dict.fromkeys(every_name(written.model, layer), settings)
     return table
 

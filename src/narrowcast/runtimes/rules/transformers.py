@@ -7,7 +7,7 @@ from narrowcast.findings import WARNING
 from narrowcast.formats.format import Format
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.row import LayoutRow
-from narrowcast.models import facts
+from narrowcast.models import facts, roles
 from narrowcast.models.experts import is_stacked_in_transformers
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, single_expert, stacked_experts
@@ -74,6 +74,29 @@ def _lacks_stacks(subject: Loadable) -> bool:
     return False
 
 
+def _keeps_stacks_it_cannot_take(subject: Loadable) -> bool:
+    return _unstacks(subject) and any(map(stacked_experts, subject.weights))
+
+
+def _quantizes_another_module(subject: Loadable) -> bool:
+    """Such as a router, whose codes it takes for the values."""
+    loader = subject.model.loaders[facts.TRANSFORMERS]
+    for layer in subject.kinds:
+        place = loader.place(layer.weight.layer)
+        if place and place.kind == facts.OTHER and subject.model.role(layer.weight) is not roles.EMBEDDING:
+            return True
+    return False
+
+
+def _misnames_experts(subject: Loadable) -> bool:
+    loader, names = subject.model.loaders[facts.TRANSFORMERS], subject.model.family.expert_names
+    for layer in subject.kinds:
+        expert = None if loader.place(layer.weight.layer) else single_expert(layer.weight.layer)
+        if expert and expert[2] not in names and loader.place(f"{expert[0]}.0.{names[0]}"):
+            return True
+    return False
+
+
 def _expert_formats(subject: Loadable) -> set[Format]:
     return set() if _unstacks(subject) else {layer.format for layer in subject.kinds if is_expert(layer)}
 
@@ -84,20 +107,30 @@ def _drops_dense_parts(subject: Loadable) -> bool:
     if _unstacks(subject) or all(format.element.name == "e4m3" for format in formats):
         return False
     loader, quantized = subject.model.loaders[facts.TRANSFORMERS], {layer.weight.layer for layer in subject.layers}
-    seen: set[str] = set()
+    firsts: dict[str, str] = {}  # by module
     for weight in subject.weights:
         if is_matrix(weight) and weight.layer not in quantized and weight.name.endswith(".weight"):
-            place = loader.place(weight.layer)
-            if place and place.kind != facts.LINEAR and not stacked_experts(weight):
-                if not seen.isdisjoint(place.modules):
+            place = None if stacked_experts(weight) else loader.place(weight.layer)
+            pattern = facts.pattern_of(weight.layer)[0]
+            for module in place.modules if place and place.kind in (facts.EXPERTS, facts.OTHER) else ():
+                if firsts.setdefault(module, pattern) != pattern:
                     return True
-                seen.update(place.modules)
     return False
 
 
+def needs_bfloat16(model: ModelMap, layout: Layout, formats: Iterable[Format]) -> bool:
+    """Whether a config that names bfloat16 is what lets it run a model of another type, at no cost to a scale."""
+    is_meant = layout.name in _COMPRESSED and model.loaders[facts.TRANSFORMERS].is_known and _has_another_type(model)
+    return is_meant and all(format.name in _DECODED_TO_BFLOAT16 for format in formats)
+
+
+def _has_another_type(model: ModelMap) -> bool:
+    return (model.setting("dtype") or model.setting("torch_dtype")) in ("float16", "float32")
+
+
 def _is_not_bfloat16(subject: Loadable) -> bool:
-    dtype = subject.model.setting("dtype") or subject.model.setting("torch_dtype")
-    return dtype in ("float16", "float32") and any(layer.format.name in _DECODED_TO_BFLOAT16 for layer in subject.kinds)
+    formats = {layer.format.name for layer in subject.kinds}
+    return _has_another_type(subject.model) and not formats.isdisjoint(_DECODED_TO_BFLOAT16)
 
 
 _RULES: list[Rule | ModelRule] = [
@@ -108,7 +141,15 @@ _RULES: list[Rule | ModelRule] = [
     Rule(_FP8, ("fp8-tensor",), "ignores these scales without an error, and computes noise"),
     Rule(_FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", _misreads_partial_blocks),
     Rule(("gguf",), ("nvfp4",), "ignores the tensor scales in GGUF, and computes noise"),
-    ModelRule((), "takes this model's experts only in dense stacks, and makes new ones", _lacks_stacks, _CAVEAT),
+    ModelRule((), "takes this model's experts only in dense stacks, so they must be skipped", _lacks_stacks, _CAVEAT),
+    ModelRule((), "takes this model's experts only one by one in this layout", _keeps_stacks_it_cannot_take, _CAVEAT),
+    ModelRule((), "looks for this model's experts under other names, and makes new ones", _misnames_experts, _CAVEAT),
+    ModelRule(
+        _COMPRESSED + _FP8,
+        "misreads quantized layers that are not linear",
+        _quantizes_another_module,
+        _CAVEAT,
+    ),
     ModelRule(
         _COMPRESSED, "decodes all experts in one format", lambda subject: len(_expert_formats(subject)) > 1, _CAVEAT
     ),
@@ -133,4 +174,4 @@ _RULES: list[Rule | ModelRule] = [
         WARNING,
     ),
 ]
-TRANSFORMERS = Runtime("transformers", _RULES, serves_diffusion=False, is_judged=True)
+TRANSFORMERS = Runtime("transformers", _RULES, fuses=False, serves_diffusion=False, is_judged=True)

@@ -1,17 +1,22 @@
 """The valid checkpoints that vLLM fails on, whatever their architecture."""
 
 from narrowcast.findings import WARNING
+from narrowcast.formats.format import Format
+from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.facts import DENSE
 from narrowcast.models.facts import VLLM as FACTS
-from narrowcast.models.projections import fused_group
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.projections import experts_module, fused_group
 from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.rules.transformers import T5
 from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
+from narrowcast.weights.weight import Weight
 
 _COMPRESSED, _FP8, _MODELOPT, _GPTQ = ("compressed-tensors",), ("hf-fp8",), ("modelopt",), ("gptq",)
 _FP8_BLOCKS, _INTEGERS = _COMPRESSED + _FP8, ("compressed-tensors", "gptq", "awq", "auto-round")
 _CAVEAT = "runtime-caveat"
+_BLOCK = 128, 128
 
 # The activations that its experts take in compressed-tensors, where that is not all that its linear layers do.
 _EXPERT_ACTIVATIONS = {
@@ -36,13 +41,22 @@ def _lacks_expert_method(layer: Layer) -> bool:
     return is_expert(layer) and taken is not None and layer.scheme.activations not in taken
 
 
-def _splits_a_block(subject: Loadable) -> bool:
+def _ends_inside_a_block(model: ModelMap, weight: Weight, format: Format) -> bool:
     """A merged matrix must join at a block's edge. Its last member, and any other layer, may end short."""
-    for layer in _blocks(subject):
-        group, own = subject.model.fused_group(layer.weight.layer), layer.weight.layer.rpartition(".")[2]
-        if group != layer.weight.layer and layer.is_partial(0) and not group.endswith(f",{own}}}"):
-            return True
-    return False
+    if not weight.matrix_shape[0] % (format.block[0] or 1):
+        return False
+    group = model.fused_group(weight.layer)
+    return group != weight.layer and not group.endswith(f",{weight.layer.rpartition('.')[2]}}}")
+
+
+def _splits_a_block(subject: Loadable) -> bool:
+    return any(_ends_inside_a_block(subject.model, layer.weight, layer.format) for layer in _blocks(subject))
+
+
+def would_split_a_block(model: ModelMap, weight: Weight, format: Format, row: LayoutRow) -> bool:
+    """Whether leaving this layer dense is what lets vLLM load the model. Experts are too much of a model for that."""
+    is_meant = format.block == _BLOCK and FACTS in row.runtimes and model.loaders[FACTS].is_known
+    return is_meant and _ends_inside_a_block(model, weight, format) and not experts_module(weight.layer)
 
 
 def _quantizes_a_dense_module(subject: Loadable) -> bool:
@@ -75,7 +89,7 @@ _RULES: list[Rule | ModelRule] = [
         _FP8_BLOCKS,
         ("fp8-block",),
         "has kernels for 128x128 blocks only",
-        lambda layer: layer.format.block != (128, 128),
+        lambda layer: layer.format.block != _BLOCK,
     ),
     Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
     Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),

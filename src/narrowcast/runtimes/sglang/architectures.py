@@ -16,6 +16,7 @@ from narrowcast.models.projections import (
     any_expert,
     experts_module,
 )
+from narrowcast.models.sglang_names import MODULES, Renames, renamed
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.weights.weight import Weight
 
@@ -32,34 +33,25 @@ MEMBERS = {
     BA: ("in_proj_b", "in_proj_a"),
 }
 USUAL = (QKV, GATE_UP)  # most matchers take these apart in any model
-_Renames = tuple[tuple[str, str], ...]  # each a regular expression and its replacement, applied in turn
 
 
 class SglangArchitecture(NamedTuple):
     """What a class of `models` does with the names in a checkpoint."""
 
     packed: tuple[str, ...] = ()  # the fused modules whose members its packed_modules_mapping lists
-    modules: _Renames = ()  # from a stored layer to the name that it asks the config about
-    entries: _Renames = ()  # what its hf_to_sglang_mapper does to the config's own entries
+    modules: Renames = ()  # from a stored layer to the name that it asks the config about
+    entries: Renames = ()  # what its hf_to_sglang_mapper does to the config's own entries
     dense: str = "(?!)"  # stored layers that it builds without asking
     is_llama: bool = False  # Llama's load_weights reads its language model
     fuses_experts: bool = True  # or else each of their layers is a module
 
 
-_NO_WRAPPER = (r"^(model\.language_model|language_model\.model)\.", "model.")
-_TOWER_OUTSIDE = (r"^model\.(?=vision_tower|visual)", "")
-_TOWER_OUTPUT = (r"^(vision_tower\..*\.(self_attn|attention))\.o(ut)?_proj$", r"\1.proj")
-_QWEN_TOWER = (_NO_WRAPPER, _TOWER_OUTSIDE, (r"\.attn\.qkv$", ".attn.qkv_proj"))
-# These give entries names that no module has, so only patterns and the ends of names still match.
 _QWEN_ENTRIES = (
     (r"attn\.qkv", "attn.qkv_proj"),
     (r"^model\.visual\.", "visual."),
     (r"^model\.(language_model\.)?", "language_model.model."),
     (r"^lm_head\.", "language_model.lm_head."),
 )
-_GEMMA_4 = ((r"(?<=\d)\.experts$", ".moe.experts"),)
-_GEMMA_4_TOWERS = ((r"audio_tower\.layers", "audio_tower.conformer"), (r"\.((q|k|v|gate|up)_proj)\.linear$", r".\1"))
-_BACKBONE = ((r"^backbone\.", "model."),)
 _LLAMA = SglangArchitecture(is_llama=True)
 _DEEPSEEK = SglangArchitecture((QKV_A,))
 _QWEN_3_5 = SglangArchitecture((*USUAL, QKVZ, BA), dense=r"visual\.")
@@ -71,20 +63,18 @@ ARCHITECTURES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"), _DEEPSEEK),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN_3_5),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), SglangArchitecture(entries=_QWEN_ENTRIES, dense=r"visual\.")),
-    "qwen2_vl": SglangArchitecture((), _QWEN_TOWER, _QWEN_ENTRIES),
-    "qwen2_5_vl": SglangArchitecture((GATE_UP, f"self_attn.{QKV}"), _QWEN_TOWER, _QWEN_ENTRIES),
-    "mixtral": SglangArchitecture(modules=((r"^model\.", ""),), dense="lm_head"),
+    "qwen2_vl": SglangArchitecture((), MODULES["qwen2_vl"], _QWEN_ENTRIES),
+    "qwen2_5_vl": SglangArchitecture((GATE_UP, f"self_attn.{QKV}"), MODULES["qwen2_5_vl"], _QWEN_ENTRIES),
+    "mixtral": SglangArchitecture((), MODULES["mixtral"], dense="lm_head"),
     "minimax_m2": SglangArchitecture(USUAL, dense="lm_head"),
-    "mistral3": SglangArchitecture(
-        modules=(_NO_WRAPPER, _TOWER_OUTSIDE, _TOWER_OUTPUT, ("^lm_head", "language_model.lm_head")), is_llama=True
-    ),
-    "gemma3": SglangArchitecture(USUAL, (_TOWER_OUTPUT,), dense=r"lm_head|\.head\."),
-    "gemma4_text": SglangArchitecture(USUAL, _GEMMA_4),
-    "gemma4": SglangArchitecture(USUAL, _GEMMA_4 + _GEMMA_4_TOWERS, dense=r"patch_embedder\."),
+    "mistral3": SglangArchitecture((), MODULES["mistral3"], is_llama=True),
+    "gemma3": SglangArchitecture(USUAL, MODULES["gemma3"], dense=r"lm_head|\.head\."),
+    "gemma4_text": SglangArchitecture(USUAL, MODULES["gemma4_text"]),
+    "gemma4": SglangArchitecture(USUAL, MODULES["gemma4"], dense=r"patch_embedder\."),
     "llama4": SglangArchitecture(USUAL, dense=r"vision_model\..*\.self_attn\."),
     "gpt_oss": SglangArchitecture(dense=r"\.self_attn\.|lm_head"),
-    "kimi_k25": SglangArchitecture((QKV_A,), ((r"^language_model\.", ""),), dense=r"vision_tower\."),
-    "nemotron_h": SglangArchitecture((QKV,), _BACKBONE, _BACKBONE),
+    "kimi_k25": SglangArchitecture((QKV_A,), MODULES["kimi_k25"], dense=r"vision_tower\."),
+    "nemotron_h": SglangArchitecture((QKV,), MODULES["nemotron_h"], MODULES["nemotron_h"]),
 }
 # model_loader.utils picks this class for Mixtral in some layouts.
 _PLAIN_MIXTRAL = SglangArchitecture(dense="lm_head", fuses_experts=False)
@@ -103,12 +93,6 @@ def architecture_of(subject: Loadable) -> SglangArchitecture | None:
     if kind_of(subject) == "mixtral" and subject.layout and subject.layout.name in MODELOPT + AUTO_ROUND:
         return _PLAIN_MIXTRAL
     return ARCHITECTURES.get(kind_of(subject))
-
-
-def renamed(name: str, renames: _Renames) -> str:
-    for pattern, replacement in renames:
-        name = re.sub(pattern, replacement, name, count=1)
-    return name
 
 
 def last_part(name: str) -> str:

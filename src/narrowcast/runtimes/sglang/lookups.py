@@ -17,6 +17,7 @@ from narrowcast.models.projections import (
     UP,
     experts_module,
 )
+from narrowcast.models.sglang_names import renamed
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.sglang.architectures import (
     BA,
@@ -28,7 +29,6 @@ from narrowcast.runtimes.sglang.architectures import (
     architecture_of,
     last_part,
     modules_of,
-    renamed,
 )
 
 

@@ -134,5 +134,5 @@ def _structure(component: Component, serving: Serving, reads_scales: bool) -> It
     yield from check_activations(component)
     yield from check_kv_scales(component)
     if reads_scales or not any("outer_scale" in weight.parts for weight in component.weights.values()):
-        yield from check_fusing(component)
+        yield from map(serving.as_it_matters, check_fusing(component))
     yield from serving.findings(component.as_loadable())

@@ -12,9 +12,11 @@ from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import Shape
 from narrowcast.models import roles
 from narrowcast.models.census import Census, Place, scope_of, take_census
-from narrowcast.models.experts import stack_experts
+from narrowcast.models.experts import out_by_in, stack_experts
 from narrowcast.models.inventory import Group
 from narrowcast.models.names import BLOCK_OR_EXPERT
+from narrowcast.models.projections import stacked_experts
+from narrowcast.weights.weight import Weight
 
 _TIE = "tie_word_embeddings"
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -27,7 +29,7 @@ _MOST_LISTED = 1000
 def check_completeness(component: Component) -> Iterator[Finding]:
     if any(fault.fatal for fault in component.faults):  # its layers may be absent for that reason
         return
-    shapes = {name: weight.shape for name, weight in component.weights.items()}
+    shapes = {name: _as_loaded(weight, component) for name, weight in component.weights.items()}
     census = take_census(component.files.config, shapes)
     if census is None:
         yield from _unlike_blocks(shapes)
@@ -167,6 +169,13 @@ def _absent_head(census: Census, group: Group) -> Iterator[tuple[str, Place]]:
             is_head = pattern.endswith(".weight") and roles.TOKEN_TABLE not in pattern and "*" not in pattern
             if is_head and not census.found[pattern] and not renamed:
                 yield pattern, ()
+
+
+def _as_loaded(weight: Weight, component: Component) -> Shape:
+    """Some loaders turn a stack of experts that was published the other way round."""
+    if component.model.family.turned_by_shape and stacked_experts(weight):
+        return weight.count, *out_by_in(weight, component.weights, component.model).matrix_shape
+    return weight.shape
 
 
 def _may_have_another_name(census: Census, pattern: str) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from narrowcast.errors import InvalidValueError, parse_choice
-from narrowcast.findings import Finding
+from narrowcast.findings import WARNING, Finding
 from narrowcast.runtimes.hardware import capability_of
-from narrowcast.runtimes.judge import assess, check_gpu, runtime_names
+from narrowcast.runtimes.judge import RUNTIMES, assess, check_gpu, runtime_names
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.parallel import check_ranks
 from narrowcast.runtimes.skip_lists import check_skips
@@ -25,6 +25,11 @@ class Serving(NamedTuple):
             raise InvalidValueError(f"Cannot split a model among {tp!r} ranks. Give --tp a whole number, 1 or more.")
         name = None if runtime is None else parse_choice("runtime", runtime, runtime_names())
         return Serving(name, tp, capability_of(gpu))
+
+    def as_it_matters(self, of_fusing: Finding) -> Finding:
+        """A runtime that merges no layers loads them however they differ."""
+        is_harmless = self.runtime in RUNTIMES and not RUNTIMES[self.runtime].fuses
+        return of_fusing._replace(severity=WARNING) if is_harmless else of_fusing
 
     def findings(self, subject: Loadable) -> Iterator[Finding]:
         subject = replace(subject, gpu=self.gpu)
