@@ -87,3 +87,10 @@ def test_so_do_they_after_converting(sources, tmp_path, layout):
     nc.quantize_checkpoint(sources["experts"][0], tmp_path / "first", "int4", layout="awq", block_size=16)
     report = nc.convert_checkpoint(tmp_path / "first", tmp_path / "out", layout)
     assert_agreement(report, tmp_path / "out", runtime_names())
+
+
+def test_so_do_they_on_a_registered_format(sources, tmp_path):
+    nc.register_format("int4-g64", element="int4", block=(1, 64))
+    report = nc.quantize_checkpoint(sources["dense"][0], tmp_path / "out", "int4-g64")
+    assert "vLLM" in report["components"][0]["runtimes"]
+    assert_agreement(report, tmp_path / "out", runtime_names())

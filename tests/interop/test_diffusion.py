@@ -192,3 +192,9 @@ def test_the_example_recipe(pipeline, tmp_path):
         {"mxfp4-dualscale": 10},
         {},
     ]
+
+
+def test_the_dense_parts_of_a_pipeline_are_nothing_against_a_gguf_runtime(pipeline, tmp_path):
+    nc.quantize_checkpoint(pipeline, tmp_path / "out", "q8_0")
+    findings = nc.check_checkpoint(tmp_path / "out", runtime="ComfyUI-GGUF")["findings"]
+    assert [finding for finding in findings if finding["code"].startswith("runtime")] == []

@@ -15,7 +15,7 @@ from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
 from narrowcast.plan.steps import LayerTarget
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
-from narrowcast.runtimes.defaults import GENERAL, LAST_RESORT, runtimes_gained, usual_layouts
+from narrowcast.runtimes.defaults import GENERAL, LAST_RESORT, trade_for, usual_layouts
 
 _MXFP8 = FORMATS["mxfp8"]
 
@@ -98,11 +98,12 @@ def better_layout(component: Component, config: QuantConfig, usual: Layout) -> t
     if usual.name != GENERAL or config.layout or len(layers) != 1 or not _holds(usual, layers, component.dtype):
         return usual, []
     format = target_for(layers[0], usual, component.dtype).scheme.format
-    for layout in LAYOUTS.values():
-        gained = runtimes_gained(component.model, format.name, usual, layout)
-        if gained and _holds(layout, layers, component.dtype):
-            cause = f"{' and '.join(gained)} cannot load this model's {format.name} from {usual.name}"
-            return layout, [f"The layout is {layout.name}, because {cause}. --layout chooses another."]
+    trades = [(layout, trade_for(component.model, format.name, usual, layout)) for layout in LAYOUTS.values()]
+    for layout, trade in sorted(trades, key=lambda pair: len(pair[1].lost)):
+        if trade.is_worth_it and _holds(layout, layers, component.dtype):
+            cause = f"{' and '.join(trade.gained)} cannot load this model's {format.name} from {usual.name}"
+            other = f"For {trade.lost[0]}, give --layout {usual.name}" if trade.lost else "--layout chooses another"
+            return layout, [f"The layout is {layout.name}, because {cause}. {other}."]
     return usual, []
 
 

@@ -1,9 +1,11 @@
 """The layouts that each kind of model is usually served from."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.facts import VLLM
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import naming_of
 from narrowcast.runtimes.evidence import verdicts_for
@@ -25,14 +27,25 @@ def usual_layouts(model: ModelMap, names: Collection[str], as_one_file: bool) ->
     return own + [LAYOUTS[name] for name in usual]
 
 
-def runtimes_gained(model: ModelMap, format: str, usual: Layout, other: Layout) -> list[str]:
-    """Those whose loader failed on this architecture in the usual layout and took it in the other, if none is lost."""
-    gained = []
+class Trade(NamedTuple):
+    """The runtimes whose loader took an architecture in only one of two layouts."""
+
+    gained: list[str]
+    lost: list[str]
+
+    @property
+    def is_worth_it(self) -> bool:
+        """A quantized model is most often meant for a server."""
+        return VLLM in self.gained or bool(self.gained and not self.lost)
+
+
+def trade_for(model: ModelMap, format: str, usual: Layout, other: Layout) -> Trade:
+    trade = Trade([], [])
     for runtime in model.loaders:
         rows = verdicts_for(model, runtime)
         before, after = (all(case_of(own.name, format) in row.passed for row in rows) for own in (usual, other))
         if before and not after:
-            return []
-        if after and any(case_of(usual.name, format) in row.failed | row.foreseen for row in rows) and not before:
-            gained.append(runtime)
-    return gained
+            trade.lost.append(runtime)
+        if after and not before and any(case_of(usual.name, format) in row.failed | row.foreseen for row in rows):
+            trade.gained.append(runtime)
+    return trade

@@ -1,8 +1,10 @@
 """`narrowcast.list_models`: which architecture is verified in which runtime."""
 
+import difflib
+from collections.abc import Collection
 from typing import Any
 
-from narrowcast.errors import parse_choice
+from narrowcast.errors import InvalidValueError, canonical
 from narrowcast.models.families import FAMILIES
 from narrowcast.runtimes.evidence import READ, RUN
 from narrowcast.runtimes.judge import RUNTIMES
@@ -20,8 +22,20 @@ def list_models(model_type: str | None = None) -> list[dict[str, Any]]:
             kinds, how = [kind for family in FAMILIES if family.llama_cpp for kind in family.kinds], RUN
         for kind in kinds:
             cells.setdefault(kind, []).append(_cell(runtime.name, how, runtime.version))
-    picked = sorted(cells) if model_type is None else [parse_choice("model type", model_type, sorted(cells))]
+    picked = sorted(cells) if model_type is None else [_known(model_type, cells)]
     return [{"model_type": kind, "runtimes": cells[kind]} for kind in picked]
+
+
+def _known(model_type: str, kinds: Collection[str]) -> str:
+    for kind in kinds:
+        if canonical(kind) == canonical(model_type):
+            return kind
+    near = difflib.get_close_matches(model_type.lower(), kinds)
+    hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    raise InvalidValueError(
+        f"No runtime is verified for the model type '{model_type}'. {hint}'narrowcast models' lists the types, "
+        "and 'narrowcast check --load' tries a checkpoint of any other."
+    )
 
 
 def _cell(runtime: str, how: str | None, version: str) -> dict[str, Any]:

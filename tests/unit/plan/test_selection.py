@@ -185,8 +185,8 @@ def test_a_width_that_the_block_does_not_divide(tmp_path):
 
     report = nc.quantize_checkpoint(source, tmp_path / "block", "fp8-block")
     (component,) = report["components"]
-    assert (report["quantized_layers"], component["quantized"][0]["activations"]) == (7, "none")
-    assert component["runtimes"] == ["transformers"] and report["warnings"][0].startswith("vLLM")
+    assert (report["quantized_layers"], component["quantized"][0]["activations"]) == (4, "none")
+    assert component["runtimes"] == ["transformers", "vLLM"] and "end inside a fused layer" in report["warnings"][0]
 
 
 @pytest.mark.parametrize(
