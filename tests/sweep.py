@@ -63,8 +63,8 @@ def record(judge, kinds, models, options, counts):
         work = functools.partial(recording.outcomes_of, judge.__name__, models, options.trials)
         variants = [name for kind in kinds for name in recording.variants(kind, judge)]
         for kind, own in itertools.groupby(apart(work, variants, options.jobs), lambda r: r[0].partition("+")[0]):
-            row = recording.verdicts_from(judge, kind, [reported(*result, counts) for result in own])
-            if not options.trials:
+            row = recording.verdicts_from(judge, kind, [reported(*result, counts) for result in own], options.add)
+            if options.add or not options.trials:
                 recording.rewrite(SOURCE / "runtimes/verdicts.jsonl", kind, judge.NAME, row)
 
 
@@ -93,6 +93,7 @@ def main():
     parser.add_argument("kinds", nargs="*", metavar="ARCHITECTURE")
     parser.add_argument("--only", choices=["facts", "verdicts"])
     parser.add_argument("--trials", default="", help="a pattern of trials to hold against the tables, which then stay")
+    parser.add_argument("--add", action="store_true", help="record those trials, beside the others' verdicts")
     parser.add_argument("--models", type=Path, help="a folder in which the tiny models are kept between runs")
     parser.add_argument("--theirs", type=Path, help="another tool's checkpoints of those models, to judge instead")
     parser.add_argument("--jobs", type=int, default=1)

@@ -46,6 +46,10 @@ SIZES = {
     "num_kv_shared_layers": 0,
 }
 _GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": INNER}
+_GEMMA_4_TOWERS = {
+    "vision_config": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1},
+    "audio_config": {"hidden_size": 128, "num_hidden_layers": 1, "output_proj_dims": 128},
+}
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _FOUR_HEADS = {"num_attention_heads": 4, "head_dim": 64}
 _INDEXER = {
@@ -60,11 +64,8 @@ _COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 # What the rules above get wrong, and variants, which are named TYPE+WHAT. A dict reaches into a nested config.
 SPECIAL = {
-    "gemma4+moe": {"text_config": _GEMMA_4_EXPERTS},
-    "gemma4+towers": {
-        "vision_config": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1},
-        "audio_config": {"hidden_size": 128, "num_hidden_layers": 1, "output_proj_dims": 128},
-    },
+    "gemma4+moe": _GEMMA_4_TOWERS | {"text_config": _GEMMA_4_EXPERTS},
+    "gemma4+towers": _GEMMA_4_TOWERS,
     "bamba": {"attn_layer_indices": [1]},
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "codegen": {"n_head": 4},

@@ -63,8 +63,10 @@ def test_the_way_out_for_stacks_loads_and_is_listed(tiny):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_nvfp4_of_another_type_runs_in_transformers(tmp_path, dtype):
-    tiny_models.build("llama").to(dtype).save_pretrained(tmp_path / "src")
+@pytest.mark.parametrize("forgotten", ["dtype", "nothing"])
+def test_nvfp4_of_another_type_runs_in_transformers(tmp_path, dtype, forgotten):
+    tiny_models.build("llama").to(dtype).save_pretrained(tmp_path / "saved")
+    with_config(tmp_path / "saved", tmp_path / "src", lambda config: config.pop(forgotten, None))
     report = nc.quantize_checkpoint(tmp_path / "src", tmp_path / "out", "nvfp4")
     assert "transformers" in runtimes(report) and "now names bfloat16" in report["warnings"][0]
     logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(torch.arange(8)[None]).logits
@@ -82,6 +84,13 @@ def test_the_default_layout_is_one_that_loads(tiny, tmp_path, architecture, gain
     assert any(f"because {gained} cannot" in text and way_back in text for text in report["warnings"])
     asked = nc.quantize_checkpoint(tiny(architecture), tmp_path / "asked", "fp8-block", layout="compressed-tensors")
     assert asked["layout"] == "compressed-tensors" and gained not in runtimes(asked)
+
+
+def test_the_layout_stays_where_this_models_sizes_fail_in_the_other_too(tmp_path):
+    config = tiny_models.build("qwen3_moe").config
+    config.moe_intermediate_size = 192
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "src")
+    assert nc.quantize_checkpoint(tmp_path / "src", tmp_path / "out", "fp8-block")["layout"] == "compressed-tensors"
 
 
 def test_all_that_vllm_fuses_shares_a_tensor_scale(tiny, tmp_path):

@@ -13,7 +13,7 @@ import transformers
 
 from narrowcast.models import facts
 from narrowcast.models.model_map import ModelMap
-from narrowcast.runtimes.verdicts import Verdicts
+from narrowcast.runtimes.verdicts import Verdicts, verdicts_of
 
 import tiny_models
 from judges import trials
@@ -76,7 +76,7 @@ def outcomes_of(judge_name, models, picked, architecture):
     except Exception as error:
         return trials.described(error)
     usual = "" if architecture in judge.POPULAR else judge.USUAL
-    outcomes = trials.run_all(judge, architecture, source, re.compile(picked or usual).search)
+    outcomes = trials.run_all(judge, architecture, source, re.compile(f"(?=.*({usual}))(?=.*({picked}))").match)
     return [_held_against_the_tables(outcome) for outcome in outcomes] if picked else outcomes
 
 
@@ -84,14 +84,19 @@ def _held_against_the_tables(outcome):
     return outcome._replace(result="PROMISED") if outcome.is_listed and outcome.result == "failed" else outcome
 
 
-def verdicts_from(judge, kind, results):
-    """From what `outcomes_of` gave for each variant."""
+def verdicts_from(judge, kind, results, adding):
+    """From what `outcomes_of` gave for each variant. When `adding`, the cases that were not run stay as they are."""
     outcomes = [outcome for result in results if not isinstance(result, str) for outcome in result]
     row = Verdicts(kind, judge.NAME, judge.VERSION, unbuilt="" if outcomes else results[0])
+    if adding and (old := verdicts_of(kind, judge.NAME)) and old.version == judge.VERSION and not old.unbuilt:
+        run = {outcome.case for outcome in outcomes}
+        row.passed, row.unbuilt = [case for case in old.passed if case not in run], ""
+        row.failed = {case: cause for case, cause in old.failed.items() if case not in run}
+        row.foreseen = {case: cause for case, cause in old.foreseen.items() if case not in run}
     for outcome in outcomes:
         if outcome.result in ("right", "STALE"):
             row.passed.append(outcome.case)
-        elif outcome.result in ("failed", "DEQUANTIZE"):
+        elif outcome.result in ("failed", "PROMISED", "DEQUANTIZE"):
             row.failed.setdefault(outcome.case, outcome.detail)
         elif outcome.result in ("foreseen", "refused"):
             row.foreseen.setdefault(outcome.case, outcome.detail)

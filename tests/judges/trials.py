@@ -21,8 +21,9 @@ from narrowcast.checkpoint.source import open_source
 from narrowcast.findings import ERROR
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
+from narrowcast.layouts.row import by_activations
 from narrowcast.models.projections import stacked_experts
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, case_of
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, case_of, with_activations
 
 from judges import WrongDequantizeError
 
@@ -38,20 +39,22 @@ class Trial(NamedTuple):
     layout: str
     format: str
     twist: str = ""  # MIXED, SKIPPED or WITHOUT_EXPERTS
+    activations: str = ""  # where they are not the default
 
     @property
     def name(self):
-        return " ".join(filter(None, self))
+        format = with_activations(self.format, self.activations) if self.activations else self.format
+        return f"{self.layout} {format} {self.twist}".strip()
 
     @property
     def case(self):
-        return self.name if self.twist == WITHOUT_EXPERTS else case_of(self.layout, self.twist or self.format)
+        return case_of(self.layout, self.twist) if self.twist in (MIXED, SKIPPED) else self.name
 
     @property
     def recipe(self):
         if self.twist == MIXED:
             return {"method": self.format, "rules": {SOME_LAYERS: "fp8-channel"}}
-        return {"method": self.format, "skip": SKIPS[self.twist]}
+        return {"method": self.format, "skip": SKIPS[self.twist], "activations": self.activations or None}
 
 
 class Outcome(NamedTuple):
@@ -72,6 +75,9 @@ def trials_for(runtime):
             rows = rows_for(layout, format)
             if rows and runtime in rows[0].runtimes and layout.name != "gguf":  # which has tests of its own
                 formats.append(format.name)
+                _, *others = by_activations(rows).items()
+                modes = [mode for mode, row in others if runtime in row.runtimes]
+                twisted += [Trial(layout.name, format.name, activations=mode) for mode in modes]
         plain += [Trial(layout.name, format) for format in formats]
         for format in [name for name in SKIPPING.get(layout.name, ("int4",)) if name in formats]:
             twisted.append(Trial(layout.name, format, SKIPPED))
@@ -139,10 +145,10 @@ def run_all(judge, architecture, source, is_picked):
     outcomes, hopeless = [], set()
     for trial in trials_for(judge.NAME):
         holds_it = not LAYOUTS[trial.layout].stacks_of or "gpt_oss" in architecture
-        if holds_it and is_picked(trial.name) and trial[:2] not in hopeless:
+        if holds_it and is_picked(trial.name) and not (trial.twist and trial[:2] in hopeless):
             found = run(judge, source, trial.recipe, layout=trial.layout)
             outcomes.append(Outcome(architecture, trial.name, trial.case, *found))
-            if found[0] not in ("right", "STALE") and not trial.twist:
+            if found[0] not in ("right", "STALE") and not (trial.twist or trial.activations):
                 hopeless.add(trial[:2])
                 if trial.layout == "compressed-tensors" and has_stacks(source):
                     trial = trial._replace(twist=WITHOUT_EXPERTS)

@@ -27,7 +27,7 @@ from judges.vllm_decoding import needed_parameters, values_of
 
 NAME, VERSION = "vLLM", vllm.__version__
 # What every architecture is tried in. The popular ones are tried in all.
-USUAL = r"compressed-tensors (fp8-channel|fp8-block|int8-channel|nvfp4|int4)|hf-fp8 fp8-block|gpt-oss"
+USUAL = r"compressed-tensors ((fp8-channel|fp8-block|int8-channel|int4)(?! act)|nvfp4)|hf-fp8 fp8-block|gpt-oss"
 USUAL += r"|modelopt nvfp4|(gptq|awq|auto-round) int4"
 POPULAR = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"}
 MARK = 0xFF  # NaN in every float type that is used, so an unwritten byte shows

@@ -161,7 +161,8 @@ def with_cache_scales(planned: ComponentPlan, maxima: dict[str, float]) -> Compo
     if not maxima:
         raise InvalidValueError(
             f"{planned.component.files.label}: No keys or values were measured, so there are no KV-cache scales. "
-            f"They need --calibrate, and attention modules named {SELF_ATTENTION}; else leave out --kv-cache."
+            f"They need --calibrate, and modules named {SELF_ATTENTION} with a layer that makes the keys, which latent "
+            "attention lacks. Else leave out --kv-cache."
         )
     steps = []
     for name, maximum in maxima.items():

@@ -106,7 +106,9 @@ def _runtimes(component: Document) -> list[tuple[str, str]]:
     if needs:
         rows.append(("Needs a GPU", ", ".join(needs)))
     if names := [entry["runtime"] for entry in component["not_verified"]]:
-        way = "'narrowcast check --load' tries it" if "transformers" in names else "'narrowcast models' lists what is"
+        way = "'narrowcast models' lists what has been tried"
+        if "transformers" in names:
+            way = "'narrowcast check --load' tries transformers"
         rows.append(("Not verified", f"{', '.join(names)}; {way}"))
     return rows
 

@@ -37,4 +37,4 @@ def one(document: Document) -> list[str]:
                 f"{'loads unless' if failure['in_some_variants'] else 'fails'}: {failure['detail']}"
             )
         lines += table(sorted(results.items())) if results else []
-    return lines
+    return [*lines, "", "No other runtime is verified for it."]

@@ -107,9 +107,11 @@ def to_declare_dense(model: ModelMap, dense: list[str], quantized: Collection[st
 
     architectures, towers = model.config.get("architectures"), towers_of(exact)
     is_causal = isinstance(architectures, list) and all(str(name).endswith("ForCausalLM") for name in architectures)
+    # vLLM takes the names of such experts' layers for those of stacks, and renames them, but leaves a pattern alone.
+    patterns = [rf"{re.escape(name)}\..*" for name in exact if model.family.never_single and name.endswith(".experts")]
     if not is_transformers or (is_causal and not towers):
-        return exact, []
-    patterns = [rf"(.*\.)?{tower}\..*" for tower in towers]
+        return exact, patterns
+    patterns += [rf"(.*\.)?{tower}\..*" for tower in towers]
     patterns.append(r"(?!(.*\.)?\d+\.).*")  # all outside the blocks, including heads that the file lacks
     for layer in dense:
         if IN_BLOCK.search(layer) and not _TOWER.search(layer):

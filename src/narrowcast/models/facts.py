@@ -78,6 +78,12 @@ class Loader:
         template = self._templates[pattern]
         return template and Place(template.kind, tuple([filled(module, numbers) for module in template.modules]))
 
+    @property
+    def has_experts(self) -> bool:
+        """Whether the model had any, as it was built."""
+        layers = self.outer.layers | self.language.layers
+        return any(kind == EXPERTS or "expert" in pattern for pattern, (kind, *_) in layers.items())
+
     @functools.cached_property
     def partners(self) -> dict[tuple[str, str], tuple[str, ...]]:
         """The siblings that it merges into one matrix, by the last two parts of any one's name."""

@@ -21,6 +21,8 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
     """Its documents include config.json."""
     own = planned.layout.write_config(_written_model(planned)) if planned.layout else OutputConfig()
     config = _cleaned(planned.component.files.config, planned.dtype)
+    if planned.dtype and planned.quantizes:
+        config.setdefault("dtype", DTYPES[planned.dtype].name)
     if own.quantization_config is not None:
         config["quantization_config"] = own.quantization_config
     return replace(own, documents={**own.documents, "config.json": config}) if config else own

@@ -10,12 +10,14 @@ from narrowcast.containers.entry import DTYPES
 from narrowcast.errors import naming_errors, parse_choice
 from narrowcast.layouts.layout import Layout
 from narrowcast.models.names import DENOISERS
+from narrowcast.plan.configs import as_loadable, output_config
 from narrowcast.plan.dequantize import plan_dequantizing
 from narrowcast.plan.quantize import plan_quantizing
 from narrowcast.plan.selection import Selection, Skips
 from narrowcast.plan.steps import ComponentPlan, untouched
 from narrowcast.plan.targets import better_layout, default_layout
 from narrowcast.recipes.config import DEFAULT, QuantConfig
+from narrowcast.runtimes.judge import assess
 from narrowcast.runtimes.rules.transformers import needs_bfloat16
 
 
@@ -98,11 +100,16 @@ def _check_component_names(source: Source, config: QuantConfig) -> list[str]:
 def _plan(
     component: Component, config: QuantConfig, request: QuantizeRequest, selection: Selection, lone: bool
 ) -> ComponentPlan:
-    layout, warnings = request.layout, list[str]()
-    if layout is None:
-        layout, warnings = better_layout(component, config, default_layout(component, config, request.out, lone))
-    planned = plan_quantizing(component, layout, partial(selection.decide, config, component), request.input_maxima)
-    planned = _in_a_type_that_runs(planned, layout).with_warnings(*warnings)
+    def plan_in(layout: Layout) -> ComponentPlan:
+        planned = plan_quantizing(component, layout, partial(selection.decide, config, component), request.input_maxima)
+        return _in_a_type_that_runs(planned, layout)
+
+    usual = request.layout or default_layout(component, config, request.out, lone)
+    better = None if request.layout else better_layout(component, config, usual)
+    planned = plan_in(better.layout).with_warnings(better.warning) if better else plan_in(usual)
+    # The tables speak of the architecture, and this model's sizes may fail there too.
+    if better and assess(as_loadable(planned, output_config(planned)), better.runtime):
+        planned = plan_in(usual)
     if planned.quantizes or config.fallback_blocks is not None or not config.num_bf16_fallback_layers:
         return planned
     return _plan(component, replace(config, fallback_blocks=0), request, selection, lone).with_warnings(
@@ -113,7 +120,7 @@ def _plan(
 
 def _in_a_type_that_runs(planned: ComponentPlan, layout: Layout) -> ComponentPlan:
     component, formats = planned.component, {step.scheme.format for step in planned.steps if step.scheme}
-    if component.folder or not formats or not needs_bfloat16(component.model, layout, formats):
+    if component.folder or not formats or not needs_bfloat16(component.model, component.dtype, layout, formats):
         return planned
     return replace(planned, dtype="BF16").with_warnings(
         f"The config now names bfloat16, not {DTYPES[component.dtype].name}, since transformers runs this format in "

@@ -1,6 +1,7 @@
 """Settling what a user left open about a layer's scheme, from the layout's table."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.codec.scale_rules import Encoding
@@ -92,19 +93,25 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
     return next(layout for layout in usual if layout.stacks_of is None)  # which will say why it does not
 
 
-def better_layout(component: Component, config: QuantConfig, usual: Layout) -> tuple[Layout, list[str]]:
-    """For a model that some runtime cannot load from its usual layout. With it come the warnings that say so."""
+class Better(NamedTuple):
+    layout: Layout
+    runtime: str  # that it is chosen for
+    warning: str
+
+
+def better_layout(component: Component, config: QuantConfig, usual: Layout) -> Better | None:
+    """For a model that some runtime cannot load from its usual layout."""
     layers = config.layer_configs
     if usual.name != GENERAL or config.layout or len(layers) != 1 or not _holds(usual, layers, component.dtype):
-        return usual, []
+        return None
     format = target_for(layers[0], usual, component.dtype).scheme.format
     trades = [(layout, trade_for(component.model, format.name, usual, layout)) for layout in LAYOUTS.values()]
     for layout, trade in sorted(trades, key=lambda pair: len(pair[1].lost)):
         if trade.is_worth_it and _holds(layout, layers, component.dtype):
             cause = f"{' and '.join(trade.gained)} cannot load this model's {format.name} from {usual.name}"
             other = f"For {trade.lost[0]}, give --layout {usual.name}" if trade.lost else "--layout chooses another"
-            return layout, [f"The layout is {layout.name}, because {cause}. {other}."]
-    return usual, []
+            return Better(layout, trade.gained[-1], f"The layout is {layout.name}, because {cause}. {other}.")
+    return None
 
 
 def _holds(layout: Layout, layers: list[LayerConfig], model_dtype: str) -> bool:

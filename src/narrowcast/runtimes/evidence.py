@@ -3,12 +3,22 @@
 from typing import NamedTuple
 
 from narrowcast.findings import Finding
+from narrowcast.layouts.registry import rows_for
+from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.runtime import Runtime, is_expert
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, Verdicts, case_of, verdicts_of
+from narrowcast.runtimes.verdicts import (
+    MIXED,
+    SKIPPED,
+    WITHOUT_EXPERTS,
+    Verdicts,
+    case_of,
+    verdicts_of,
+    with_activations,
+)
 
 RUN, READ = "run", "read"
 
@@ -31,6 +41,10 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
     if not rows:
         what = f"{model.kinds[0]} models" if model.kinds else "a model whose config names no model_type"
         return Finding.of("runtime-unverified", subject.label, f"{name} has not been verified with {what}.")
+
+    if any(map(is_expert, subject.kinds)) and not model.loaders[name].has_experts:
+        cause = f"{name} has not been verified with {model.kinds[0]} models that have experts."
+        return Finding.of("runtime-unverified", subject.label, cause)
 
     cases = _cases(subject, rows)
     for row in rows:
@@ -56,15 +70,25 @@ def verdicts_for(model: ModelMap, runtime: str) -> list[Verdicts]:
 
 def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
     assert subject.layout is not None
-    layout, quantized = subject.layout.name, {layer.weight.layer for layer in subject.layers}
+    layout, quantized = subject.layout, {layer.weight.layer for layer in subject.layers}
     dense = [weight for weight in subject.weights if weight.layer not in quantized and is_matrix(weight)]
-    tried = list(dict.fromkeys(layer.format.name for layer in subject.kinds))
-    if any(map(stacked_experts, dense)) and not any(map(is_expert, subject.kinds)):
-        without = [f"{format} {WITHOUT_EXPERTS}" for format in tried]
-        if all(case_of(layout, what) in row.passed for row in rows for what in without):
-            tried, dense = without, [weight for weight in dense if not stacked_experts(weight)]
+    has_dense_stacks = any(map(stacked_experts, dense)) and not any(map(is_expert, subject.kinds))
+
+    def was_tried(what: str) -> bool:
+        return all(case_of(layout.name, what) in {*row.passed, *row.failed} for row in rows)
+
+    needed = []
+    for format, activations in dict.fromkeys(layer.scheme for layer in subject.kinds):
+        plain = format.name
+        if has_dense_stacks and was_tried(f"{plain} {WITHOUT_EXPERTS}"):
+            plain, dense = f"{plain} {WITHOUT_EXPERTS}", [weight for weight in dense if not stacked_experts(weight)]
+        if activations == next(iter(by_activations(rows_for(layout, format))), activations):
+            needed.append(plain)
+        else:  # if it was not tried, what failed with the default ones fails with these too
+            own = with_activations(format.name, activations)
+            needed += [own] if was_tried(own) else [own, plain]
     if len({layer.scheme for layer in subject.kinds}) > 1:
-        tried.append(MIXED)
-    if not subject.layout.stacks_of and any(subject.model.role(weight) is roles.LINEAR for weight in dense):
-        tried.append(SKIPPED)
-    return [case_of(layout, what) for what in tried]
+        needed.append(MIXED)
+    if not layout.stacks_of and any(subject.model.role(weight) is roles.LINEAR for weight in dense):
+        needed.append(SKIPPED)
+    return [case_of(layout.name, what) for what in needed]

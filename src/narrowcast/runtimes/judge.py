@@ -145,6 +145,6 @@ def _single_experts(subject: Loadable, runtime: Runtime) -> Iterator[Finding]:
     if runtime is not TRANSFORMERS and family.never_single:
         for layer in subject.kinds:
             if single_expert(layer.weight.layer):
-                cause = f"{runtime.name} does not load {family.name} experts that are stored one by one."
+                cause = f"{runtime.name} does not load {family.name} experts one by one; mxfp4 keeps their stacks."
                 yield Finding.of("runtime-caveat", layer.weight.layer, cause)
                 return

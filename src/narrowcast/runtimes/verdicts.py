@@ -27,6 +27,11 @@ def case_of(layout: str, what: str) -> str:
     return f"{layout} {what}"
 
 
+def with_activations(format: str, activations: str) -> str:
+    """For those that are not the format's default."""
+    return f"{format} activations {activations}"
+
+
 def verdicts_of(kind: str, runtime: str) -> Verdicts | None:
     return look_up("narrowcast.runtimes", FILE_NAME, Verdicts, kind=kind, runtime=runtime)
 

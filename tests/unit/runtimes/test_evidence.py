@@ -7,7 +7,7 @@ import pytest
 import narrowcast as nc
 from narrowcast import cli
 
-from support import llama_config, llama_tensors, save, save_llama
+from support import LAYER, llama_config, llama_tensors, save, save_llama, weight
 
 
 def component(source, out, *arguments, **options):
@@ -40,7 +40,13 @@ def test_an_unknown_architecture_is_promised_to_none(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("gpu", "listed"),
-    [("H100", ["vLLM", "SGLang"]), ("RTX 4090", ["vLLM", "SGLang"]), ("sm75", ["vLLM"]), ("7.0", [])],
+    [
+        ("NVIDIA H100 80GB HBM3", ["vLLM", "SGLang"]),
+        ("sm87", ["vLLM", "SGLang"]),
+        ("RTX 4090", ["vLLM", "SGLang"]),
+        ("sm75", ["vLLM"]),
+        ("7.0", []),
+    ],
 )
 def test_a_gpu_rules_out_the_servers_that_have_no_kernel_for_it(tmp_path, gpu, listed):
     out = tmp_path / "out"
@@ -68,3 +74,22 @@ def test_the_table_gives_a_reason_for_each_failure(capsys):
 def test_a_type_that_the_table_lacks_gets_the_nearest_and_a_way_to_find_out():
     with pytest.raises(nc.NarrowcastError, match=r"Did you mean llama\b.{,150}check --load"):
         nc.list_models("lama")
+
+
+def test_w4a8_in_other_groups_is_not_promised_to_vllm(tmp_path):
+    options = {"activations": "fp8", "block_size": 64}
+    assert "vLLM" not in component(save_llama(tmp_path / "src"), tmp_path / "out", "int4", **options)["runtimes"]
+    assert found(tmp_path / "out", runtime="vllm") == [("error", "runtime-caveat")]
+
+
+def test_activations_that_were_not_tried_are_not_promised(tmp_path):
+    source = save(tmp_path / "src", llama_tensors(), config=llama_config(model_type="arcee"))
+    assert "vLLM" in component(source, tmp_path / "usual", "int8")["runtimes"]
+    assert "vLLM" not in component(source, tmp_path / "out", "int8", activations="none")["runtimes"]
+    assert ("warning", "runtime-unverified") in found(tmp_path / "out", runtime="vllm")
+
+
+def test_a_verdict_without_experts_does_not_cover_a_model_with_them(tmp_path):
+    experts = {f"{LAYER}mlp.experts.0.{name}_proj.weight": weight(128, 128) for name in ("gate", "up", "down")}
+    source = save(tmp_path / "src", llama_tensors() | experts, config=llama_config())
+    assert {"transformers", "vLLM"}.isdisjoint(component(source, tmp_path / "out", "fp8")["runtimes"])

@@ -81,11 +81,11 @@ class Gptq(Layout):
 
 def _quantized_modules(written: WrittenModel) -> list[str]:
     """Without this list vLLM goes by the tensors' names, and misses a layer that it renames or that is stored fused."""
-    listed = []
+    listed: list[str] = []
     for layer in written.quantized if written.model.kinds else ():
         names = every_name(written.model, layer) if is_asked_about(layer) else [layer]
         if single_expert(layer):  # loaders match the ends of names, which keeps thousands of these short
-            listed += [IN_BLOCK.split(name, 1)[-1] for name in names]
+            listed += names if is_asked_about(layer) else [IN_BLOCK.split(layer, 1)[-1]]
             continue
         for name in names:  # a fused module is asked about by its members
             listed += [name, *members_of(name), f"{name.rpartition('.')[0]}.{layer.rpartition('.')[2]}".lstrip(".")]

@@ -118,19 +118,18 @@ def _drops_dense_parts(subject: Loadable) -> bool:
     return False
 
 
-def needs_bfloat16(model: ModelMap, layout: Layout, formats: Iterable[Format]) -> bool:
+def needs_bfloat16(model: ModelMap, dtype: str, layout: Layout, formats: Iterable[Format]) -> bool:
     """Whether a config that names bfloat16 is what lets it run a model of another type, at no cost to a scale."""
-    is_meant = layout.name in _COMPRESSED and model.loaders[facts.TRANSFORMERS].is_known and _has_another_type(model)
+    is_meant = layout.name in _COMPRESSED and model.loaders[facts.TRANSFORMERS].is_known and dtype != "BF16"
     return is_meant and all(format.name in _DECODED_TO_BFLOAT16 for format in formats)
 
 
-def _has_another_type(model: ModelMap) -> bool:
-    return (model.setting("dtype") or model.setting("torch_dtype")) in ("float16", "float32")
-
-
 def _is_not_bfloat16(subject: Loadable) -> bool:
-    formats = {layer.format.name for layer in subject.kinds}
-    return _has_another_type(subject.model) and not formats.isdisjoint(_DECODED_TO_BFLOAT16)
+    if all(layer.format.name not in _DECODED_TO_BFLOAT16 for layer in subject.kinds):
+        return False
+    if declared := subject.model.setting("dtype") or subject.model.setting("torch_dtype"):
+        return declared in ("float16", "float32")
+    return all(weight.dtype != "BF16" for weight in subject.weights)  # it then goes by the tensors
 
 
 _RULES: list[Rule | ModelRule] = [
@@ -141,7 +140,7 @@ _RULES: list[Rule | ModelRule] = [
     Rule(_FP8, ("fp8-tensor",), "ignores these scales without an error, and computes noise"),
     Rule(_FP8, ("fp8-block",), "fails on partial blocks, or misreads them silently", _misreads_partial_blocks),
     Rule(("gguf",), ("nvfp4",), "ignores the tensor scales in GGUF, and computes noise"),
-    ModelRule((), "takes this model's experts only in dense stacks, so they must be skipped", _lacks_stacks, _CAVEAT),
+    ModelRule((), "takes this model's experts only in dense stacks; give --skip experts", _lacks_stacks, _CAVEAT),
     ModelRule((), "takes this model's experts only one by one in this layout", _keeps_stacks_it_cannot_take, _CAVEAT),
     ModelRule((), "looks for this model's experts under other names, and makes new ones", _misnames_experts, _CAVEAT),
     ModelRule(
@@ -155,7 +154,7 @@ _RULES: list[Rule | ModelRule] = [
     ),
     ModelRule(
         _COMPRESSED,
-        "drops the dense tensors that it merges, such as experts, unless the format is FP8",
+        "fails on dense tensors that it merges, such as experts, unless the format is FP8",
         _drops_dense_parts,
         _CAVEAT,
     ),

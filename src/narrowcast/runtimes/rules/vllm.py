@@ -59,6 +59,13 @@ def would_split_a_block(model: ModelMap, weight: Weight, format: Format, row: La
     return is_meant and _ends_inside_a_block(model, weight, format) and not experts_module(weight.layer)
 
 
+def _misfits_w4a8(layer: Layer) -> bool:
+    if layer.format.name != "int4" or layer.scheme.activations == "none":
+        return False
+    multiple = 256 if is_expert(layer) else 128
+    return layer.format.block != (1, 128) or any(size % multiple for size in layer.weight.matrix_shape)
+
+
 def _quantizes_a_dense_module(subject: Loadable) -> bool:
     for layer in subject.kinds:
         place = subject.model.loaders[FACTS].place(layer.weight.layer)
@@ -91,6 +98,7 @@ _RULES: list[Rule | ModelRule] = [
         "has kernels for 128x128 blocks only",
         lambda layer: layer.format.block != _BLOCK,
     ),
+    Rule(_COMPRESSED, (), "needs groups and multiples of 128 in W4A8, and of 256 in experts", _misfits_w4a8),
     Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
     Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),
     ModelRule(_FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),
