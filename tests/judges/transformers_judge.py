@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.quantization import disable_quantization
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowcast.checkpoint.source import open_source
@@ -16,6 +17,7 @@ from narrowcast.models.projections import stacked_experts
 
 from judges import WrongDequantizeError
 from judges.tracing import marked_copy, places_of
+from support import quantization_config
 
 NAME, VERSION = "transformers", transformers.__version__
 # What every architecture is tried in. The popular ones are tried in all.
@@ -92,7 +94,13 @@ def _run(folder, runs_on_text, **options):
     model, loading = class_of(folder).from_pretrained(folder, output_loading_info=True, **options)
     if not runs_on_text and hasattr(getattr(model, "hf_quantizer", None), "compressor"):
         model.hf_quantizer.compressor.decompress_model(model)  # as its first forward pass would
-    return _logits(model) if runs_on_text else None, model.state_dict(), set(loading["missing_keys"])
+    logits = _logits(model) if runs_on_text else None
+    if runs_on_text and hasattr(getattr(model, "hf_quantizer", None), "compressor") and _rounds_inputs(folder):
+        # Rounding 4-bit inputs moves a random model's logits so far that a lost scale would hide in it.
+        rounded, logits = logits, _logits(model.apply(disable_quantization))
+        if not distance(rounded, logits) < 1:
+            raise ValueError("with rounded inputs, the logits are unrelated")
+    return logits, model.state_dict(), set(loading["missing_keys"])
 
 
 @functools.lru_cache(maxsize=1)
@@ -129,13 +137,11 @@ def _faults(result, expected, tolerance, of_rows):
 
 
 def _rounds_inputs(folder):
-    config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
-    groups = config.get("config_groups", {}).values()
-    return "act_bits" in config or any(group["input_activations"] for group in groups)
+    return any(group["input_activations"] for group in quantization_config(folder)["config_groups"].values())
 
 
 def problems(quantized, dequantized, source, **options):
-    original, rounds_inputs = reference(source), _rounds_inputs(quantized)
+    original, rounds_inputs = reference(source), "act_bits" in quantization_config(quantized)  # as auto-round does
     runs_on_text = original[0] is not None
     expected = _run(dequantized, runs_on_text)
     if faults := _faults(expected, original, ROUNDING, torch.median):

@@ -47,6 +47,10 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
         return Finding.of("runtime-unverified", subject.label, cause)
 
     cases = _cases(subject, rows)
+    goes_by_names = any(case.endswith((MIXED, SKIPPED)) for case in cases)
+    if goes_by_names and not any(model.loaders[name].place(layer.weight.layer) for layer in subject.kinds):
+        cause = f"{name} has not been verified with {model.kinds[0]} models whose tensors have these names."
+        return Finding.of("runtime-unverified", subject.label, cause)
     for row in rows:
         for case in cases:
             if case in row.failed:

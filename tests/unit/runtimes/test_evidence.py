@@ -93,3 +93,9 @@ def test_a_verdict_without_experts_does_not_cover_a_model_with_them(tmp_path):
     experts = {f"{LAYER}mlp.experts.0.{name}_proj.weight": weight(128, 128) for name in ("gate", "up", "down")}
     source = save(tmp_path / "src", llama_tensors() | experts, config=llama_config())
     assert {"transformers", "vLLM"}.isdisjoint(component(source, tmp_path / "out", "fp8")["runtimes"])
+
+
+def test_a_mix_under_names_that_no_judge_has_seen_is_not_promised(tmp_path):
+    tensors = {name.replace("model.", "model.model.", 1): value for name, value in llama_tensors().items()}
+    source, mix = save(tmp_path / "src", tensors, config=llama_config()), {"method": "int4", "rules": {"o_proj": "fp8"}}
+    assert {"transformers", "vLLM"}.isdisjoint(component(source, tmp_path / "out", mix)["runtimes"])

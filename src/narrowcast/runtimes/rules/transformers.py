@@ -42,6 +42,10 @@ def _is_asymmetric_expert(layer: Layer) -> bool:
     return is_expert(layer) and layer.format.zero_point
 
 
+def _is_unpacked_expert(layer: Layer) -> bool:
+    return is_expert(layer) and layer.row.tag != "pack-quantized"
+
+
 def _rounds_partial_inputs(layer: Layer) -> bool:
     return layer.scheme.activations != "none" and layer.is_partial(1)
 
@@ -134,7 +138,7 @@ def _is_not_bfloat16(subject: Loadable) -> bool:
 
 _RULES: list[Rule | ModelRule] = [
     _on_experts(("nvfp4",), "drops the experts' tensor scale without an error, and computes noise", is_expert),
-    _on_experts(_BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", is_expert),
+    _on_experts(_BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", _is_unpacked_expert),
     _on_experts(("int4",), "fails on experts with zero points", _is_asymmetric_expert),
     Rule(_COMPRESSED, ("fp8-block",), "fails in the forward pass", _rounds_partial_inputs),
     Rule(_FP8, ("fp8-tensor",), "ignores these scales without an error, and computes noise"),
