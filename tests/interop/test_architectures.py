@@ -164,3 +164,15 @@ def test_gptq_lists_the_members_of_a_layer_that_is_stored_fused(tiny, tmp_path):
     nc.quantize_checkpoint(tiny("glm4"), tmp_path / "out", "int4", layout="gptq")
     (listed,) = quantization_config(tmp_path / "out")["modules_in_block_to_quantize"]
     assert {f"model.layers.1.mlp.{name}_proj" for name in ("gate_up", "gate", "up")} <= set(listed)
+
+
+def test_single_experts_that_were_cut_the_wrong_way_round_have_the_wrong_size(tiny, tmp_path):
+    nc.quantize_checkpoint(tiny("llama4_text"), tmp_path / "out", "fp8-tensor")
+    tensors = stored(tmp_path / "out")
+    tensors |= {name: value.T.copy() for name, value in tensors.items() if ".experts." in name and value.ndim == 2}
+    turned = save(tmp_path / "turned", tensors, config=json.loads((tmp_path / "out/config.json").read_text()))
+    assert (errors(tmp_path / "out", None), errors(turned, None)) == (set(), {"wrong-size"})
+
+
+def test_a_linear_layer_that_is_stored_without_weight_in_its_name_is_declared_dense(tiny):
+    assert trials.run(transformers_judge, tiny("ergo"), {"method": "fp8"}) == ("right", "", True)

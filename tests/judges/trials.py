@@ -120,7 +120,7 @@ def run(judge, source, recipe, judged_with=None, **options):
             nc.dequantize_checkpoint(out, dense, threads=1)
             findings = nc.check_checkpoint(out, runtime=judge.NAME, threads=1)["findings"]
         except nc.NarrowcastError as error:
-            return "refused", described(error).partition(": ")[2], False
+            return "refused", described(error).partition(": ")[2].removeprefix(f"{source.name}: "), False
         except Exception as error:
             return "BUG", described(error), False
         against = [f for f in findings if f["code"] not in FROM_THE_TABLE]

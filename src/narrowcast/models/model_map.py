@@ -7,7 +7,7 @@ from typing import Any
 
 from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.models import roles
-from narrowcast.models.facts import DENSE, OTHER, TRANSFORMERS, VLLM, Loader
+from narrowcast.models.facts import DENSE, LINEAR, OTHER, TRANSFORMERS, VLLM, Loader
 from narrowcast.models.families import FAMILIES, GENERIC, Family
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import (
@@ -69,6 +69,13 @@ class ModelMap:
         if self._has_blocks and not self.is_in_blocks(weight.layer):
             return roles.OUTSIDE_BLOCKS
         return self._role_in_loaders(weight.layer)
+
+    def may_be_linear(self, weight: Weight) -> bool:
+        """Whether a loader could build a linear layer for it. Some are stored under a name without `.weight`."""
+        if len(weight.shape) < 2 or weight.name.endswith(".weight"):
+            return len(weight.shape) > 1
+        place = self.loaders[TRANSFORMERS].place(weight.layer)
+        return place is not None and place.kind == LINEAR
 
     def fused_group(self, layer: str) -> str:
         """A name that is the same for layers that runtimes merge, and that so must share a tensor scale."""

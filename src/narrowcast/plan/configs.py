@@ -56,7 +56,7 @@ def _written_model(planned: ComponentPlan) -> WrittenModel:
             quantized[weight.layer] = step.scheme, step.row
         elif names := module_names(weight, model.family):
             dense += names
-        elif looks_like_experts(weight) or (len(weight.shape) > 1 and weight.name.endswith(".weight")):
+        elif looks_like_experts(weight) or model.may_be_linear(weight):
             dense.append(weight.layer)
     exact, patterns = to_declare_dense(model, list(dict.fromkeys(dense)), quantized)
     reordered = any(step.action == "repack" and "group_index" in step.weight.parts for step in planned.steps)

@@ -37,16 +37,19 @@ def check_completeness(component: Component) -> Iterator[Finding]:
         return
     findings = list(_lengths(census))
     absent = list(_absent(census))
-    if absent:  # a stack may be there as single experts
+    sized = census, shapes
+    if absent or component.model.family.stacked_experts:  # a stack may be there as single experts
         with suppress(InvalidValueError):
-            stacks = {weight.name for weight in stack_experts(component.weights.values(), component.model)}
-            absent = [entry for entry in absent if census.name_of(*entry) not in stacks]
+            weights = stack_experts(component.weights.values(), component.model)
+            stacked = {weight.name: _as_loaded(weight, component) for weight in weights}
+            absent = [entry for entry in absent if census.name_of(*entry) not in stacked]
+            sized = take_census(component.files.config, stacked) or census, stacked
     # Where every block lacks several layers, this is more likely a variant of the architecture than a damaged copy.
     kinds = {pattern.rpartition(".")[0] for pattern, place in absent if place and not census.found[pattern]}
     is_sure = len(kinds) < 2 and not census.is_stand_in and "auto_map" not in census.config
     for pattern, place in absent:
         yield _missing(census, pattern, place, is_sure)
-    findings += _sizes(census, shapes)
+    findings += _sizes(*sized)
     findings += _absent_lists(census, ERROR if is_sure else WARNING)
     findings += _absent_classifier(census, shapes)
     yield from (finding if len(kinds) < 2 else finding._replace(severity=WARNING) for finding in findings)
