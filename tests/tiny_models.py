@@ -96,7 +96,10 @@ SPECIAL = {
     "cohere_compass_text": _COMPASS,
     "cohere_compass": {"text_config": _COMPASS},
     "deepseek_ocr2": {"text_config": _EXPERTS | {"mlp_layer_types": ["dense", "sparse"]}},
-    "diffusion_gemma": {"text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": INNER}},
+    "diffusion_gemma": {
+        "text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": INNER}
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    },
     "dory": {
         **{f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
         "num_hidden_layers": 6,

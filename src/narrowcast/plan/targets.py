@@ -107,7 +107,7 @@ def better_layout(component: Component, config: QuantConfig, usual: Layout) -> B
     format = target_for(layers[0], usual, component.dtype).scheme.format
     trades = [(layout, trade_for(component.model, format.name, usual, layout)) for layout in LAYOUTS.values()]
     for layout, trade in sorted(trades, key=lambda pair: len(pair[1].lost)):
-        if trade.is_worth_it and _holds(layout, layers, component.dtype):
+        if trade.is_worth_it(format.name) and _holds(layout, layers, component.dtype):
             cause = f"{' and '.join(trade.gained)} cannot load this model's {format.name} from {usual.name}"
             other = f"For {trade.lost[0]}, give --layout {usual.name}" if trade.lost else "--layout chooses another"
             return Better(layout, trade.gained[-1], f"The layout is {layout.name}, because {cause}. {other}.")

@@ -13,6 +13,7 @@ from narrowcast.runtimes.verdicts import case_of
 
 GENERAL = "compressed-tensors"  # it takes any model
 LAST_RESORT = "gguf"  # chosen unasked only for the formats that nothing else holds
+_FOR_SERVING = ("fp8-channel", "fp8-block", "nvfp4")  # in these, gaining vLLM is worth losing transformers
 
 
 def usual_layouts(model: ModelMap, names: Collection[str], as_one_file: bool) -> list[Layout]:
@@ -33,10 +34,8 @@ class Trade(NamedTuple):
     gained: list[str]
     lost: list[str]
 
-    @property
-    def is_worth_it(self) -> bool:
-        """A quantized model is most often meant for a server."""
-        return VLLM in self.gained or bool(self.gained and not self.lost)
+    def is_worth_it(self, format: str) -> bool:
+        return bool(self.gained) and (not self.lost or (VLLM in self.gained and format in _FOR_SERVING))
 
 
 def trade_for(model: ModelMap, format: str, usual: Layout, other: Layout) -> Trade:
