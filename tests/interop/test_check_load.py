@@ -94,11 +94,9 @@ def test_the_experts_dropped_tensor_scale_is_found(tmp_path):
 
 
 def test_values_that_are_misread_are_found(tmp_path):
-    """Two rows of scales over 192 rows are blocks of 128 and 64. On a CPU, transformers takes them for 96 and 96."""
+    """Two scales across 192 columns are for blocks of 128 and 64. On a CPU, transformers takes them for 96 and 96."""
     tensors = llama_tensors(inner=192)
-    for name in (UP, UP.replace("up_", "gate_")):
-        tensors[f"{name}.weight"][128:] *= BF16(8)
-    tensors[UP.replace("up_", "down_") + ".weight"][:, 128:] *= BF16(8)
+    tensors[UP.replace("up_", "down_") + ".weight"][:, 128:] *= BF16(64)
     folder = quantized(save(tmp_path / "in", tensors, config=llama_config(inner=192)), "fp8-block", layout="hf-fp8")
     assert set(found(folder)) == (set() if computes_the_same(folder) else {"misread"})
 

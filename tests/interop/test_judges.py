@@ -13,10 +13,10 @@ import pytest
 from support import ROOT
 
 VLLM_PYTHON = os.environ.get("NARROWCAST_VLLM_PYTHON")
-IN_BOTH = "llama qwen3 qwen3_moe qwen3_5 qwen3_next qwen2_5_vl qwen3_vl_moe gemma3 gemma4 mistral3 mixtral phi3"
+IN_BOTH = "llama qwen3 qwen3_moe qwen3_5 qwen3_next qwen2_5_vl qwen3_vl_moe gemma3 mistral3 mixtral phi3"
 IN_BOTH += " deepseek_v3 glm_moe_dsa granitemoe llama4_text nemotron_h kimi_linear"
-FOR_TRANSFORMERS = f"{IN_BOTH} mistral4 biogpt"
-FOR_VLLM = f"{IN_BOTH} xlm-roberta whisper"
+FOR_TRANSFORMERS = f"{IN_BOTH} gemma4 mistral4 biogpt"
+FOR_VLLM = f"{IN_BOTH} gemma4_text xlm-roberta whisper"
 # Between them: a catch-all group, a dense block, targets by name, and a tensor scale in fused layers.
 TRIALS = "compressed-tensors (fp8-channel( skipped)?|int4 mixed|nvfp4)$"
 

@@ -41,7 +41,8 @@ def test_it_writes_sense_and_stays_as_small_as_on_disk(format, smollm2, tokenize
     on_disk = sum(
         tensor["bytes"] for tensor in nc.inspect_checkpoint(tmp_path / "q")["tensors"] if tensor["name"] in layers
     )
-    assert len(layers) == 210 and held_bytes(layers.values()) <= 1.05 * on_disk
+    assert len(layers) == (120 if format == "fp8-block" else 210)  # its q, k and v end inside a block
+    assert held_bytes(layers.values()) <= 1.05 * on_disk
 
 
 def test_mxfp6_e3m2_does_so_layer_by_layer(smollm2, tokenizer):

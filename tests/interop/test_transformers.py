@@ -83,7 +83,7 @@ def test_scales_suit_the_model_type(tmp_path, dtype, format):
 @pytest.mark.parametrize("format", CT_FORMATS)
 def test_smollm2(tmp_path, smollm2, format):
     report = nc.quantize_checkpoint(smollm2, tmp_path / "out", format, block_size=64 if format == "int4" else None)
-    assert report["quantized_layers"] == 210
+    assert report["quantized_layers"] == (120 if format == "fp8-block" else 210)  # its q, k and v end inside a block
     assert "lm_head.weight" not in stored(tmp_path / "out")
     assert_holds(load(tmp_path / "out").state_dict(), tmp_path / "out")
 
@@ -103,7 +103,7 @@ def test_partial_hf_fp8_blocks_follow_the_definition(tmp_path, smollm2):
     assert "transformers" not in report["components"][0]["runtimes"]
     raw, ours = stored(tmp_path / "out"), decoded(tmp_path / "out")
     names = [name for name in raw if name + "_scale_inv" in raw]
-    assert len(names) == 210
+    assert len(names) == 120
     for name in names:
         scales = raw[name + "_scale_inv"].repeat(128, 0).repeat(128, 1)[: len(raw[name]), : raw[name].shape[1]]
         np.testing.assert_array_equal(ours[name], raw[name].astype(np.float32) * scales)

@@ -10,7 +10,7 @@ import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 
-from support import input_maxima, quantization_config, save_llama
+from support import ROOT, input_maxima, quantization_config, save_llama
 
 PYTHON = os.environ.get("NARROWCAST_VLLM_PYTHON")
 MIXED = {"method": "nvfp4", "rules": [{"match": "self_attn", "method": "fp8"}]}
@@ -31,6 +31,7 @@ METHODS = {"hf-fp8": "fp8", "auto-round": "inc"}
 MODELOPT_METHODS = {"NVFP4": "modelopt_fp4", "MXFP8": "modelopt_mxfp8", "PRECISION": "modelopt_mixed"}
 SCRIPT = """
 import json, sys
+import judges.vllm_pretence  # before vLLM, which it keeps from calling out
 from vllm.model_executor.layers.quantization import get_quantization_config
 for method, config in json.load(sys.stdin):
     parsed = vars(get_quantization_config(method).from_config(config))
@@ -51,7 +52,7 @@ def test_vllm_parses_our_configs(tmp_path):
             method = MODELOPT_METHODS.get(config["quant_algo"].split("_")[-1], method)
             configs.append((method, json.loads((out / "hf_quant_config.json").read_text())))
         configs.append((method, config))
-    environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     done = subprocess.run(
         [PYTHON, "-c", SCRIPT], input=json.dumps(configs), capture_output=True, text=True, env=environment
     )
