@@ -34,6 +34,8 @@ def apart(work, kinds, jobs):
 
 
 def quietly(work, kind):
+    # This makes torch's thread pool anew after the fork, which a loader's threads would otherwise race to do.
+    importlib.import_module("torch").set_num_threads(1)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         return work(kind)
 
