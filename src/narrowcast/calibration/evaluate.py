@@ -113,9 +113,8 @@ def _score(models: "list[tuple[str, Logits]]", batch: Any) -> list[list[float]]:
         for start in range(0, len(window), _SCORED_ROWS):
             rows, logs = slice(start, start + _SCORED_ROWS), []
             for label, logits in models:
-                logs.append(
-                    logits(index, rows).log_softmax(-1).clamp_(min=-1e4)
-                )  # a masked token adds nothing, not NaN
+                # Clamped, a masked token adds nothing instead of NaN.
+                logs.append(logits(index, rows).log_softmax(-1).clamp_(min=-1e4))
                 if logs[-1].isnan().any():
                     raise InvalidValueError(f"{label}: Its predictions are NaN. Run 'narrowcast check' on it.")
             following = window[start + 1 : start + _SCORED_ROWS + 1, None].to(logs[0].device)

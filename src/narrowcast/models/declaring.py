@@ -74,8 +74,7 @@ def dense_names(model: ModelMap, layers: Iterable[str]) -> list[str]:
     """Dense layers under every name, with the modules of dense experts. Loaders ask about a block's first expert."""
     names = []
     for layer in layers:
-        expert = single_expert(layer)
-        if expert and expert[1]:
+        if not is_asked_about(layer):
             names.append(layer)
             continue
         for name in every_name(model, layer):

@@ -59,6 +59,8 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
 
 def check_gpu(subject: Loadable) -> list[Finding]:
     """With no runtime named, a missing kernel is an error only if no server that takes these layers has one."""
+    if not subject.gpu:
+        return []
     servers = [runtime for runtime in RUNTIMES.values() if runtime.needs]
     servers = [server for server in servers if all(server.name in layer.row.runtimes for layer in subject.kinds)]
     findings = [finding for server in servers for finding in _missing_kernels(subject, server)]

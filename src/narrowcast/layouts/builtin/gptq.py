@@ -83,10 +83,11 @@ def _quantized_modules(written: WrittenModel) -> list[str]:
     """Without this list vLLM goes by the tensors' names, and misses a layer that it renames or that is stored fused."""
     listed: list[str] = []
     for layer in written.quantized if written.model.kinds else ():
-        names = every_name(written.model, layer) if is_asked_about(layer) else [layer]
-        if single_expert(layer):  # loaders match the ends of names, which keeps thousands of these short
-            listed += names if is_asked_about(layer) else [IN_BLOCK.split(layer, 1)[-1]]
-            continue
-        for name in names:  # a fused module is asked about by its members
-            listed += [name, *members_of(name), f"{name.rpartition('.')[0]}.{layer.rpartition('.')[2]}".lstrip(".")]
+        if not is_asked_about(layer):  # loaders match the ends of names, which keeps thousands of experts' short
+            listed.append(IN_BLOCK.split(layer, 1)[-1])
+        elif single_expert(layer):
+            listed += every_name(written.model, layer)
+        else:
+            for name in every_name(written.model, layer):  # a fused module is asked about by its members
+                listed += [name, *members_of(name), f"{name.rpartition('.')[0]}.{layer.rpartition('.')[2]}".lstrip(".")]
     return list(dict.fromkeys(listed))
