@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "codec/kernels.h"
@@ -21,7 +22,7 @@ namespace narrowcast {
 template <class T, int Axes = 2>
 using Matrix = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using Block = std::pair<size_t, size_t>;
-using ElementFields = std::tuple<int, bool, int, int, float, float, int, int, int>;
+using ElementFields = std::tuple<int, bool, int, int, float, float, int, int, int, std::vector<float>>;
 using SearchFields = std::tuple<int, int, int, float, float, bool, float, int, float, bool, std::vector<int32_t>>;
 
 inline void require(bool condition, const char* message) {
@@ -46,10 +47,20 @@ auto* per_block(const Array& array, const Grid& grid, size_t items = 1) {
 }
 
 inline Element element_of(const ElementFields& fields) {
-  Element element = std::apply([](auto... field) { return Element{field...}; }, fields);
-  require(element.bits == 4 || element.bits == 6 || element.bits == 8, "codes have 4, 6 or 8 bits");
+  const auto& [bits, integer, mantissa_bits, bias, lowest, highest, highest_code, infinity, nan, table] = fields;
+  Element element{bits, integer, mantissa_bits, bias, lowest, highest, highest_code, infinity, nan, !table.empty()};
+  require(bits == 4 || bits == 6 || bits == 8 || (integer && bits >= 2 && bits <= 5), "impossible width of a code");
+  require(table.empty() || (table.size() == 16 && bits == 4 && integer), "a table has 16 integers");
+  std::copy(table.begin(), table.end(), element.table);
   require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 64,
           "impossible element type");
+  return element;
+}
+
+// For the kernels that round to any block and scale type.
+inline Element writable_element_of(const ElementFields& fields) {
+  Element element = element_of(fields);
+  require(element.bits >= 4 && element.bits != 5 && !element.has_table, "codes have 4, 6 or 8 bits, evenly spaced");
   return element;
 }
 

@@ -47,14 +47,14 @@ void errors(const Target& target, Matrix<const uint8_t> values, int type, Block 
             int rounding, Matrix<const float> steps, Matrix<float> out) {
   Weights weights = weights_of(values, type, block);
   nb::gil_scoped_release release;
-  target.kernels->errors(weights, element_of(element), rounding_of(rounding), per_block(steps, weights.grid),
+  target.kernels->errors(weights, writable_element_of(element), rounding_of(rounding), per_block(steps, weights.grid),
                          per_block(out, weights.grid));
 }
 
 void encode(const Target& target, Matrix<const uint8_t> values, int type, Block block, const ElementFields& fields,
             int rounding, Matrix<const float> steps, Matrix<uint8_t> out) {
   Weights weights = weights_of(values, type, block);
-  Element element = element_of(fields);
+  Element element = writable_element_of(fields);
   nb::gil_scoped_release release;
   target.kernels->encode(weights, element, rounding_of(rounding), per_block(steps, weights.grid),
                          packed(out, weights.grid, element));
@@ -63,7 +63,7 @@ void encode(const Target& target, Matrix<const uint8_t> values, int type, Block 
 float quantize(const Target& target, Matrix<const uint8_t> values, int type, Block block, const ElementFields& fields,
                int rounding, const SearchFields& search_fields, Matrix<uint8_t> out, Matrix<uint8_t> scales) {
   Weights weights = weights_of(values, type, block);
-  Element element = element_of(fields);
+  Element element = writable_element_of(fields);
   ScaleSearch search = search_of(search_fields);
   nb::gil_scoped_release release;
   return target.kernels->quantize(weights, element, rounding_of(rounding), search, packed(out, weights.grid, element),
@@ -75,7 +75,7 @@ float quantize_nested(const Target& target, Matrix<const uint8_t> values, int ty
                       float smallest, Matrix<uint8_t> out, Matrix<uint8_t> scales, Matrix<float> outer_scales) {
   Weights weights = weights_of(values, type, block);
   require(block.first == 1, "nested blocks must be one row high");
-  Element element = element_of(fields);
+  Element element = writable_element_of(fields);
   ScaleSearch search = search_of(search_fields);
   std::vector<float> row(weights.grid.cols);
   OuterScales outer{width, smallest, per_block(outer_scales, weights_of(values, type, {1, width}).grid), row.data()};
@@ -86,14 +86,15 @@ float quantize_nested(const Target& target, Matrix<const uint8_t> values, int ty
 }
 
 float decode(const Target& target, Matrix<const uint8_t> codes, Block block, const ElementFields& fields,
-             Matrix<const float> steps, std::optional<Matrix<const int8_t>> zero_points, Matrix<uint8_t> out,
-             int type) {
+             Matrix<const float> steps, std::optional<Matrix<const int8_t>> zero_points,
+             std::optional<Matrix<const float>> minima, Matrix<uint8_t> out, int type) {
   Weights weights = weights_of(out, type, block);
   Element element = element_of(fields);
   nb::gil_scoped_release release;
   return target.kernels->decode(weights.grid, element, packed(codes, weights.grid, element),
                                 per_block(steps, weights.grid),
-                                zero_points ? per_block(*zero_points, weights.grid) : nullptr, weights.type, out.data());
+                                zero_points ? per_block(*zero_points, weights.grid) : nullptr,
+                                minima ? per_block(*minima, weights.grid) : nullptr, weights.type, out.data());
 }
 
 }  // namespace
@@ -110,7 +111,7 @@ NB_MODULE(_codec, module) {
            "out"_a.noconvert(), "scales"_a.noconvert())
       .def("quantize_nested", quantize_nested, "values"_a, "type"_a, "block"_a, "element"_a, "rounding"_a, "search"_a,
            "width"_a, "smallest"_a, "out"_a.noconvert(), "scales"_a.noconvert(), "outer_scales"_a.noconvert())
-      .def("decode", decode, "codes"_a, "block"_a, "element"_a, "steps"_a, "zero_points"_a.none(),
+      .def("decode", decode, "codes"_a, "block"_a, "element"_a, "steps"_a, "zero_points"_a.none(), "minima"_a.none(),
            "out"_a.noconvert(), "type"_a);
   module.def("targets", targets, "The instruction sets this processor runs, slowest first.");
 }

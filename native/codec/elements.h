@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd.h"
+#include "packing.h"
 
 namespace narrowcast {
 namespace {
@@ -133,12 +133,31 @@ struct FloatDecoder {
   }
 };
 
+// These two ignore whatever lies above a code's bits.
 template <int Bits>
 struct IntegerDecoder {
   Element element;
 
-  INLINE F32 value(U32 code) const { return to_float(I32((code - element.bias) << (32 - Bits)) >> (32 - Bits)); }
+  INLINE F32 value(U32 code) const {
+    if constexpr (Bits == 8) return to_float(I32(code << 24) >> 24);
+    else return to_float(I32(code & ((1 << Bits) - 1)) - element.bias);
+  }
 };
+
+struct TableDecoder {
+  Element element;
+
+  INLINE F32 value(U32 code) const { return look_up(element.table, code); }
+};
+
+// Calls visit(bits, decoder).
+template <class Visit>
+INLINE auto with_decoder(const Element& element, Visit visit) {
+  if (element.has_table) return visit(Constant<4>{}, TableDecoder{element});
+  if (element.integer)
+    return with_any_bits(element.bits, [&](auto bits) { return visit(bits, IntegerDecoder<decltype(bits)::value>{element}); });
+  return with_bits(element.bits, [&](auto bits) { return visit(bits, FloatDecoder<decltype(bits)::value>{element}); });
+}
 
 }  // namespace
 }  // namespace narrowcast

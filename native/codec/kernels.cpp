@@ -140,7 +140,7 @@ float quantize_nested(const Weights& weights, const Element& element, Rounding r
 
 template <class Type, int Width, int Bits, class Decoder>
 float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes, const float* steps,
-                    const int8_t* zero_points, void* out) {
+                    const int8_t* zero_points, const float* minima, void* out) {
   const I32 lane = [] {
     I32 index;
     for (int i = 0; i < kLanes; ++i) index[i] = i;
@@ -150,11 +150,12 @@ float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes
   I32 largest = {};
   for_each_run<Width, Bits>(grid, Tile{0, grid.count}, [&](Run run) INLINED {
     const float step = steps[run.block], zero = zero_points ? zero_points[run.block] : 0;
+    const float minimum = minima ? minima[run.block] : 0;
     for_each_piece<kChunk>(run.count, [&](size_t offset, size_t count) INLINED {
       Bytes bytes = read_codes<Bits>(codes + run.byte + offset / 8 * Bits, count);
       Chunk chunk;
       for (int part = 0; part < kParts; ++part) {
-        chunk.parts[part] = (decoder.value(widen_part(bytes, part)) - zero) * step;
+        chunk.parts[part] = (decoder.value(widen_part(bytes, part)) - zero) * step - minimum;
         I32 size = I32(magnitude(chunk.parts[part]));
         largest = greater(largest, count == kChunk ? size : size & (lane + part * kLanes < int(count)));
       }
@@ -165,15 +166,12 @@ float decode_blocks(const Grid grid, const Decoder decoder, const uint8_t* codes
 }
 
 float decode(const Grid& grid, const Element& element, const uint8_t* codes, const float* steps,
-             const int8_t* zero_points, Dense dense, void* out) {
+             const int8_t* zero_points, const float* minima, Dense dense, void* out) {
   return with_dense(dense, [&](auto type) {
     return with_width(grid, [&](auto width) {
-      return with_bits(element.bits, [&](auto bits) {
-        using Type = decltype(type);
+      return with_decoder(element, [&](auto bits, auto decoder) {
         constexpr int kWidth = decltype(width)::value, kBits = decltype(bits)::value;
-        if (element.integer)
-          return decode_blocks<Type, kWidth, kBits>(grid, IntegerDecoder<kBits>{element}, codes, steps, zero_points, out);
-        return decode_blocks<Type, kWidth, kBits>(grid, FloatDecoder<kBits>{element}, codes, steps, zero_points, out);
+        return decode_blocks<decltype(type), kWidth, kBits>(grid, decoder, codes, steps, zero_points, minima, out);
       });
     });
   });

@@ -35,6 +35,8 @@ struct Element {
   int bias;  // of a float's exponent, or what an integer's code adds to its value
   float lowest, highest;
   int highest_code, infinity_code, nan_code;  // -1 where there is none
+  bool has_table = false;                     // of a 4-bit integer's values, rising
+  float table[16] = {};
 };
 
 // How a block's extreme value becomes its scale; see ScaleSearch in kernels/spec.py.
@@ -67,7 +69,7 @@ struct Kernels {
   float (*quantize_nested)(const Weights&, const Element&, Rounding, const ScaleSearch&, const OuterScales&,
                            uint8_t* codes, uint8_t* scales);
   float (*decode)(const Grid&, const Element&, const uint8_t* codes, const float* steps, const int8_t* zero_points,
-                  Dense, void* out);
+                  const float* minima, Dense, void* out);
 };
 
 extern const Kernels baseline, avx2, avx512;

@@ -1,6 +1,8 @@
 // Codes to and from a little-endian bit stream, first code in the lowest bits.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace narrowcast {
@@ -66,11 +68,29 @@ INLINE Bytes unpack(const uint8_t* from) {
 #endif
     return Bytes((doubles | doubles << 4) & 0x0f0f);
   } else {
-    Octets octets = {load<uint64_t>(from), load<uint64_t>(from + 4) >> 16};
-    Quads quads = Quads((octets & 0xffffff) | ((octets << 8) & 0xffffff00000000));
-    Doubles doubles = Doubles((quads & 0xfff) | ((quads << 4) & 0xfff0000));
-    return Bytes((doubles & 0x3f) | ((doubles << 2) & 0x3f00));
+    // Eight codes in each half, parted three times into halves again.
+    Octets octets;
+    if constexpr (Bits > 4) octets = Octets{load<uint64_t>(from), load<uint64_t>(from + 2 * Bits - 8) >> (64 - 8 * Bits)};
+    else if constexpr (Bits == 3) octets = Octets{load<uint32_t>(from), load<uint32_t>(from + 2) >> 8};
+    else octets = Octets{load<uint16_t>(from), load<uint16_t>(from + 2)};
+    constexpr uint64_t kFour = (1 << 4 * Bits) - 1;
+    constexpr uint32_t kTwo = (1 << 2 * Bits) - 1;
+    constexpr uint16_t kOne = (1 << Bits) - 1;
+    Quads quads = Quads((octets & kFour) | ((octets << (32 - 4 * Bits)) & kFour << 32));
+    Doubles doubles = Doubles((quads & kTwo) | ((quads << (16 - 2 * Bits)) & kTwo << 16));
+    return Bytes((doubles & kOne) | ((doubles << (8 - Bits)) & uint16_t(kOne << 8)));
   }
+}
+
+// The inverse, for fewer than 8 bits.
+template <int Bits>
+INLINE void pack_bytes(uint8_t* to, Bytes codes) {
+  const Quads quads = Quads((Doubles(codes) & 0xff) | Doubles(codes) >> 8 << Bits);
+  const Octets fours = Octets((quads & 0xffff) | quads >> 16 << 2 * Bits);
+  const Octets eights = (fours & 0xffffffff) | fours >> 32 << 4 * Bits;
+  const uint64_t low = eights[0] | eights[1] << 8 * Bits, high = eights[1] >> (64 - 8 * Bits);
+  std::memcpy(to, &low, Bits > 4 ? 8 : 2 * Bits);
+  if constexpr (Bits > 4) std::memcpy(to + 8, &high, 2 * Bits - 8);
 }
 
 template <int Bits>
@@ -90,6 +110,14 @@ using Constant = std::integral_constant<int, Value>;
 template <class Visit>
 INLINE auto with_bits(int bits, Visit visit) {
   return bits == 4 ? visit(Constant<4>{}) : bits == 6 ? visit(Constant<6>{}) : visit(Constant<8>{});
+}
+
+// Integers come in more widths.
+template <class Visit>
+INLINE auto with_any_bits(int bits, Visit visit) {
+  if (bits == 2) return visit(Constant<2>{});
+  if (bits == 3) return visit(Constant<3>{});
+  return bits == 5 ? visit(Constant<5>{}) : with_bits(bits, visit);
 }
 
 }  // namespace

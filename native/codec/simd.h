@@ -151,6 +151,18 @@ INLINE U32 widen_part(Bytes bytes, int part) {
 #endif
 }
 
+// Entries of a table of 16. Only the low four bits of each index count.
+INLINE F32 look_up(const float* table, U32 index) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), load<F32>(table));
+#elif defined(__AVX2__)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<F32>(table), __m256i(index)),
+                          _mm256_permutevar8x32_ps(load<F32>(table + 8), __m256i(index)), __m256(index << 28));
+#else
+  return F32{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+#endif
+}
+
 // For a product that is exact, so that fusing it with the sum changes nothing.
 INLINE F32 exact_product_plus(F32 a, F32 b, F32 c) {
 #if defined(__AVX512F__)

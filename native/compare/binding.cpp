@@ -6,18 +6,18 @@ using namespace narrowcast;
 
 namespace {
 
-// Bytes and their dense type; then, for codes, the element, the block, the steps and the zero points.
+// Bytes and their dense type; then, for codes, the element, the block, the steps, the zero points and the minima.
 using SideFields = std::tuple<Matrix<const uint8_t>, int, ElementFields, Block, std::optional<Matrix<const float>>,
-                              std::optional<Matrix<const int8_t>>>;
+                              std::optional<Matrix<const int8_t>>, std::optional<Matrix<const float>>>;
 
 compare::Side side_of(const SideFields& fields, size_t rows, size_t cols) {
-  const auto& [data, type, element_fields, block, steps, zero_points] = fields;
+  const auto& [data, type, element_fields, block, steps, zero_points, minima] = fields;
   const Element element = element_of(element_fields);
   const Grid grid = checked_grid(rows, cols, block);
   const size_t dense_bits = 8 * item_bytes(type), bits = steps ? element.bits : dense_bits;
   require(data.shape(0) == rows && data.shape(1) == (cols * bits + 7) / 8, "the two sides differ in shape");
   return {data.data(), Dense(type), element, grid, steps ? per_block(*steps, grid) : nullptr,
-          zero_points ? per_block(*zero_points, grid) : nullptr};
+          zero_points ? per_block(*zero_points, grid) : nullptr, minima ? per_block(*minima, grid) : nullptr};
 }
 
 compare::Kernel* kernel_for(const std::string& target) {

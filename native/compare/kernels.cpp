@@ -14,6 +14,7 @@ constexpr float kClipReach = 2;
 
 struct Span {
   alignas(64) float values[kSpan], units[kSpan], steps[kSpan];  // a unit is a code's own value
+  alignas(64) uint32_t codes[kSpan];                            // only where the element has a table
 };
 
 using Spread = void (*)(const Side&, size_t row, size_t left, size_t count, Span&);
@@ -33,18 +34,21 @@ void spread_codes(const Side& side, size_t row, size_t left, size_t count, Span&
   const size_t first = row / side.grid.block_rows * side.grid.across + left / width;
   const float* steps = side.steps + first;
   const int8_t* zero_points = side.zero_points ? side.zero_points + first : nullptr;
+  const float* minima = side.minima ? side.minima + first : nullptr;
   size_t block = 0, remaining = width - left % width;
   for (size_t i = 0; i < count; i += kChunk) {
     const size_t length = lesser<size_t>(kChunk, count - i);
-    Chunk step = {}, zero = {};
+    Chunk step = {}, zero = {}, minimum = {};
     for (size_t lane = 0; lane < length;) {
-      const float shift = zero_points ? zero_points[block] : 0;
+      const float shift = zero_points ? zero_points[block] : 0, lowest = minima ? minima[block] : 0;
       const size_t run = length == kChunk && lane == 0 && remaining >= kChunk ? kChunk : 1;
       if (run == kChunk) {
-        for (int part = 0; part < kParts; ++part) step.parts[part] = splat(steps[block]), zero.parts[part] = splat(shift);
+        for (int part = 0; part < kParts; ++part)
+          step.parts[part] = splat(steps[block]), zero.parts[part] = splat(shift), minimum.parts[part] = splat(lowest);
       } else {
         step.parts[lane / kLanes][lane % kLanes] = steps[block];
         zero.parts[lane / kLanes][lane % kLanes] = shift;
+        minimum.parts[lane / kLanes][lane % kLanes] = lowest;
       }
       lane += run;
       if ((remaining -= run) == 0) ++block, remaining = width;
@@ -55,16 +59,16 @@ void spread_codes(const Side& side, size_t row, size_t left, size_t count, Span&
       const F32 unit = decoder.value(widen_part(bytes, part));
       store(span.units + at, unit);
       store(span.steps + at, step.parts[part]);
-      store(span.values + at, (unit - zero.parts[part]) * step.parts[part]);
+      store(span.values + at, (unit - zero.parts[part]) * step.parts[part] - minimum.parts[part]);
+      if constexpr (std::is_same_v<Decoder, TableDecoder>) store(span.codes + at, widen_part(bytes, part));
     }
   }
 }
 
 Spread spread_for(const Side& side) {
   if (!side.steps) return with_dense(side.type, [](auto type) -> Spread { return spread_dense<decltype(type)>; });
-  return with_bits(side.element.bits, [&](auto bits) -> Spread {
-    constexpr int kBits = decltype(bits)::value;
-    return side.element.integer ? spread_codes<kBits, IntegerDecoder<kBits>> : spread_codes<kBits, FloatDecoder<kBits>>;
+  return with_decoder(side.element, [&](auto bits, auto decoder) -> Spread {
+    return spread_codes<decltype(bits)::value, decltype(decoder)>;
   });
 }
 
@@ -77,25 +81,36 @@ struct Room {
 struct Spacing {
   float least_normal, quantum, lowest, highest;
   uint32_t binade_mask;
+  bool has_table;
+  float below[16], above[16];  // from each entry of a table to its neighbours
 
   explicit Spacing(const Element& e)
       : least_normal(e.integer ? 1 : power_of_two(1 - e.bias)),
         quantum(e.integer ? 1 : power_of_two(-e.mantissa_bits)),
         lowest(e.lowest),
         highest(e.highest),
-        binade_mask(e.integer ? 0 : kExponent) {}
+        binade_mask(e.integer ? 0 : kExponent),
+        has_table(e.has_table) {
+    for (int code = 0; code < 15; ++code) above[code] = below[code + 1] = e.table[code + 1] - e.table[code];
+    below[0] = above[0], above[15] = below[15];
+  }
 
   INLINE Room room(const Span& span, size_t at, F32 to_other) const {
     const F32 unit = load<F32>(span.units + at), signed_step = load<F32>(span.steps + at);
     const F32 worth = magnitude(signed_step), size = magnitude(unit);
     const F32 binade = greater_magnitude(F32(U32(unit) & binade_mask), splat(least_normal));
-    const F32 step = binade * quantum * worth;
+    F32 step = binade * quantum * worth;
     const I32 rising = (I32(to_other) ^ I32(signed_step)) >= 0;
     // Just inside a power of two, codes lie twice as close.
     const I32 closer = (size == binade) & (binade > least_normal) & (rising ^ (unit > 0));
     const I32 saturated = (rising & (unit >= highest)) | (~rising & (unit <= lowest));
-    return {step, closer ? step * 0.5f : step, size * worth, saturated ? worth * (kClipReach * highest) : F32{}, rising,
-            saturated};
+    F32 gap = closer ? step * 0.5f : step;
+    if (has_table) {
+      const U32 code = load<U32>(span.codes + at);
+      const F32 down = look_up(below, code), up = look_up(above, code);
+      step = greater(down, up) * worth, gap = (rising ? up : down) * worth;
+    }
+    return {step, gap, size * worth, saturated ? worth * (kClipReach * highest) : F32{}, rising, saturated};
   }
 };
 

@@ -13,6 +13,7 @@ struct Side {
   Grid grid;
   const float* steps;
   const int8_t* zero_points;
+  const float* minima;
 };
 
 // Added to every bound: a share of the value's size, and a constant.

@@ -27,7 +27,7 @@ void round_panel(const std::string& target, Matrix<float> values, Matrix<const f
   Panel panel{width, rows, group, values.data(), spread.data(), importance.data(), scales.data(), codes.data()};
   const Kernels& kernels = kernels_of(target);
   nb::gil_scoped_release release;
-  kernels.round_panel(panel, element_of(element_fields), rounding_of(rounding), search_of(search_fields));
+  kernels.round_panel(panel, writable_element_of(element_fields), rounding_of(rounding), search_of(search_fields));
 }
 
 }  // namespace

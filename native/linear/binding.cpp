@@ -14,7 +14,8 @@ namespace {
 using Input = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
 using Form = std::tuple<ElementFields, size_t, size_t, size_t, size_t, int, size_t, bool>;
-using Parts = std::tuple<Input, Input, std::optional<Input>, std::optional<Input>>;
+using Parts = std::tuple<Input, Input, std::optional<Input>, std::optional<Input>, std::optional<Input>,
+                         std::optional<Input>>;
 using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
 
 constexpr size_t kWeightsPerClaim = 1 << 18;
@@ -29,27 +30,30 @@ auto* sized(const Array& array, size_t bytes) {
 
 Packed packed_of(const Form& form, const Parts& parts) {
   const auto& [fields, rows, cols, block_rows, block_cols, scale_type, outer_span, outer_divides] = form;
-  const auto& [codes, scales, outer, zero_points] = parts;
+  const auto& [codes, scales, outer, zero_points, minima, outer_minima] = parts;
   Element element = element_of(fields);
-  require(element.bits != 6 || !element.integer, "unknown element type");
   for (size_t side : {rows, cols, block_rows, block_cols}) require(side > 0 && side < 1u << 30, "impossible shape");
   require(block_cols >= cols || block_cols % 16 == 0, "blocks must span rows, or a multiple of 16 columns");
-  require(scale_type >= 0 && scale_type <= int(Scale::ue8m0), "unknown scale type");
-  require(outer_span % 16 == 0 && outer_span < 1u << 30 && (!outer_span || (outer && !outer_divides)),
+  require(scale_type >= 0 && scale_type <= int(Scale::int8), "unknown scale type");
+  require(outer_span % 8 == 0 && outer_span < 1u << 30 && (!outer_span || (outer && !outer_divides)),
           "impossible outer scale");
   require(element.integer || !zero_points, "only integers have zero points");
+  require(!minima || (element.integer && !zero_points && outer.has_value() == outer_minima.has_value()), "impossible minima");
   size_t across = ceil_div(cols, block_cols), count = across * ceil_div(rows, block_rows);
   size_t row_bytes = ceil_div(cols * element.bits, 8), outers = outer_span ? rows * ceil_div(across, outer_span) : 1;
+  const size_t scale_bytes = count * (scale_type >= int(Scale::e4m3) ? 1 : item_bytes(scale_type));
   return {element,
           {rows, cols, block_rows, block_cols, across, count},
           row_bytes,
           sized(codes, rows * row_bytes),
-          sized(scales, count * (scale_type >= int(Scale::e4m3) ? 1 : item_bytes(scale_type))),
+          sized(scales, scale_bytes),
           Scale(scale_type),
           zero_points ? reinterpret_cast<const int8_t*>(sized(*zero_points, count)) : nullptr,
           outer ? reinterpret_cast<const float*>(sized(*outer, 4 * outers)) : nullptr,
           outer_span,
-          outer_divides};
+          outer_divides,
+          minima ? sized(*minima, scale_bytes) : nullptr,
+          outer_minima ? reinterpret_cast<const float*>(sized(*outer_minima, 4 * outers)) : nullptr};
 }
 
 // Zeros that start on a cache line.

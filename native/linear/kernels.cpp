@@ -11,8 +11,10 @@ INLINE float sum_of(F32 lanes) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+enum class Offset { none, zero_point, minimum };
+
 // Rows times tokens, with every sum in a register. Past the matrix's end its last row is repeated.
-template <int Rows, int Tokens, bool ZeroPoints, class Reader>
+template <int Rows, int Tokens, Offset Kind, class Reader>
 INLINE void multiply_tile(const Reader reader, const Packed& weights, const Product& product, size_t row, size_t token,
                           const float* steps, float* sums) {
   constexpr size_t kColumns = kLanes * Reader::kPerLane, kBytes = kColumns * Reader::kBits / 8;
@@ -26,15 +28,20 @@ INLINE void multiply_tile(const Reader reader, const Packed& weights, const Prod
     const float* inputs = product.inputs + token * token_size + stride * kColumns;
     const float* first = steps + product.first_block[stride];
     const U32 blocks = load<U32>(product.lane_block + stride * kLanes);
+    [[maybe_unused]] F32 input_sums[Tokens] = {};
+    if constexpr (Kind == Offset::minimum)
+      for (int t = 0; t < Tokens; ++t)
+        for (int column = 0; column < Reader::kPerLane; ++column)
+          input_sums[t] += load<F32>(inputs + t * token_size + column * kLanes);
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
       const auto word = read(codes[r] + stride * kBytes);
-      F32 zero = {}, partial[Tokens];
-      if constexpr (ZeroPoints) zero = pick(load<F32>(first + (kRowsAtOnce + r) * run), blocks);
+      F32 offset = {}, partial[Tokens];
+      if constexpr (Kind != Offset::none) offset = pick(load<F32>(first + (kRowsAtOnce + r) * run), blocks);
 #pragma GCC unroll 8
       for (int column = 0; column < Reader::kPerLane; ++column) {
         F32 value = reader.value(word, column);
-        if constexpr (ZeroPoints) value -= zero;
+        if constexpr (Kind == Offset::zero_point) value -= offset;
 #pragma GCC unroll 4
         for (int t = 0; t < Tokens; ++t) {
           F32 input = load<F32>(inputs + t * token_size + column * kLanes);
@@ -43,7 +50,10 @@ INLINE void multiply_tile(const Reader reader, const Packed& weights, const Prod
       }
       const F32 step = pick(load<F32>(first + r * run), blocks);
 #pragma GCC unroll 4
-      for (int t = 0; t < Tokens; ++t) totals[r][t] = multiply_add(partial[t], step, totals[r][t]);
+      for (int t = 0; t < Tokens; ++t) {
+        totals[r][t] = multiply_add(partial[t], step, totals[r][t]);
+        if constexpr (Kind == Offset::minimum) totals[r][t] = multiply_add(input_sums[t], -offset, totals[r][t]);
+      }
     }
   };
 
@@ -64,7 +74,7 @@ INLINE void multiply_tile(const Reader reader, const Packed& weights, const Prod
     for (int t = 0; t < Tokens; ++t) sums[(token + t) * kBand + r] = sum_of(totals[r][t]);
 }
 
-template <bool ZeroPoints, class Reader>
+template <Offset Kind, class Reader>
 void multiply_band(const Reader reader, const Packed& weights, const Product& product, size_t first_row, size_t rows,
                    float* steps, float* sums) {
   constexpr int kTokens = kLanes == 16 ? 4 : 2;  // as many as there are registers for
@@ -77,9 +87,9 @@ void multiply_band(const Reader reader, const Packed& weights, const Product& pr
     size_t token = 0;
     for (; token + kTokens <= product.tokens; token += kTokens)
       for (size_t r = 0; r < kRowsAtOnce; r += 2)
-        multiply_tile<2, kTokens, ZeroPoints>(reader, weights, product, row + r, token, steps + r * run, sums + done + r);
+        multiply_tile<2, kTokens, Kind>(reader, weights, product, row + r, token, steps + r * run, sums + done + r);
     for (; token < product.tokens; ++token)
-      multiply_tile<kRowsAtOnce, 1, ZeroPoints>(reader, weights, product, row, token, steps, sums + done);
+      multiply_tile<kRowsAtOnce, 1, Kind>(reader, weights, product, row, token, steps, sums + done);
   }
 }
 
@@ -106,8 +116,9 @@ void write_band(const Product& product, size_t height, size_t first_row, size_t 
 void multiply(const Packed& weights, const Product& product, size_t first_row, size_t rows, float* scratch) {
   float sums[kMostTokens * kBand];
   with_reader(weights.element, [&](auto reader) INLINED {
-    if (weights.zero_points) multiply_band<true>(reader, weights, product, first_row, rows, scratch, sums);
-    else multiply_band<false>(reader, weights, product, first_row, rows, scratch, sums);
+    if (weights.zero_points) multiply_band<Offset::zero_point>(reader, weights, product, first_row, rows, scratch, sums);
+    else if (weights.minima) multiply_band<Offset::minimum>(reader, weights, product, first_row, rows, scratch, sums);
+    else multiply_band<Offset::none>(reader, weights, product, first_row, rows, scratch, sums);
   });
   write_band(product, weights.grid.rows, first_row, rows, sums);
 }
@@ -115,18 +126,19 @@ void multiply(const Packed& weights, const Product& product, size_t first_row, s
 template <class Type, class Reader>
 void decode_band(const Reader reader, const Packed& weights, size_t first_row, size_t rows, uint8_t* out, float* steps) {
   const Grid grid = weights.grid;
-  float* zero_points = steps + kRowsAtOnce * scratch_run(grid.across);
+  float* offsets = steps + kRowsAtOnce * scratch_run(grid.across);
   for (size_t r = 0; r < rows; ++r) {
-    row_steps(weights, first_row + r, Reader::kGain, steps, zero_points);
+    row_steps(weights, first_row + r, Reader::kGain, steps, offsets);
     const uint8_t* codes = weights.codes + (first_row + r) * weights.row_bytes;
     auto* to = reinterpret_cast<typename Type::Stored*>(out) + r * grid.cols;
     size_t block = 0, block_end = grid.block_cols;
     auto decode = [&](size_t column, size_t count) INLINED {
       if (column == block_end) ++block, block_end += grid.block_cols;
       Bytes bytes = read_codes<Reader::kBits>(codes + column / 8 * Reader::kBits, count);
+      const float zero = weights.minima ? 0 : offsets[block], minimum = weights.minima ? offsets[block] : 0;
       Chunk chunk;
       for (int part = 0; part < kParts; ++part)
-        chunk.parts[part] = (reader.in_order(bytes, part) - zero_points[block]) * steps[block];
+        chunk.parts[part] = (reader.in_order(bytes, part) - zero) * steps[block] - minimum;
       write_chunk<Type>(to + column, count, chunk);
     };
     size_t column = 0;

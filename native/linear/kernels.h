@@ -5,7 +5,7 @@
 
 namespace narrowcast::linear {
 
-enum class Scale { float32, bfloat16, float16, e4m3, ue8m0 };
+enum class Scale { float32, bfloat16, float16, e4m3, ue8m0, uint8, int8 };
 
 constexpr size_t kBand = 32;       // rows in one piece of work
 constexpr size_t kMostTokens = 32;  // in one product
@@ -23,6 +23,8 @@ struct Packed {
   const float* outer;         // or null
   size_t outer_span;          // blocks of a row under one outer scale; 0 if there is one for the whole matrix
   bool outer_divides;
+  const uint8_t* minima;        // of the scales' type, or null. There are then no zero points
+  const float* outer_minima;  // or null
 };
 
 // A product walks along a row in strides. In each, a lane takes `per_lane` consecutive columns, so codes come out of

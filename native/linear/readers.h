@@ -66,6 +66,7 @@ struct SignedByte {
 
 template <int Bits>
 INLINE F32 table_from(const Element& element, uint32_t first) {
+  if (element.has_table) return TableDecoder{element}.value(counting(first));
   return element.integer ? IntegerDecoder<Bits>{element}.value(counting(first))
                          : FloatDecoder<Bits>{element}.value(counting(first));
 }
@@ -93,9 +94,24 @@ struct MagnitudeTable {
   }
 };
 
+// A stream of `Span` bits for each lane. What lies above them is left there.
+template <int Span>
+INLINE U32 spaced(const uint8_t* from) {
+  constexpr size_t kBytes = kLanes * Span / 8;
+#if defined(__AVX512F__)
+  const F32 words = _mm512_maskz_loadu_ps((1 << kBytes / 4) - 1, from);
+#elif defined(__AVX2__)
+  const F32 words = _mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(I32(counting(0)) < int(kBytes / 4)));
+#else
+  const F32 words = load<F32>(Tail<4 * kLanes>(from, kBytes).bytes);
+#endif
+  const U32 start = counting(0) * Span, shift = start % 32;
+  return U32(pick(words, start / 32)) >> shift | U32(pick(words, start / 32 + 1)) << 1 << (31 - shift);
+}
+
 template <int Bits, class Lookup>
 struct WordReader {
-  static constexpr int kBits = Bits, kPerLane = Bits == 4 ? 8 : 4;
+  static constexpr int kBits = Bits, kPerLane = Bits <= 4 ? 8 : 4;
   static constexpr float kGain = 1;  // what steps must be multiplied by
   using Word = U32;
   Lookup lookup;
@@ -103,7 +119,8 @@ struct WordReader {
   explicit WordReader(const Element& element) : lookup(element) {}
 
   INLINE Word read(const uint8_t* from) const {
-    if constexpr (Bits != 6) return load<U32>(from);
+    if constexpr (Bits == 4 || Bits == 8) return load<U32>(from);
+    if constexpr (Bits != 6) return spaced<Bits * kPerLane>(from);
 #if defined(__AVX512F__)
     const U32 thirds = {0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0};
     __m512i spaced = _mm512_maskz_permutexvar_epi32(0xffff, __m512i(thirds), _mm512_maskz_loadu_epi32(0xfff, from));
@@ -153,6 +170,9 @@ struct E4M3Reader {
 template <int Bits>
 using FloatReader = WordReader<Bits, Computed<Bits, FloatDecoder<Bits>>>;
 
+template <int Bits>
+using IntegerReader = WordReader<Bits, Computed<Bits, IntegerDecoder<Bits>>>;
+
 template <class Visit>
 INLINE auto with_reader(const Element& element, Visit visit) {
   if (element.bits == 8) {
@@ -162,12 +182,17 @@ INLINE auto with_reader(const Element& element, Visit visit) {
 #endif
     return visit(FloatReader<8>(element));
   }
+  if (element.bits == 2) return visit(IntegerReader<2>(element));
+  if (element.bits == 3) return visit(IntegerReader<3>(element));
+  if (element.bits == 5) return visit(IntegerReader<5>(element));
+  if (element.bits == 6 && element.integer) return visit(IntegerReader<6>(element));
   if constexpr (kLanes == 16) {
     if (element.bits == 4) return visit(WordReader<4, Table>(element));
     return visit(WordReader<6, MagnitudeTable<6>>(element));
   } else {
     if (element.bits == 6) return visit(FloatReader<6>(element));
-    if (element.integer) return visit(WordReader<4, Computed<4, IntegerDecoder<4>>>(element));
+    if (element.has_table) return visit(WordReader<4, Computed<4, TableDecoder>>(element));
+    if (element.integer) return visit(IntegerReader<4>(element));
     if constexpr (kLanes == 8) return visit(WordReader<4, MagnitudeTable<4>>(element));
     else return visit(FloatReader<4>(element));
   }

@@ -69,8 +69,9 @@ def quantize_checkpoint(
     merged: list[Component] = []
 
     def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[ComponentPlan]:
-        plans = plan_components(source, QuantizeRequest(config, target, skips, maxima, str(out)), merged)
-        if not any(planned.quantizes for planned in plans):
+        request = QuantizeRequest(config, target, skips, maxima, str(out), job.has_importance)
+        plans = plan_components(source, request, merged)
+        if not any(planned.quantizes or (planned.preset and not config.layer_configs) for planned in plans):
             raise _nothing_to_quantize(source, plans)
         if not (layout or config.layout or plans[0].component.folder):
             rows = {step.row for step in plans[0].steps if step.row}
@@ -98,7 +99,7 @@ def _config(format: Any, recipe: Any, flags: dict[str, Any]) -> QuantConfig:
         config = config_from_flags(format, given)
     else:
         config = build_quant_config(format if recipe is None else load_recipe(recipe), **given)
-    if config is None or not config.layer_configs:
+    if config is None or not (config.layer_configs or config.preset):
         raise InvalidValueError("The recipe names no format, so nothing is left to quantize. Name one, such as fp8.")
     return config
 

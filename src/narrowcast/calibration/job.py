@@ -102,9 +102,12 @@ class Job:
         self.summary: dict[str, Any] = {}
 
     @property
+    def has_importance(self) -> bool:
+        return self._settings.calibrate is not None or bool(self._statistics.mean_squares)
+
+    @property
     def refines(self) -> bool:
-        asked = self._settings.calibrate is not None or self._settings.target_bits is not None
-        return asked or bool(self._statistics.mean_squares)
+        return self.has_importance or self._settings.target_bits is not None
 
     def decide(self, source: Source) -> list[ComponentPlan]:
         settings, self._source = self._settings, source

@@ -7,12 +7,14 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from narrowcast import kernels
+from narrowcast.codec import fitting
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.codec.weighted import search_weighted
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import TENSOR, grid
-from narrowcast.kernels import reference
+from narrowcast.kernels import grids, reference
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding
 
 Group = TypeVar("Group")
@@ -71,8 +73,18 @@ def encode_rows(
     scales: Array,
     tensor_scale: float | None = None,
     outer_divides: bool = False,
+    importance: Array | None = None,
 ) -> QuantizedTensor:
-    """Quantize rows that start a block into the given buffers. `tensor_scale` comes from `tensor_scales`."""
+    """Quantize rows that start a block into the given buffers. `tensor_scale` comes from `tensor_scales`.
+
+    `importance` says what each column's squared error costs, to a search for the blocks' scales.
+    """
+    if encoding.format.is_fitted:
+        return _fit_rows(values, encoding, codes, scales, importance)
+    if importance is not None and encoding.search.offsets and encoding.format.block != TENSOR:
+        tensor = encode_rows(values, encoding.unsearched, codes, scales, tensor_scale, outer_divides)
+        search_weighted(values, encoding, tensor, importance)
+        return tensor
     format, search = encoding.format, encoding.search
     coding = Coding(format.element, format.block_shape(*values.shape), encoding.rounding)
     if format.block == TENSOR:
@@ -96,6 +108,24 @@ def encode_rows(
         require_scale_range(largest, encoding)
     divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
     return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
+
+
+def _fit_rows(
+    values: Array, encoding: Encoding, codes: Array, scales: Array, importance: Array | None
+) -> QuantizedTensor:
+    format = encoding.format
+    fitting.require_whole_blocks(format, values.shape[1])
+    importance = np.ones(values.shape[1], np.float32) if importance is None else importance
+    found, largest = grids.fit(values, fitting.grid_search(format, encoding.scale_rule), importance, codes)
+    if not math.isfinite(largest):
+        raise NotFiniteError(values)
+    if largest > fitting.largest_value(format):
+        raise InvalidValueError(
+            f"The value {largest:g} needs a larger scale than float16 holds. Choose another format, or skip it."
+        )
+    tensor = fitting.fitted_tensor(format, codes, found)
+    scales[:] = tensor.scales
+    return tensor
 
 
 def outer_scale_for(largest: float, encoding: Encoding, divides: bool) -> float:

@@ -14,6 +14,7 @@ from narrowcast.codec.threads import Scratch, row_ranges, run_all, thread_count
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import DENSE_TYPES, Array, ceil_div, round_up
 from narrowcast.formats.format import BlockSize, Format, grid
+from narrowcast.formats.parts import part_block, part_type, parts_of
 from narrowcast.formats.registry import get_format
 
 Result = TypeVar("Result")
@@ -67,13 +68,10 @@ def _wrong_type(name: str) -> InvalidValueError:
 
 def empty_tensor(format: Format, shape: tuple[int, ...]) -> QuantizedTensor:
     *stack, rows, cols = shape
-    return QuantizedTensor(
-        format,
-        shape,
-        np.empty((*stack, rows, format.row_bytes(cols)), np.uint8),
-        np.empty((*stack, *format.grid(rows, cols)), format.scale_type.dtype),
-        None if format.outer is None else np.empty((*stack, *grid(format.outer, rows, cols)), np.float32),
-    )
+    parts: dict[str, Any] = {"codes": np.empty((*stack, rows, format.row_bytes(cols)), np.uint8)}
+    for name in parts_of(format)[1:]:
+        parts[name] = np.empty((*stack, *grid(part_block(format, name), rows, cols)), part_type(format, name))
+    return QuantizedTensor(format, shape, **parts)
 
 
 def quantize_into(values: Array, encoding: Encoding, out: QuantizedTensor, threads: int) -> None:
@@ -105,7 +103,7 @@ def quantize_into(values: Array, encoding: Encoding, out: QuantizedTensor, threa
         target = out.matrix(index).rows(span)
         scale = shared[index] if shared else None
         done = encode_rows(matrices[index, span], encoding, target.codes, target.scales, scale)
-        if target.outer_scale is not None:
-            target.outer_scale[:] = done.outer_scale
+        for name in parts_of(encoding.format)[2:]:
+            target.parts[name][:] = done.parts[name]
 
     over_slabs(indices, encode)

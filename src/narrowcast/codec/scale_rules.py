@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Encoding:
 
     @staticmethod
     def of(format: Format, scale_rule: str | None = None, rounding: str | None = None) -> "Encoding":
-        if format.zero_point or not format.element.writable:
+        if format.zero_point or not (format.element.writable or format.is_fitted):
             raise InvalidValueError(f"{format.label} can be read but not made. Run 'narrowcast formats' for a choice.")
         return Encoding(format, *Encoding.check(format, scale_rule, rounding))
 
@@ -48,7 +48,16 @@ class Encoding:
                 f"The scale rule '{rule}' picks a power of two, but {format.name} has {format.scale_type.name} scales "
                 "here. Use 'max' or 'search'."
             )
-        return rule, parse_choice("rounding mode", "rint" if rounding is None else rounding, ROUNDINGS)
+        mode = parse_choice("rounding mode", "rint" if rounding is None else rounding, ROUNDINGS)
+        if format.is_fitted and mode != "rint":
+            raise InvalidValueError(f"{format.name} is only rounded to nearest, not by '{mode}'. Leave that out.")
+        return rule, mode
+
+    @property
+    def unsearched(self) -> "Encoding":
+        """With the scales that a search starts from."""
+        plain = "floor" if self.format.scale_type.powers_of_two else "max"
+        return replace(self, scale_rule=plain) if self.scale_rule == "search" else self
 
     @functools.cached_property
     def search(self) -> ScaleSearch:

@@ -36,6 +36,8 @@ class QuantizedTensor:
     input_scale: Array | None = None  # for static activations; it has no part in the weight's values
     divisors: frozenset[str] = frozenset()  # "outer_scale" and "input_scale", where they divide and do not multiply
     transposed: bool = False  # `shape` and the decoded values are [in, out]; the arrays are still [out, in]
+    minima: Array | None = None  # one for each block, in the scale type: taken from a value after it is scaled
+    outer_minimum: Array | None = None  # float32, on top of the minima, as `outer_scale` is on top of the scales
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format.label}, shape={self.shape}, nbytes={self.nbytes})"
@@ -87,18 +89,20 @@ class QuantizedTensor:
 
     def steps(self) -> Array:
         """What one unit of a code is worth in each block of a matrix, as float32."""
-        steps = self.format.scale_type.widen(self.scales)
-        if self.outer_scale is None:
-            return np.ascontiguousarray(steps)
-        outer, (_, width), (_, outer_width) = (
-            self.outer_scale,
-            self.format.block,
-            part_block(self.format, "outer_scale"),
-        )
+        return self._under(self.outer_scale, self.scales, "outer_scale" in self.divisors)
+
+    def offsets(self) -> Array | None:
+        """Likewise what is taken from each block's scaled values, if anything."""
+        return None if self.minima is None else self._under(self.outer_minimum, self.minima)
+
+    def _under(self, outer: Array | None, stored: Array, divides: bool = False) -> Array:
+        wide, width, outer_width = self.format.scale_type.widen(stored), self.format.block[1], self.format.super_block
+        if outer is None:
+            return np.ascontiguousarray(wide)
         if width and outer_width:
-            outer = outer.repeat(outer_width // width, axis=1)[:, : steps.shape[1]]
+            outer = outer.repeat(outer_width // width, axis=1)[:, : wide.shape[1]]
         with np.errstate(all="ignore"):
-            return np.asarray(steps / outer if "outer_scale" in self.divisors else steps * outer)
+            return np.asarray(wide / outer if divides else wide * outer)
 
     def decode_into(self, out: Array) -> float:
         """Decode a matrix on this thread. Returns its largest magnitude, which bad codes or scales make NaN."""
@@ -106,7 +110,7 @@ class QuantizedTensor:
         codes, steps = np.ascontiguousarray(self.codes), self.steps()
         zero_points = None if self.zero_points is None else np.ascontiguousarray(self.zero_points)
         if self.group_index is None and self.smoothing is None:
-            largest = kernels.active().decode(codes, coding, steps, zero_points, out)
+            largest = kernels.active().decode(codes, coding, steps, zero_points, out, self.offsets())
         else:
             values = np.empty(out.shape, np.float32)
             with np.errstate(all="ignore"):

@@ -30,6 +30,8 @@ def looks_odd(slab: Array | QuantizedTensor) -> bool:
 def _largest_value(slab: QuantizedTensor) -> float:
     """A bound. Scales are compared by their bits, since NumPy is slow with narrow floats."""
     scale_type = slab.format.scale_type
+    if slab.format.is_fitted:
+        return _largest_fitted(slab)
     bits = slab.scales.view(f"u{slab.scales.itemsize}")
     if slab.format.element.integer and not scale_type.powers_of_two:  # its scales may be negative
         bits = bits & (np.iinfo(bits.dtype).max >> 1)
@@ -37,6 +39,14 @@ def _largest_value(slab: QuantizedTensor) -> float:
     if slab.outer_scale is not None:
         largest *= float((1 / slab.outer_scale if "outer_scale" in slab.divisors else slab.outer_scale).max())
     return largest * slab.format.element.highest if largest > 0 else math.nan
+
+
+def _largest_fitted(slab: QuantizedTensor) -> float:
+    kind, element = slab.format.scale_type, slab.format.element
+    floats = (slab.outer_scale, slab.outer_minimum) if kind.integer else (slab.scales, slab.minima)
+    step, minimum = (0 if part is None else float(np.abs(part.astype(np.float32)).max()) for part in floats)
+    largest = (step * element.highest + minimum) * (kind.largest if kind.integer else 1)
+    return largest if largest > 0 else math.nan
 
 
 @np.errstate(all="ignore")

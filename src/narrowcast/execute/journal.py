@@ -42,6 +42,8 @@ def _settings(step: Step) -> Iterator[object]:
     yield step.action, step.scale_group, step.input_maximum, step.row and step.row.tag
     yield step.scheme and (step.scheme.format.name, step.scheme.format.block, step.scheme.format.scale_type.name)
     yield step.encoding and (step.encoding.format.element.name, step.encoding.scale_rule, step.encoding.rounding)
+    for importance in step.importance:
+        yield importance is not None and hashlib.sha256(importance.tobytes()).hexdigest()
     for weight in step.weight.lineage():
         yield from weight.settings()
 

@@ -155,7 +155,8 @@ def encoded(slab: Slab, source: Array | QuantizedTensor, scale: float | None, sc
     codes = scratch.array("new codes", (rows, format.row_bytes(cols)), np.uint8)
     scales = scratch.array("new scales", format.grid(rows, cols), format.scale_type.dtype)
     divides = step.divides("outer_scale")
-    tensor = encode_rows(values, step.encoding, codes, scales, scale, divides)
+    importance = step.importance[slab.matrix] if step.importance else None
+    tensor = encode_rows(values, step.encoding, codes, scales, scale, divides, importance)
     if isinstance(source, QuantizedTensor) and source.input_scale is not None:
         divisors = tensor.divisors | (source.divisors & {"input_scale"})
         return replace(tensor, input_scale=source.input_scale, divisors=divisors)

@@ -14,7 +14,7 @@ class Element:
     """The type of one code.
 
     A float is sign, exponent, mantissa from the top bit down, with subnormals. An integer's code is its value plus
-    `bias`, modulo 2**bits.
+    `bias`, modulo 2**bits, unless it has a table.
     """
 
     name: str  # eXmY for a float with X bits of exponent and Y of mantissa
@@ -25,15 +25,19 @@ class Element:
     integer: bool = False  # or else a float
     infinity_code: int = -1  # the positive one; -1 where there is none
     nan_code: int = -1  # only where it lies among the finite codes; those above `highest` are NaN anyway
+    unsigned: bool = False  # an integer whose code is its value
+    table: tuple[int, ...] = ()  # an integer's value for each code, rising, where they are not evenly spaced
 
     @property
     def lowest(self) -> float:
+        if self.table or self.unsigned:
+            return float(self.values[0])
         return -self.highest - self.integer
 
     @property
     def writable(self) -> bool:
-        """FNUZ has NaN where rounding puts negative zero, and the kernels pack nothing below four bits."""
-        return self.nan_code < 0 and self.bits >= 4
+        """In a format of any block and scale type. FNUZ has NaN where rounding puts negative zero."""
+        return self.nan_code < 0 and self.bits in (4, 6, 8) and not (self.table or self.unsigned)
 
     @property
     def values(self) -> Array:
@@ -48,7 +52,9 @@ class Element:
 @functools.cache
 def _code_values(element: Element) -> Array:
     codes, half = np.arange(1 << element.bits), 1 << (element.bits - 1)
-    if element.integer:
+    if element.table or element.unsigned:
+        values = np.array(element.table or codes, np.float32)
+    elif element.integer:
         values = ((codes - element.bias + half) % (2 * half) - half).astype(np.float32)
     else:
         exponent, mantissa = np.divmod(codes % half, 1 << element.mantissa_bits)
@@ -60,6 +66,8 @@ def _code_values(element: Element) -> Array:
     values.flags.writeable = False
     return values
 
+
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 ELEMENTS = {
     element.name: element
@@ -73,7 +81,11 @@ ELEMENTS = {
         Element("int2", 2, 1.0, bias=2, integer=True),
         Element("int3", 3, 3.0, bias=4, integer=True),
         Element("int4", 4, 7.0, bias=8, integer=True),
+        Element("int5", 5, 15.0, bias=16, integer=True),
+        Element("int6", 6, 31.0, bias=32, integer=True),
         Element("int8", 8, 127.0, bias=0, integer=True),
+        *(Element(f"uint{bits}", bits, 2.0**bits - 1, bias=0, integer=True, unsigned=True) for bits in (2, 4, 5)),
+        Element("iq4", 4, 113.0, bias=0, integer=True, table=_IQ4),
     )
 }
 
@@ -89,9 +101,13 @@ class ScaleType:
     smallest: float  # encoding raises a smaller scale to this
     largest: float  # and lowers a larger one to this
 
+    @functools.cached_property
+    def integer(self) -> bool:
+        return self.dtype.kind in "iu"
+
     @property
     def powers_of_two(self) -> bool:
-        return self.mantissa_bits == 0
+        return self.mantissa_bits == 0 and not self.integer
 
     def widen(self, scales: Array) -> Array:
         """Stored scales as float32."""
@@ -113,6 +129,16 @@ SCALE_TYPES = {
         ScaleType("float16", np.dtype(np.float16), 10, 15, 2.0**-24, 65504.0),
         ScaleType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 3, 7, 2.0**-9, 448.0),
         ScaleType("ue8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 0, 127, 2.0**-127, 2.0**127),
+    )
+}
+# Multiples of a super-block's own scale. They cannot be chosen.
+WHOLE_SCALE_TYPES = {
+    scale.name: scale
+    for scale in (
+        ScaleType("uint4", np.dtype(np.uint8), 0, 0, 0, 15),
+        ScaleType("uint6", np.dtype(np.uint8), 0, 0, 0, 63),
+        ScaleType("int6", np.dtype(np.int8), 0, 0, -32, 31),
+        ScaleType("int8", np.dtype(np.int8), 0, 0, -128, 127),
     )
 }
 

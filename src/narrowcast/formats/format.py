@@ -18,16 +18,20 @@ CHANNEL: Block = (1, None)
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is `(code - zero point) * block scale * outer scale`. Formats that decode alike are equal."""
+    """A weight is `(code - zero point) * (block scale * outer scale) - minimum * outer minimum`.
+
+    Formats that decode alike are equal.
+    """
 
     name: str = field(compare=False)  # as `narrowcast formats` lists it
     element: Element  # the type of a code
     block: Block  # the rows and columns of an [out, in] matrix under one scale; None stands for the whole axis
     scale_type: ScaleType  # what those scales are stored as
-    outer: Block | None = None  # the block of a second, float32 scale
+    outer: Block | None = None  # the block of a second, float32 scale; float16 holds it where the first is an integer
     zero_point: bool = False  # each block has one; without, it is 0
     signed_scale: bool = field(default=False, compare=False)  # encoding gives the extreme the negative end
     fixed: bool = field(default=False, compare=False)  # a standard sets the block and the scale type
+    minima: bool = False  # each block has one, of its scale's type; and each outer block an outer one
 
     def __hash__(self) -> int:
         """Plans hash a format for every tensor, and its fields' own hashes are slow."""
@@ -55,6 +59,26 @@ class Format:
         """The block, where it is one of several that the format could have."""
         rows, cols = self.block
         return (rows, cols) if rows and cols and not self.fixed else None
+
+    @property
+    def super_block(self) -> int | None:
+        """The width of the outer blocks, where each row has several."""
+        return self.outer[1] if self.outer else None
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether `kernels.grids` encodes it, and not the kernels that serve any block and scale type."""
+        return self.fixed and (self.scale_type.integer or self.minima or not self.element.writable)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With the scales of its blocks, where their size is known."""
+        kind, (height, width) = self.scale_type, self.block
+        scale_bits = (int(kind.largest - kind.smallest)).bit_length() if kind.integer else 8 * kind.dtype.itemsize
+        per_weight = scale_bits / (height * width) if height and width else 0
+        if self.super_block:
+            per_weight += (16 if kind.integer else 32) / self.super_block
+        return self.element.bits + per_weight * (1 + self.minima)
 
     @property
     def has_tensor_scale(self) -> bool:

@@ -4,12 +4,17 @@ import functools
 from dataclasses import replace
 
 from narrowcast.errors import InvalidValueError, canonical, parse_choice
-from narrowcast.formats.elements import ELEMENTS, SCALE_TYPES
+from narrowcast.formats.elements import ELEMENTS, SCALE_TYPES, WHOLE_SCALE_TYPES
 from narrowcast.formats.format import CHANNEL, TENSOR, Block, Format, validated
 
 
 def _row(name: str, element: str, block: Block, scale_type: str = "float32", outer: Block | None = None) -> Format:
     return Format(name, ELEMENTS[element], block, SCALE_TYPES[scale_type], outer, fixed=scale_type != "float32")
+
+
+def _with_super_blocks(name: str, element: str, width: int, scale_type: str) -> Format:
+    own = ELEMENTS[element]
+    return Format(name, own, (1, width), WHOLE_SCALE_TYPES[scale_type], (1, 256), fixed=True, minima=own.unsigned)
 
 
 FORMATS = {
@@ -29,6 +34,16 @@ FORMATS = {
         _row("int4", "int4", (1, 128)),
         _row("q8_0", "int8", (1, 32), "float16"),
         replace(_row("q4_0", "int4", (1, 32), "float16"), signed_scale=True),
+        replace(_row("q4_1", "uint4", (1, 32), "float16"), minima=True),
+        _row("q5_0", "int5", (1, 32), "float16"),
+        replace(_row("q5_1", "uint5", (1, 32), "float16"), minima=True),
+        _with_super_blocks("q2_k", "uint2", 16, "uint4"),
+        _with_super_blocks("q3_k", "int3", 16, "int6"),
+        _with_super_blocks("q4_k", "uint4", 32, "uint6"),
+        _with_super_blocks("q5_k", "uint5", 32, "uint6"),
+        _with_super_blocks("q6_k", "int6", 16, "int8"),
+        _row("iq4_nl", "iq4", (1, 32), "float16"),
+        _with_super_blocks("iq4_xs", "iq4", 32, "int6"),
     )
 }
 # A layout takes the first meaning that it holds.
@@ -104,4 +119,6 @@ def register_format(
 
 def as_it_is_read(format: Format) -> Format:
     """Under the name that a reader gives it, which for a registered format is not its own."""
+    if format.is_fitted:
+        return format
     return format_of(format.element.name, format.block, format.scale_type.name, format.outer, format.zero_point)

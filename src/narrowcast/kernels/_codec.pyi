@@ -43,6 +43,7 @@ class Target:
         element: _Fields,
         steps: Array,
         zero_points: Array | None,
+        minima: Array | None,
         out: Array,
         type: int,
     ) -> float: ...

@@ -1,11 +1,11 @@
 """Measuring how two matrices differ: the NumPy definition, and the call to the native kernel that agrees with it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.formats.bits import Array, pack_bits, unpack_bits
+from narrowcast.formats.bits import Array, unpack_bits
 from narrowcast.formats.elements import ELEMENTS, Element
 from narrowcast.kernels import _compare
 from narrowcast.kernels.native import DENSE_INDEX, element_fields
@@ -26,6 +26,12 @@ class Side(NamedTuple):
     steps: Array | None = None
     zero_points: Array | None = None
     underflow: float = 0.0  # the error that the scale type's smallest value can leave
+    minima: Array | None = None
+
+    @property
+    def grids(self) -> dict[str, Any]:
+        """The arrays that have an entry for each block."""
+        return {name: grid for name in ("steps", "zero_points", "minima") if (grid := getattr(self, name)) is not None}
 
 
 class Tally(NamedTuple):
@@ -72,15 +78,13 @@ def values_of(side: Side) -> Array:
         return side.data.astype(np.float32)
     size = len(side.data), side.cols
     zero_points = 0 if side.zero_points is None else spread(side.zero_points, side.block, *size)
-    return np.asarray((_units(side) - zero_points) * spread(side.steps, side.block, *size))
+    minima = 0 if side.minima is None else spread(side.minima, side.block, *size)
+    return np.asarray((_units(side) - zero_points) * spread(side.steps, side.block, *size) - minima)
 
 
 def _fields(side: Side) -> tuple[object, ...]:
-    data, bits = side.data, side.element.bits
-    if bits < 4:  # as 4-bit codes of the same range
-        data, bits = pack_bits(unpack_bits(data, bits, side.cols), 4), 4
-    element = bits, *element_fields(side.element)[1:]
-    grids = (None if grid is None else np.ascontiguousarray(grid) for grid in (side.steps, side.zero_points))
+    data, element = side.data, element_fields(side.element)
+    grids = (None if own is None else np.ascontiguousarray(own) for own in (side.steps, side.zero_points, side.minima))
     return np.ascontiguousarray(data).view(np.uint8), DENSE_INDEX.get(data.dtype, 0), element, side.block, *grids
 
 
@@ -106,6 +110,10 @@ def _room(side: Side, to_other: Array) -> _Room:
     element, units, steps = side.element, _units(side), spread(side.steps, side.block, *to_other.shape)
     worth, rising = np.abs(steps), np.signbit(to_other) == np.signbit(steps)
     step = gap = worth
+    if element.table:
+        gaps, codes = np.diff(element.values), np.searchsorted(element.values, units)
+        below, above = gaps[np.maximum(codes - 1, 0)], gaps[np.minimum(codes, len(gaps) - 1)]
+        step, gap = np.maximum(below, above) * worth, np.where(rising, above, below) * worth
     if not element.integer:
         least_normal = np.float32(2.0 ** (1 - element.bias))
         binade = np.maximum((units.view(np.uint32) & 0x7F800000).view(np.float32), least_normal)

@@ -7,6 +7,8 @@ Neither looks for NaN among the codes or scales, so the caller must.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from narrowcast import kernels
 from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.formats.format import TENSOR, Format
@@ -14,9 +16,10 @@ from narrowcast.kernels._linear import LinearTarget as LinearTarget
 from narrowcast.kernels._linear import targets
 from narrowcast.kernels.native import element_fields
 
-PARTS = ("codes", "scales", "outer_scale", "zero_points")  # in the order that the kernels take them
+PARTS = ("codes", "scales", "outer_scale", "zero_points", "minima", "outer_minimum")  # in the kernels' order
 
-_CHUNK = 16
+_CHUNK, _LEAST_SPAN = 16, 8
+_SCALE_TYPES = [*(kind.dtype for kind in SCALE_TYPES.values()), np.dtype(np.uint8), np.dtype(np.int8)]
 _TARGETS = targets()
 
 
@@ -39,15 +42,15 @@ def active() -> LinearTarget | None:
 def form_of(format: Format, rows: int, cols: int, outer_divides: bool) -> Form | None:
     """None for a format that the kernels do not take."""
     block_rows, block_cols = format.block_shape(rows, cols)
-    if format.element.bits < 4 or (block_cols < cols and block_cols % _CHUNK):
+    if block_cols < cols and block_cols % _CHUNK:
         return None
     if format.zero_point and not format.element.integer:
         return None
     span = 0
     if format.outer is not None and format.outer != TENSOR:
         height, width = format.outer
-        if height != 1 or width is None or width % (block_cols * _CHUNK) or outer_divides:
+        if height != 1 or width is None or width % (block_cols * _LEAST_SPAN) or outer_divides:
             return None
         span = width // block_cols
-    scale_type = list(SCALE_TYPES).index(format.scale_type.name)
+    scale_type = _SCALE_TYPES.index(format.scale_type.dtype)
     return Form(element_fields(format.element), rows, cols, block_rows, block_cols, scale_type, span, outer_divides)

@@ -11,7 +11,6 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import DENSE_TYPES, Array
 from narrowcast.formats.elements import ROUNDINGS, Element
 from narrowcast.formats.format import grid
-from narrowcast.kernels import reference
 from narrowcast.kernels._codec import Target
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 
@@ -21,17 +20,18 @@ Result = TypeVar("Result")
 DENSE_INDEX = {dtype: index for index, dtype in enumerate(DENSE_TYPES.values())}
 
 
-def _dense(values: Array) -> tuple[Array, int]:
+def dense_fields(values: Array) -> tuple[Array, int]:
     return values.view(np.uint8), DENSE_INDEX[values.dtype]
 
 
 @functools.cache
 def element_fields(e: Element) -> tuple[object, ...]:
-    return e.bits, e.integer, e.mantissa_bits, e.bias, e.lowest, e.highest, e.highest_code, e.infinity_code, e.nan_code
+    special_codes = e.highest_code, e.infinity_code, e.nan_code
+    return e.bits, e.integer, e.mantissa_bits, e.bias, e.lowest, e.highest, *special_codes, e.table
 
 
 def _coded(values: Array, coding: Coding) -> tuple[Array, int, tuple[int, int], tuple[object, ...], int]:
-    return *_dense(values), coding.block, element_fields(coding.element), ROUNDINGS.index(coding.rounding)
+    return *dense_fields(values), coding.block, element_fields(coding.element), ROUNDINGS.index(coding.rounding)
 
 
 def search_fields(search: ScaleSearch) -> tuple[object, ...]:
@@ -64,7 +64,7 @@ class NativeKernels:
     @_checked
     def maxima(self, values: Array, block: tuple[int, int]) -> Array:
         out = np.empty(grid(block, *values.shape), np.float32)
-        self.target.maxima(*_dense(values), block, out)
+        self.target.maxima(*dense_fields(values), block, out)
         return out
 
     @_checked
@@ -91,7 +91,14 @@ class NativeKernels:
         )
 
     @_checked
-    def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
-        if coding.element.bits < 4:
-            return reference.decode(codes, coding, steps, zero_points, out)
-        return self.target.decode(codes, coding.block, element_fields(coding.element), steps, zero_points, *_dense(out))
+    def decode(
+        self,
+        codes: Array,
+        coding: Coding,
+        steps: Array,
+        zero_points: Array | None,
+        out: Array,
+        minima: Array | None = None,
+    ) -> float:
+        element = element_fields(coding.element)
+        return self.target.decode(codes, coding.block, element, steps, zero_points, minima, *dense_fields(out))

@@ -148,10 +148,14 @@ def stored_scales(scales: Array, search: ScaleSearch) -> Array:
 
 
 @np.errstate(all="ignore")
-def decode(codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
+def decode(
+    codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array, minima: Array | None = None
+) -> float:
     values = coding.element.values[unpack_bits(codes, coding.element.bits, out.shape[1])]
     if zero_points is not None:
         values -= _spread(zero_points, coding.block, out.shape)
     values *= _spread(steps, coding.block, out.shape)
+    if minima is not None:
+        values -= _spread(minima, coding.block, out.shape)
     out[:] = values
     return float(np.abs(values).max())

@@ -56,5 +56,13 @@ class Kernels(Protocol):
     ) -> float:
         """Fill `outer` with a float32 scale for every `width` values of a row, and `quantize` the quotients."""
 
-    def decode(self, codes: Array, coding: Coding, steps: Array, zero_points: Array | None, out: Array) -> float:
-        """Fill `out` with `(code - zero point) * step`. Returns the largest magnitude before rounding to `out`."""
+    def decode(
+        self,
+        codes: Array,
+        coding: Coding,
+        steps: Array,
+        zero_points: Array | None,
+        out: Array,
+        minima: Array | None = None,
+    ) -> float:
+        """Fill `out` with `(code - zero point) * step - minimum`. Returns the largest magnitude before rounding."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 
@@ -14,6 +14,9 @@ from narrowcast.layouts.row import LayoutRow
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
 from narrowcast.models.model_map import ModelMap
+
+if TYPE_CHECKING:
+    from narrowcast.layouts.layout import Placement
 
 Config = TypeVar("Config")
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # a size in a config
@@ -73,6 +76,8 @@ class WrittenModel:
     kv_cache: bool = False
     towers: Sequence[str] = ()  # dense sub-models, whose inner names differ between runtimes
     reordered: bool = False  # some weight has a group index
+    placement: "Placement | None" = None
+    preset: str | None = None  # that chose the formats
 
     @property
     def groups(self) -> dict[tuple[Scheme, LayoutRow], list[str]]:

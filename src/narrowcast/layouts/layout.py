@@ -13,6 +13,8 @@ from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.layouts.skip_syntax import SkipList
 from narrowcast.models.families import Family
+from narrowcast.models.model_map import ModelMap
+from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import Weight
 
 
@@ -30,8 +32,16 @@ class Arrangement:
 
     views: dict[str, Weight] = field(default_factory=dict)  # what is stored instead: renamed, reordered or reshaped
     dense_types: dict[str, str] = field(default_factory=dict)  # the type it must have if it is stored dense
-    dropped: set[str] = field(default_factory=set)
-    added: list[Weight] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Placement:
+    """A model as a runtime with tensors of its own takes it: renamed, stacked, split, edited or added to."""
+
+    weights: list[Placed]
+    metadata: dict[str, Any]  # the model's sizes and settings, in that runtime's words
+    side_files: dict[str, dict[str, Any]] = field(default_factory=dict)  # the metadata of each
     warnings: list[str] = field(default_factory=list)
 
 
@@ -67,6 +77,7 @@ class Layout(ABC):
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
+    fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
@@ -103,6 +114,10 @@ class Layout(ABC):
 
     def read(self, files: ModelFiles) -> Contents | None:
         """For a layout whose weights cannot be found from its table alone. It may fill in `files.config`."""
+        return None
+
+    def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
+        """For a runtime whose tensors are not the model's own. Formats are then chosen for its tensors."""
         return None
 
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:

@@ -12,6 +12,7 @@ from narrowcast.layouts.fields import Field
 MODEL = "model"  # as a scale type: the model's own float type
 FLOAT_SCALES = ("float32", "bfloat16", "float16")
 SERVERS = ("vLLM", "SGLang")
+_FITTED = {name for name, format in FORMATS.items() if format.is_fitted}  # their rows hold nothing else
 
 # How we know that a runtime takes what we write.
 RAN = "run in {}"
@@ -59,6 +60,7 @@ class LayoutRow:
             format.element.name == self.element
             and (format.granularity in self.blocks or format.block in self.blocks)
             and format.outer == self.outer
+            and (format.is_fitted or self.tag.lower() not in _FITTED)
             and (not format.zero_point or self.has_part("zero_points"))
         )
 

@@ -9,13 +9,14 @@ from narrowcast.containers.entry import DTYPES
 from narrowcast.errors import NarrowcastError
 from narrowcast.formats.bits import Array
 from narrowcast.plan.steps import Step
+from narrowcast.weights.placed import origin
 
 _LAYERS, _VALUES = 16, 1 << 19
 
 
 def adapter_summary(steps: list[Step]) -> dict[str, float] | None:
     """`survives` is the share of the change found in what is written, measured along the change itself."""
-    merged = [(step, step.weight) for step in steps if isinstance(step.weight, Merged)]
+    merged = [(step, weight) for step in steps if isinstance(weight := origin(step.weight), Merged)]
     if not merged:
         return None
     kept = energy = 0.0

@@ -60,8 +60,7 @@ def _biases(steps: Sequence[Step], bias_type: str) -> Arrangement:
 
 
 def _apply(arrangement: Arrangement, planned: ComponentPlan) -> ComponentPlan:
-    steps = [_arranged(step, arrangement) for step in planned.steps if step.weight.name not in arrangement.dropped]
-    steps += [dense_step(weight, "needed by the layout", "F32") for weight in arrangement.added]
+    steps = [_arranged(step, arrangement) for step in planned.steps]
     return replace(planned, steps=steps).with_warnings(*arrangement.warnings)
 
 

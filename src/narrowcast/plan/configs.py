@@ -61,7 +61,8 @@ def _written_model(planned: ComponentPlan) -> WrittenModel:
     exact, patterns = to_declare_dense(model, list(dict.fromkeys(dense)), quantized)
     reordered = any(step.action == "repack" and "group_index" in step.weight.parts for step in planned.steps)
     kv_cache = bool(planned.cache_steps)
-    return WrittenModel(files, model, tensors, quantized, exact, patterns, kv_cache, towers_of(exact), reordered)
+    declared = exact, patterns, kv_cache, towers_of(exact), reordered
+    return WrittenModel(files, model, tensors, quantized, *declared, planned.placement, planned.preset)
 
 
 def _cleaned(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from narrowcast.plan.extra_scales import maxima_for, missing_maxima
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import activation_mode
+from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import Weight
 
 # Loaders build these as something other than a linear layer, whatever a config says.
@@ -29,12 +30,14 @@ _NOT_LINEAR = (roles.EMBEDDING, roles.NORM, roles.ROUTER, roles.CONVOLUTION)
 
 
 def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[str, float]) -> ComponentPlan:
-    weights = [_without_neutral_parts(weight) for weight in _as_the_layout_stacks(component, layout)]
+    placement = layout.place(component.weights, component.files, component.model)
+    given = placement.weights if placement else _as_the_layout_stacks(component, layout)
+    weights = [_without_neutral_parts(weight) for weight in given]
     # One config describes all layers, so where any has zero points, all store them.
     asymmetric = {weight.scheme.format.block for weight in weights if weight.scheme and "zero_points" in weight.parts}
     maxima = maxima_for(weights, input_maxima, component, layout.fuses)
     steps, widened = [], []
-    warnings: list[str] = []
+    warnings = list(placement.warnings) if placement else []
     for weight in weights:
         if _loads_only_dense(weight, component.model, layout):
             widened.append(weight.name)
@@ -60,11 +63,13 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
             f"{some_layers(widened, f'weights that {cause}')} are written as float32, with the same values."
         )
     warnings += missing_maxima(input_maxima, maxima, steps)
-    return plan_component(component, layout, steps, warnings, is_lossless=True)
+    return replace(plan_component(component, layout, steps, warnings, is_lossless=True), placement=placement)
 
 
 def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
     """Whether a quantized weight has to be written as the float32 values that it decodes to."""
+    if isinstance(weight, Placed) and weight.was_quantized and (weight.dense_type or not weight.keeps_rows):
+        return True
     if layout.quantizes_any_tensor or not weight.was_quantized:
         return False
     if weight.decoded:  # such as the K-quantized head of a Q4_0 file

@@ -12,6 +12,7 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.io.file import SourceFile
 from narrowcast.layouts.layout import Layout
 from narrowcast.plan.steps import Step, dense_step, some_layers
+from narrowcast.weights.placed import origin
 from narrowcast.weights.weight import DenseWeight, Weight
 
 MAXIMUM_SUFFIX = ".input_absmax"
@@ -50,7 +51,7 @@ def maxima_for(
     found: dict[str, float] = {}
     shared: dict[str, float] = {}
     for weight in weights:
-        if names := [name for name in component.names_of(weight.layer) if name in maxima]:
+        if names := [name for name in component.names_of(origin(weight).layer) if name in maxima]:
             found[weight.layer], group = maxima[names[0]], component.model.fused_group(weight.layer)
             shared[group] = max(maxima[names[0]], shared.get(group, 0))
     return {layer: shared[component.model.fused_group(layer)] for layer in found} if fused else found

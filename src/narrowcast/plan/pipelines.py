@@ -12,7 +12,7 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.models.names import DENOISERS
 from narrowcast.plan.configs import as_loadable, output_config
 from narrowcast.plan.dequantize import plan_dequantizing
-from narrowcast.plan.quantize import plan_quantizing
+from narrowcast.plan.quantize import Asked, plan_quantizing
 from narrowcast.plan.selection import Selection, Skips
 from narrowcast.plan.steps import ComponentPlan, untouched
 from narrowcast.plan.targets import better_layout, default_layout
@@ -27,7 +27,8 @@ class QuantizeRequest:
     layout: Layout | None
     skips: Skips
     input_maxima: Mapping[str, float]
-    out: str
+    out: str  # empty where the weights stay in a running model
+    has_importance: bool = False
 
 
 def plan_components(
@@ -38,7 +39,7 @@ def plan_components(
     warnings = _check_component_names(source, request.config)
     for component in source.components:
         config = _config_for(component, request.config)
-        if config and config.layer_configs:
+        if config and (config.layer_configs or config.preset):
             planned = _plan(component, config, request, selection, source.lone)
             if planned.quantizes or not component.folder:
                 plans.append(planned)
@@ -101,8 +102,9 @@ def _plan(
     component: Component, config: QuantConfig, request: QuantizeRequest, selection: Selection, lone: bool
 ) -> ComponentPlan:
     def plan_in(layout: Layout) -> ComponentPlan:
-        planned = plan_quantizing(component, layout, partial(selection.decide, config, component), request.input_maxima)
-        return _in_a_type_that_runs(planned, layout)
+        decide = partial(selection.decide, config, component)
+        asked = Asked(decide, request.input_maxima, config.preset, request.has_importance, bool(request.out))
+        return _in_a_type_that_runs(plan_quantizing(component, layout, asked), layout)
 
     usual = request.layout or default_layout(component, config, request.out, lone)
     better = None if request.layout else better_layout(component, config, usual)

@@ -1,8 +1,8 @@
 """Deciding, from headers, which weights of a component are quantized and how."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
@@ -15,16 +15,26 @@ from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, single_expert, stacked_experts
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
+from narrowcast.plan.placed import choose_placed
 from narrowcast.plan.planner import plan_component, weights_for
+from narrowcast.plan.selection import Decide
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
 from narrowcast.runtimes.rules.transformers import unstacks
 from narrowcast.runtimes.rules.vllm import would_split_a_block
+from narrowcast.weights.placed import origin
 from narrowcast.weights.weight import Weight
 
-# Gives the user's decision for a weight, unless there is a reason why it must stay dense.
-Decide: TypeAlias = Callable[[Weight, str | None], Decision]
+
+class Asked(NamedTuple):
+    """What the user wants of one component, besides the layout."""
+
+    decide: Decide
+    input_maxima: Mapping[str, float]
+    preset: str | None = None
+    has_importance: bool = False  # some presets choose other formats then
+    for_files: bool = True  # or else the weights stay in a running model, under its names
 
 
 @dataclass
@@ -34,21 +44,27 @@ class _Choice:
     weight: Weight
     whole: Weight  # the stack that it is one expert of, or itself
     decision: Decision
+    dense_type: str | None = None  # if it is to change
+    keeps_codes: bool = False
 
     def keep_dense(self, why: str) -> None:
         self.decision = Decision(None, why, by_recipe=False)
 
 
-def plan_quantizing(
-    component: Component, layout: Layout, decide: Decide, input_maxima: Mapping[str, float]
-) -> ComponentPlan:
+def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> ComponentPlan:
     choices: list[_Choice] = []
-    for weight in weights_for(component, layout):
-        choices += _choose(weight, component, layout, decide)
-    maxima = maxima_for((choice.weight for choice in choices), input_maxima, component, layout.fuses)
+    placement = layout.place(component.weights, component.files, component.model) if asked.for_files else None
+    if placement:
+        for own in choose_placed(placement, component.model, asked.decide, asked.preset, asked.has_importance):
+            choices.append(_Choice(own.weight, own.weight, *own[1:]))
+    else:
+        for weight in weights_for(component, layout):
+            choices += _choose(weight, component, layout, asked.decide)
+    maxima = maxima_for((choice.weight for choice in choices), asked.input_maxima, component, layout.fuses)
+    warnings = [*(placement.warnings if placement else ()), *_fall_back(choices, layout)]
     configs = dict.fromkeys(choice.decision.layer for choice in choices)
     targets = {config: target_for(config, layout, component.dtype) for config in configs if config}
-    warnings = _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
+    warnings += _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
     choices = _without_lone_stacks(choices, component)
     for config, target in targets.items():
         weights = [choice.weight for choice in choices if choice.decision.layer == config]
@@ -61,20 +77,30 @@ def plan_quantizing(
     kept: set[Weight] = set()
     for choice in choices:
         weight, wanted = choice.weight, choice.decision.layer
-        if wanted:
-            reason = "expert" if experts_module(weight.layer) else "linear layer"
+        if wanted and choice.keeps_codes:
+            steps.append(quantized_step(weight, targets[wanted]._replace(encoding=None), "same codes and scales"))
+        elif wanted:
+            reason = _reason(origin(weight))
             steps.append(quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer), component.model))
         elif choice.whole not in kept:
             kept.add(choice.whole)
-            steps.append(dense_step(choice.whole, choice.decision.why_dense, component.dtype))
+            dtype, cast = choice.dense_type or component.dtype, choice.dense_type is not None
+            steps.append(dense_step(choice.whole, choice.decision.why_dense, dtype, cast))
 
-    warnings += missing_maxima(input_maxima, maxima, steps)
+    warnings += missing_maxima(asked.input_maxima, maxima, steps)
     if again := [step.weight.name for step in steps if step.encoding and step.weight.was_quantized]:
         warnings.append(
             f"{some_layers(again, 'weights')} are already quantized and are now rounded twice. "
             "Start from the unquantized model for the best result."
         )
-    return plan_component(component, layout, steps, warnings)
+    planned = plan_component(component, layout, steps, warnings)
+    return replace(planned, placement=placement, preset=asked.preset if placement else None)
+
+
+def _reason(weight: Weight) -> str:
+    if experts_module(weight.layer):
+        return "expert"
+    return next((role for role in (roles.HEAD, roles.EMBEDDING) if role.fits(weight.layer)), roles.LINEAR).description
 
 
 def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide) -> list[_Choice]:
@@ -101,6 +127,19 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
     experts = split_experts(weight, component.weights, component.model)
     pieces = [_Choice(expert, weight, decide(expert, None)) for expert in experts]
     return [whole] if decision.is_excluded else pieces
+
+
+def _fall_back(choices: list[_Choice], layout: Layout) -> list[str]:
+    """Give a layer whose width does not fit its format the one that the layout names for that. Returns the warnings."""
+    changed: dict[tuple[str, str], list[str]] = {}
+    for choice in choices if layout.fallbacks else ():
+        wanted = choice.decision.layer
+        other = wanted and layout.fallbacks.get(wanted.format_name)
+        if wanted and other and choice.weight.matrix_shape[1] % (wanted.format.super_block or 1):
+            choice.decision = choice.decision._replace(layer=replace(wanted, format_name=other))
+            changed.setdefault((wanted.format_name, other), []).append(choice.weight.layer)
+    cause = "their width is not a multiple of 256"
+    return [f"{some_layers(layers)} are {new} and not {old}: {cause}." for (old, new), layers in changed.items()]
 
 
 def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget], model: ModelMap) -> list[str]:

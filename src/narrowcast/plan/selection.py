@@ -2,12 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from typing import Protocol
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.models.projections import with_runtime_names
 from narrowcast.recipes.config import Decision, QuantConfig
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.weights.weight import Weight
+
+
+class Decide(Protocol):
+    def __call__(
+        self, weight: Weight, why_dense: str | None, other_names: Sequence[str] = (), unless_named: bool = False
+    ) -> Decision:
+        """The user's decision for a weight. No recipe can lift `why_dense`, or only a rule that names the weight."""
 
 
 class Skips:
@@ -36,14 +44,24 @@ class Selection:
         # By rule: the layers that stay dense in spite of it, and why.
         self._overruled: dict[str, list[tuple[str, str]]] = {}
 
-    def decide(self, config: QuantConfig, component: Component, weight: Weight, why_dense: str | None) -> Decision:
-        """`why_dense` is a reason that no recipe can lift."""
+    def decide(
+        self,
+        config: QuantConfig,
+        component: Component,
+        weight: Weight,
+        why_dense: str | None,
+        other_names: Sequence[str] = (),
+        unless_named: bool = False,
+    ) -> Decision:
         layer, decision = weight.layer, Decision(None)
-        is_skipped = self._skips.cover(layer, component.prefix + layer)
+        names = layer, component.prefix + layer, *other_names
+        is_skipped = self._skips.cover(*names)
         # The recipe is asked about every matrix, so that a pattern for one that is dense anyway counts as used.
         if len(weight.shape) > 1:
-            decision = config.decide(layer, component.prefix + layer)
+            decision = config.decide(*names)
             self._matched.update(decision.patterns)
+        if unless_named and decision.rule and any(_is_meant_for(decision.rule, name) for name in names):
+            why_dense = None
         if decision.rule and decision.layer and why_dense:
             self._overruled.setdefault(decision.rule, []).append((component.prefix + layer, why_dense))
         elif decision.rule:
@@ -72,3 +90,8 @@ class Selection:
 
 def _spells_out(pattern: str, layer: str) -> bool:
     return layer.rpartition(".")[2].lower() in re.findall(r"[a-z_]\w*", pattern.lower())
+
+
+def _is_meant_for(pattern: str, layer: str) -> bool:
+    """Whether it has a word of the layer's own name, as `*embed*` has, and does not merely sweep it up."""
+    return any(word in layer.rpartition(".")[2].lower() for word in re.findall(r"[a-z_]\w{3,}", pattern.lower()))

@@ -10,14 +10,15 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.containers import safetensors
 from narrowcast.containers.entry import Container, TensorSpec
-from narrowcast.formats.bits import Shape
+from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.format import Scheme
 from narrowcast.layouts.fields import Field
-from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.layout import Layout, Placement
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.model_map import ModelMap
+from narrowcast.weights.placed import Placed, origin
 from narrowcast.weights.views import Transposed
-from narrowcast.weights.weight import DenseWeight, Weight, common_step
+from narrowcast.weights.weight import WHOLE, DenseWeight, Weight, common_step
 
 
 class LayerTarget(NamedTuple):
@@ -42,6 +43,7 @@ class Step:
     fields_row_step: int = 1  # what they ask of a slab's first row
     scale_group: str | None = None  # steps with the same one share a tensor scale
     input_maximum: float | None = None  # measured, and to be written as the static input scale
+    importance: Sequence[Array | None] = ()  # of the columns of each matrix, where it is known
 
     @property
     def is_flat(self) -> bool:
@@ -72,6 +74,8 @@ class ComponentPlan:
     dtype: str | None = None  # the model's new float type
     gpu: int | None = None  # the compute capability that the output is meant for
     untouched: bool = False  # its files are copied as they are
+    placement: Placement | None = None  # that gave the steps their weights
+    preset: str | None = None  # that chose their formats
 
     @property
     def container(self) -> Container:
@@ -92,11 +96,15 @@ def untouched(component: Component) -> ComponentPlan:
 def dense_step(weight: Weight, reason: str, dtype: str, cast: bool = False) -> Step:
     """Write a weight dense: as `dtype` if it was quantized or `cast` is set, else as it is."""
     action: Literal["copy", "cast", "dequantize"] = "dequantize"
+    if isinstance(weight, Placed) and weight.dense_type:
+        dtype, cast = weight.dense_type, True
     if not weight.was_quantized:
         if not cast:
             dtype = weight.unedited.dtype or dtype
         action = "copy" if weight is weight.unedited and dtype == weight.dtype else "cast"
-    if weight.transposed:
+    if weight.transposed and isinstance(weight, Placed):
+        weight = replace(weight, base=Transposed.of(weight.base), transposed=False, row_step=WHOLE)
+    elif weight.transposed:
         weight = weight.base if isinstance(weight, Transposed) else Transposed.of(weight)
     sub_byte = weight.entry.sub_byte if isinstance(weight, DenseWeight) else None
     return Step(weight, action, reason, (TensorSpec(weight.name, dtype, weight.shape, None, sub_byte),))
@@ -111,7 +119,9 @@ def quantized_step(
     fields, specs, row_step = _form(row, scheme, parts, weight.shape[:-2], weight.matrix_shape)
     layer = weight.name.removesuffix(row.weight_suffix)
     outputs = tuple([TensorSpec(layer + spec.name, *spec[1:]) for spec in specs])
-    group = model.fused_group(weight.layer) if model and encoding and scheme.format.has_tensor_scale else None
+    group = None
+    if model and encoding and scheme.format.has_tensor_scale:
+        group = model.fused_group(origin(weight).layer)
     maximum = input_maximum if scheme.activations == "static" else None
     return Step(
         weight, "quantize" if encoding else "repack", reason, outputs, *target, fields, row_step, group, maximum

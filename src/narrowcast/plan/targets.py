@@ -85,6 +85,8 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
     for own in (config, *config.nested):
         if own.layout:
             return LAYOUTS[own.layout]
+    if config.preset and not config.layer_configs:
+        return LAYOUTS[LAST_RESORT]
     as_one_file = lone_source or out.lower().endswith(safetensors.CONTAINER.suffix)
     usual = usual_layouts(component.model, component.weights, as_one_file)
     for layout in usual:

@@ -8,6 +8,7 @@ from narrowcast.codec.scale_rules import Encoding
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.format import BlockSize, Format
 from narrowcast.formats.registry import format_names, get_format, meanings
+from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.names import COUNTED_BLOCK, IN_BLOCK
 from narrowcast.models.projections import with_runtime_names
@@ -94,6 +95,7 @@ class QuantConfig:
     serialized: bool = False  # it describes weights that are already quantized
     layout: str | None = None  # None for the one that the model is usually served from
     components: tuple[tuple[str, "QuantConfig | None"], ...] = ()  # by prefix of layer names; None copies one
+    preset: str | None = None  # one of llama.cpp's: in GGUF it, and not `default`, gives each tensor its format
     method: str = field(default="", compare=False)  # the name that it was asked for by
     names_no_format: bool = field(default=False, compare=False)  # only a producer was named
 
@@ -205,7 +207,13 @@ class QuantConfig:
             "serialized": self.serialized or None,
             "layout": self.layout,
         }
-        head = {"version": RECIPE_VERSION} | (self.default.to_dict() if self.default else {"method": "none"})
+        head: dict[str, Any] = {"version": RECIPE_VERSION} | (
+            self.default.to_dict() if self.default else {"method": "none"}
+        )
+        if self.preset and self.preset != head["method"].upper():
+            head["method"] = self.preset
+        elif head["method"].upper() in PRESETS and not (self.preset or self.serialized):
+            options["preset"] = False
         return head | {key: value for key, value in options.items() if value is not None}
 
 

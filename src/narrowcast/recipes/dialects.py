@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast.errors import canonical, naming_errors
+from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS, get_layout
 from narrowcast.recipes.config import RECIPE_VERSION, LayerConfig, LayerRule, QuantConfig
@@ -60,7 +61,7 @@ def _method(keys: Keys, *spellings: str) -> str | None:
 
 def _is_format(value: object) -> bool:
     """Whether a producer's `format` key names one of our formats, and not a packing of its own."""
-    return isinstance(value, str) and canonical(value) in map(canonical, layer_methods())
+    return isinstance(value, str) and canonical(value) in map(canonical, (*layer_methods(), *PRESETS))
 
 
 def is_mx_data(keys: Mapping[str, Any]) -> bool:
@@ -113,6 +114,9 @@ def _own_config(method: str | None, named: Layout | None, keys: Keys) -> QuantCo
         _refuse_stored_keys(keys)
     if method == "fp8" and serialized and _has_one_scale(keys):
         method = "fp8-tensor"
+    if (preset := PRESETS.get(str(method).upper())) and not serialized:
+        config = replace(config, preset=str(method).upper() if spec.preset else None)
+        method = None if preset.is_dense else preset.format
     default = None
     if method not in (None, "none") or keys.has_any(TYPE_KEYS):
         default = layer_config(method, keys, None, serialized)
@@ -120,7 +124,7 @@ def _own_config(method: str | None, named: Layout | None, keys: Keys) -> QuantCo
     for key in LAYER_KEYS:
         if config.rules and not default and keys.get(key) is not None:
             raise keys.error(key, "It is an option of the recipe's method, and there is none. Put it in a rule.")
-    return config if default or config.rules or serialized else None
+    return config if default or config.rules or config.preset or serialized else None
 
 
 def _is_from_disk(keys: Keys) -> bool:

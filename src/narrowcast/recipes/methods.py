@@ -1,6 +1,7 @@
 """The names that a recipe may give as its method."""
 
 from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
+from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.recipes.layer_specs import layer_methods
 from narrowcast.recipes.producers import producer_methods
@@ -10,7 +11,9 @@ from narrowcast.runtimes.methods import ONLY_IN_VLLM, VLLM_ALIASES
 
 def supported_methods() -> list[str]:
     """Every name that `build_quant_config` takes as a method. Letter case and -/_ never matter."""
-    return list(dict.fromkeys(["none", *layer_methods(), *container_methods(), *producer_methods(), *VLLM_ALIASES]))
+    presets = [name for name in PRESETS if name.lower() not in layer_methods()]
+    own = ["none", *layer_methods(), *presets, *container_methods()]
+    return list(dict.fromkeys([*own, *producer_methods(), *VLLM_ALIASES]))
 
 
 def container_methods() -> list[str]:

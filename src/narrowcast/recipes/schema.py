@@ -42,6 +42,7 @@ class ModelSpec(msgspec.Struct):
     """What any model's recipe may have beside its method, whether that is ours or a producer's."""
 
     layout: str | None = None
+    preset: bool = True  # a name that is both a format and one of llama.cpp's presets means the preset
     rules: list[dict[Any, Any]] | dict[Any, Any] = []
     num_bf16_fallback_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
     ignored_layers: Annotated[Names, *_SKIP_LISTS] = []

@@ -19,7 +19,6 @@ from narrowcast.codec.threads import row_ranges
 from narrowcast.formats.bits import ceil_div, round_up
 from narrowcast.formats.elements import Element, ScaleType
 from narrowcast.formats.format import TENSOR, block_shape
-from narrowcast.formats.parts import part_block
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding, ScaleSearch
 from narrowcast.torch.arrays import to_numpy
 from narrowcast.torch.packed import Packed
@@ -43,22 +42,23 @@ def decode(packed: Packed) -> Tensor:
     if "zero_points" in packed.parts:
         values -= per_value(packed.parts["zero_points"].view(torch.int8))
     values *= per_value(steps_of(packed))
+    if "minima" in packed.parts:
+        values -= per_value(steps_of(packed, "minima", "outer_minimum"))
     return values * packed.floats("smoothing") if "smoothing" in packed.parts else values
 
 
-def steps_of(packed: Packed) -> Tensor:
-    kind, stored = packed.format.scale_type, packed.parts["scales"]
+def steps_of(packed: Packed, part: str = "scales", outer_part: str = "outer_scale") -> Tensor:
+    kind, stored = packed.format.scale_type, packed.parts[part]
     if kind.dtype.itemsize == 1:
         steps = _table(kind, stored.device)[stored.int()]
     else:
         steps = stored.view(getattr(torch, kind.name)).float()
-    if "outer_scale" not in packed.parts:
+    if outer_part not in packed.parts:
         return steps
-    width, outer_width = packed.format.block[1], part_block(packed.format, "outer_scale")[1]
-    outer = packed.floats("outer_scale")
+    width, outer_width, outer = packed.format.block[1], packed.format.super_block, packed.floats(outer_part)
     if width and outer_width:
         outer = outer.repeat_interleave(outer_width // width, 1)[:, : steps.shape[1]]
-    return steps / outer if "outer_scale" in packed.divisors else steps * outer
+    return steps / outer if outer_part in packed.divisors else steps * outer
 
 
 def differences(expected: Packed | Tensor, actual: Packed | Tensor) -> Iterator[Tensor]:
@@ -231,8 +231,9 @@ def _regroup(items: Tensor, bits: int, new_bits: int, count: int) -> Tensor:
     """Rows of a little-endian bit stream, cut into items of another width."""
     word = math.lcm(bits, new_bits)
     groups = functional.pad(items, (0, -items.shape[1] % (word // bits))).reshape(len(items), -1, word // bits)
-    shifts = torch.arange(word, dtype=torch.int32, device=items.device)
-    words = (groups.int() << shifts[::bits]).sum(2, keepdim=True, dtype=torch.int32)
+    wide = torch.int32 if word < 32 else torch.int64
+    shifts = torch.arange(word, dtype=wide, device=items.device)
+    words = (groups.to(wide) << shifts[::bits]).sum(2, keepdim=True, dtype=wide)
     return ((words >> shifts[::new_bits]) & ((1 << new_bits) - 1)).flatten(1)[:, :count].to(torch.uint8).contiguous()
 
 

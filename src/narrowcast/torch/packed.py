@@ -9,9 +9,9 @@ import torch
 
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.bits import DType, ceil_div
+from narrowcast.formats.bits import ceil_div
 from narrowcast.formats.format import Format
-from narrowcast.formats.parts import PARTS, part_block
+from narrowcast.formats.parts import BLOCK_PARTS, PARTS, part_block, part_type
 from narrowcast.torch.arrays import as_bytes, to_numpy
 
 
@@ -28,7 +28,7 @@ class Packed:
     def of(matrix: QuantizedTensor) -> "Packed":
         require_finite(matrix)
         parts = {
-            name: as_bytes(part if name == "scales" else part.astype(PARTS[name].dtype, copy=False))
+            name: as_bytes(part if name in BLOCK_PARTS else part.astype(PARTS[name].dtype, copy=False))
             for name, part in matrix.parts.items()
         }
         return Packed(matrix.format, matrix.matrix_shape, parts, matrix.divisors)
@@ -38,11 +38,10 @@ class Packed:
         return self.parts["codes"].device
 
     def numpy(self) -> QuantizedTensor:
-        parts: dict[str, Any] = {name: to_numpy(part).view(self._type(name)) for name, part in self.parts.items()}
+        parts: dict[str, Any] = {
+            name: to_numpy(part).view(part_type(self.format, name)) for name, part in self.parts.items()
+        }
         return QuantizedTensor(self.format, self.shape, divisors=self.divisors, **parts)
-
-    def _type(self, part: str) -> DType:
-        return self.format.scale_type.dtype if part == "scales" else np.dtype(PARTS[part].dtype)
 
     def floats(self, part: str) -> torch.Tensor:
         return self.parts[part].view(torch.float32)
@@ -73,6 +72,8 @@ def require_finite(matrix: QuantizedTensor) -> None:
             damaged.append("codes")
     if not np.isfinite(matrix.steps()).all():
         damaged.append("scales")
+    if (offsets := matrix.offsets()) is not None and not np.isfinite(offsets).all():
+        damaged.append("minima")
     if matrix.smoothing is not None and not np.isfinite(matrix.smoothing).all():
         damaged.append("smoothing factors")
     if damaged:

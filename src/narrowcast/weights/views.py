@@ -112,21 +112,6 @@ class Stack(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class Renamed(View):
-    """An error in it still names the source's tensor."""
-
-    @staticmethod
-    def of(name: str, base: Weight) -> "Renamed":
-        return Renamed(name, base.shape, base, row_step=base.row_step, **traits(base))
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
-        return self.base.read(index, rows, scratch)
-
-    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
-        return self.base.locate(index, row, column)
-
-
-@dataclass(frozen=True, eq=False)
 class Reordered(View):
     """A matrix or a bias in which row i of every head is row `order[i]` of that head in the base."""
 

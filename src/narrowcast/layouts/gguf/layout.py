@@ -1,22 +1,30 @@
 """GGUF, as llama.cpp loads language models and ComfyUI-GGUF loads diffusion models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from narrowcast.containers.entry import TensorSpec
 from narrowcast.containers.gguf import CONTAINER
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
+from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.fields import Field
-from narrowcast.layouts.gguf import reader, writer
+from narrowcast.layouts.gguf import presets, reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
-from narrowcast.layouts.layout import Arrangement, Contents, Layout
+from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
+from narrowcast.layouts.layout import Arrangement, Contents, Layout, Placement
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.models.families import Family
+from narrowcast.models.model_map import ModelMap
 from narrowcast.weights.weight import Weight
 
 _RAN = RAN.format("llama.cpp")
+_FOR_BOTH = {"runtimes": ("llama.cpp", "ComfyUI-GGUF"), "evidence": _RAN}
+
+
+def _width(kind: str) -> int:
+    return FORMATS[kind.lower()].super_block or 1
 
 
 class Gguf(Layout):
@@ -31,12 +39,12 @@ class Gguf(Layout):
     mixes = True
     fuses = False
     quantizes_any_tensor = True
+    fallbacks = presets.FALLBACKS
     rows = (
+        *(standard(name.lower(), Blocks(kind=name), tag=name, **_FOR_BOTH) for name in ("Q8_0", "Q4_0", "MXFP4")),
         *(
-            standard(
-                name, Blocks(kind=name.upper()), tag=name.upper(), runtimes=("llama.cpp", "ComfyUI-GGUF"), evidence=_RAN
-            )
-            for name in ("q8_0", "q4_0", "mxfp4")
+            standard(name.lower(), FittedBlocks(kind=name), tag=name, multiple=(1, _width(name)), **_FOR_BOTH)
+            for name in RECORDS
         ),
         standard(
             "nvfp4",
@@ -66,8 +74,11 @@ class Gguf(Layout):
     def read(self, files: ModelFiles) -> Contents:
         return reader.read(files, self.rows)
 
+    def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
+        return None if model.family.comfy_gguf else writer.place(weights, source)
+
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
-        return writer.arrange(weights, source, family)
+        return writer.arrange_diffusion(weights) if family.comfy_gguf else Arrangement()
 
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
         """Always one file, which is all that ComfyUI-GGUF and transformers load."""

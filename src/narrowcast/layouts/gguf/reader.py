@@ -15,6 +15,7 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.bits import Shape
 from narrowcast.formats.format import Scheme
+from narrowcast.formats.parts import parts_of
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.gguf import metadata as sizes
@@ -83,7 +84,7 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
                 raise FaultError(Fault("bad-shape", scale.name, "It is not one float32 for each matrix.", _AGAIN))
             stored.append((field, scale))
     format = FORMATS[row.tag.lower()]
-    parts = {"scales", *(field.part for field, _ in stored), *(["outer_scale"] if format.outer else [])}
+    parts = {*parts_of(format), *(field.part for field, _ in stored)}
     return PackedWeight(
         entry.name,
         shape,

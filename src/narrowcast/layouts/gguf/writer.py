@@ -1,34 +1,32 @@
 """The names, row order, dense types and metadata that llama.cpp and ComfyUI-GGUF expect."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
+from narrowcast.formats.format import TENSOR
 from narrowcast.layouts.config import WrittenModel
 from narrowcast.layouts.gguf import metadata as sizes
+from narrowcast.layouts.gguf import presets
 from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
-from narrowcast.layouts.layout import Arrangement
+from narrowcast.layouts.layout import Arrangement, Placement
 from narrowcast.models import gguf_names, roles
-from narrowcast.models.families import FAMILIES, Family, GgufArchitecture
+from narrowcast.models.families import FAMILIES, GgufArchitecture
 from narrowcast.models.projections import MLP
-from narrowcast.weights.views import Renamed, Reordered
+from narrowcast.weights.placed import Placed
+from narrowcast.weights.views import Reordered
 from narrowcast.weights.weight import ArrayWeight, Weight
 
-_FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "MXFP4": 38, "NVFP4": 39}
 # Keys that say how one file holds its tensors, or how those were rounded.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
 _LONGEST_NAME = 127  # ComfyUI-GGUF's limit
 
 
-def arrange(weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
-    return _arrange_diffusion(weights) if family.comfy_gguf else _arrange_language(weights, source)
-
-
-def _arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
+def arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
     arrangement = Arrangement()
     for weight in weights:
         if len(weight.name.encode()) > _LONGEST_NAME:
@@ -55,29 +53,30 @@ def _architecture(source: ModelFiles) -> GgufArchitecture:
     )
 
 
-def _arrange_language(weights: Sequence[Weight], source: ModelFiles) -> Arrangement:
-    architecture, arrangement = _architecture(source), Arrangement()
+def place(weights: Mapping[str, Weight], source: ModelFiles) -> Placement:
+    architecture, placed = _architecture(source), []
     settings, rope = sizes.from_config(source.config, architecture, source.label)
-    for weight in weights:
+    for weight in weights.values():
         if weight.name.endswith(roles.ROTARY_TABLE):  # follows from the metadata
-            arrangement.dropped.add(weight.name)
             continue
         name = gguf_names.gguf_name(weight.name)
         if name is None or len(weight.shape) not in (1, 2):
             raise InvalidValueError(
                 f"{weight.name}: llama.cpp's {architecture.name} model has no such tensor. Choose another layout."
             )
+        view = weight
         if settings.require_heads(weight.name, name, weight.shape) and architecture.pairs_rows:
-            arrangement.views[weight.name] = Reordered.of(name, weight, settings.head, to_gguf=True)
-        else:
-            arrangement.views[weight.name] = Renamed.of(name, weight)
-        if len(weight.shape) == 1:
-            arrangement.dense_types[weight.name] = "F32"
+            view = Reordered.of(name, weight, settings.head, to_gguf=True)
+        placed.append(Placed.of(name, view, [weight], dense_type="F32" if len(weight.shape) == 1 else None))
+        if name == gguf_names.TOKENS:
+            settings.vocab_size = weight.shape[0]
     if (factors := sizes.rope_factors(settings, rope, source.label)) is not None:
-        arrangement.added.append(ArrayWeight.of(sizes.ROPE_FACTORS, factors))
-    names = {view.name for view in arrangement.views.values()}
-    arrangement.warnings += _warnings(source, architecture, settings, names)
-    return arrangement
+        placed.append(Placed.of(sizes.ROPE_FACTORS, ArrayWeight.of(sizes.ROPE_FACTORS, factors), [], dense_type="F32"))
+    described = {sizes.ARCHITECTURE_KEY: architecture.name} | sizes.to_metadata(settings, rope, architecture.name)
+    if f"{roles.TOKEN_TABLE}.weight" in source.tensors or source.metadata.get(sizes.BARE_KEY) is True:
+        described[sizes.BARE_KEY] = True
+    warnings = _warnings(source, architecture, settings, {weight.name for weight in placed})
+    return Placement(placed, described, warnings=list(warnings))
 
 
 def _warnings(
@@ -120,7 +119,7 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
     kinds: Counter[str] = Counter()
     for tensor in [tensor for tensor in written.tensors if tensor.block_type] or written.tensors:
         kinds[tensor.block_type or tensor.dtype] += tensor.nbytes
-    file_type = next((_FILE_TYPES[kind] for kind, _ in kinds.most_common() if kind in _FILE_TYPES), 0)
+    file_type = presets.file_type(written.preset, kinds)
     general = {"general.type": "model", "general.file_type": file_type, "general.quantization_version": 2}
     source = written.source
 
@@ -132,23 +131,17 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
             )
         return {sizes.ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
 
-    architecture = _architecture(source)
-    _require_scales_applied(written, architecture)
-    settings, rope = sizes.from_config(source.config, architecture, source.label)
-    for tensor in written.tensors:
-        if tensor.name == gguf_names.TOKENS:
-            settings.vocab_size = value_shape(tensor)[0]
-    if f"{roles.TOKEN_TABLE}.weight" in source.tensors or source.metadata.get(sizes.BARE_KEY) is True:
-        general[sizes.BARE_KEY] = True
-    described = sizes.to_metadata(settings, rope, architecture.name) | tokenizer_metadata(source, settings.vocab_size)
-    return {sizes.ARCHITECTURE_KEY: architecture.name} | general | described
+    assert written.placement is not None
+    _require_scales_applied(written, _architecture(source))
+    size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == gguf_names.TOKENS), None)
+    return written.placement.metadata | general | tokenizer_metadata(source, size)
 
 
 def _require_scales_applied(written: WrittenModel, architecture: GgufArchitecture) -> None:
     """llama.cpp loads these files without a word, and computes something else."""
     names = {tensor.name for tensor in written.tensors}
     for layer, (scheme, _) in written.quantized.items():
-        is_scaled_mlp = scheme.format.outer and gguf_names.FEED_FORWARD in layer
+        is_scaled_mlp = scheme.format.outer == TENSOR and gguf_names.FEED_FORWARD in layer
         if is_scaled_mlp and (f"{layer}.bias" in names or not architecture.scales_mlp):
             fault = "applies to the bias too" if architecture.scales_mlp else f"ignores in {architecture.name} models"
             raise InvalidValueError(

@@ -87,7 +87,7 @@ class InputRounding:
 def _input_format(weights: Format, activations: str) -> Format:
     """`activations` is "dynamic" or "static" for the weights' own kind, or a format's name, perhaps after "static"."""
     width = weights.block[1]
-    if activations in ("dynamic", "static") and weights.element.bits >= 4:
+    if activations in ("dynamic", "static") and weights.element.bits >= 4 and not weights.is_fitted:
         element = "e4m3" if weights.element.name == "e4m3fnuz" else weights.element.name
         is_mx = weights.scale_type.powers_of_two and weights.block == (1, 32)
         if weights.outer or (is_mx and activations == "dynamic"):
@@ -97,7 +97,7 @@ def _input_format(weights: Format, activations: str) -> Format:
         scale_type = "ue8m0" if weights.scale_type.powers_of_two else "float32"
         return format_of(element, (1, width) if width else CHANNEL, scale_type)
     name = activations.removeprefix("static ")
-    if name not in (*FORMATS, *SHORT_NAMES):
+    if name not in (*FORMATS, *SHORT_NAMES) or get_format(name).is_fitted:
         raise InvalidValueError(f"Its activations are '{activations}', which narrowcast cannot simulate. {SWITCH_OFF}")
     format = get_format(name)
     if format.fixed or name != activations:

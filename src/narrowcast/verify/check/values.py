@@ -21,7 +21,7 @@ from narrowcast.execute.glance import (
 )
 from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import DENSE_TYPES, Array
-from narrowcast.formats.parts import PARTS, part_block
+from narrowcast.formats.parts import BLOCK_PARTS, PARTS, part_block
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.packed import packed_source
 from narrowcast.verify.diff.pairs import in_rows
@@ -109,10 +109,12 @@ def _first(weight: Weight, values: Array, bad: Array, index: int, top: int) -> s
 
 def _scales(weight: Weight, slab: QuantizedTensor, index: int, top: int, powers_of_two: bool) -> Iterator[Finding]:
     for part in (part for part in slab.parts if PARTS[part].is_scale):
-        per_block = part == "scales"
-        values = slab.format.scale_type.widen(slab.scales) if per_block else slab.parts[part]
+        per_block = part in BLOCK_PARTS
+        values = slab.format.scale_type.widen(slab.parts[part]) if per_block else slab.parts[part]
         rules = {"scale-not-finite": (~np.isfinite(values), "")}
-        if not per_block:
+        if slab.format.is_fitted:
+            pass  # any sign is right, and so is a zero under any codes
+        elif not per_block:
             # A zero outer scale is right for a zero weight, if it multiplies.
             may_be_zero = (
                 part == "outer_scale" and part not in slab.divisors and not _units(slab, part)[values == 0].any()
@@ -120,7 +122,8 @@ def _scales(weight: Weight, slab: QuantizedTensor, index: int, top: int, powers_
             rules["scale-impossible"] = values < 0 if may_be_zero else values <= 0, ", but must be positive"
         elif not slab.format.element.integer:  # with integer codes, a negative scale is a known trick
             rules["scale-impossible"] = values < 0, ", but cannot be negative"
-        if per_block and not values.all() and (lost := (values == 0) & (_units(slab, part) > 0)).any():
+        may_underflow = per_block and not slab.format.is_fitted
+        if may_underflow and not values.all() and (lost := (values == 0) & (_units(slab, part) > 0)).any():
             narrow = slab.format.scale_type.name in ("float16", "e4m3") and not lost.all()
             rules["scale-underflow" if narrow else "scale-impossible"] = lost, " for a block whose codes are not zero"
         if per_block and powers_of_two:
@@ -136,7 +139,9 @@ def _units(slab: QuantizedTensor, part: str = "codes") -> Array:
     """The codes' own values, less their zero points; or their largest magnitude under each entry of a part."""
     ones = np.ones(slab.scales.shape, np.float32).astype(slab.scales.dtype)
     units = np.empty(slab.shape, np.float32)
-    slab.with_parts(slab.shape, {"scales": ones, "outer_scale": None, "smoothing": None}).decode_into(units)
+    slab.with_parts(slab.shape, {"scales": ones} | dict.fromkeys(("outer_scale", "smoothing", "minima"))).decode_into(
+        units
+    )
     if part == "codes":
         return units
     height, width = part_block(slab.format, part)
@@ -149,9 +154,14 @@ def _codes(
     values = scratch.array("decoded", slab.shape, np.float32)
     largest = slab.decode_into(values)
     rows = f"{slab.shape[0]:,} rows of the weight, from row {top}"
-    if not np.ascontiguousarray(slab.scales).view(np.uint8).any():
+    if not slab.format.is_fitted and not np.ascontiguousarray(slab.scales).view(np.uint8).any():
         yield Finding.of("zero-filled", stored_name(weight, "scales"), f"Its bytes are all zero for {rows}.")
-    elif largest == 0 and scales_sound and np.ptp(slab.format.scale_type.widen(slab.scales)) > 0:
+    elif (
+        largest == 0
+        and scales_sound
+        and not slab.format.is_fitted
+        and np.ptp(slab.format.scale_type.widen(slab.scales)) > 0
+    ):
         # Blocks that really are zero would all have the same placeholder for a scale.
         yield Finding.of("zero-filled", stored_name(weight, "codes"), f"Its codes are all zero for {rows}.")
     if math.isfinite(largest):

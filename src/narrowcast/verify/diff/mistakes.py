@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,6 +103,8 @@ def _rescalings(expected: Slab, actual: Slab, ours: Side, theirs: Side, gain: fl
 
 def _other_scales(slab: QuantizedTensor) -> Iterator[tuple[Mistake, Side]]:
     format = slab.format
+    if format.is_fitted:  # its scales lie inside its blocks, where no layout turns or moves them
+        return None
     as_floats = replace(format, scale_type=replace(format.scale_type, dtype=np.dtype(np.float32)))
     scales = format.scale_type.widen(slab.scales)
     unscaled = replace(slab, format=as_floats, scales=np.ones_like(scales))
@@ -127,7 +129,8 @@ def _other_scales(slab: QuantizedTensor) -> Iterator[tuple[Mistake, Side]]:
 def _scaled(side: Side, factor: float) -> Side:
     if side.steps is None:
         return side._replace(data=side.data.astype(np.float32) * np.float32(factor))
-    return side._replace(steps=side.steps * np.float32(factor), underflow=side.underflow * abs(factor))
+    minima = None if side.minima is None else side.minima * np.float32(factor)
+    return side._replace(steps=side.steps * np.float32(factor), underflow=side.underflow * abs(factor), minima=minima)
 
 
 def _moved(side: Side, move: Callable[[Array], Array], with_scales: bool = True) -> Side:
@@ -136,13 +139,10 @@ def _moved(side: Side, move: Callable[[Array], Array], with_scales: bool = True)
         values = move(side.data)
         return side._replace(data=values, cols=values.shape[1])
     codes = move(unpack_bits(side.data, side.element.bits, side.cols))
-    steps, zero_points = (
-        None if grid is None else move(grid) if with_scales else grid[: len(codes), : codes.shape[1]]
-        for grid in (side.steps, side.zero_points)
-    )
-    return side._replace(
-        data=pack_bits(codes, side.element.bits), cols=codes.shape[1], steps=steps, zero_points=zero_points
-    )
+    grids: dict[str, Any] = {
+        name: move(own) if with_scales else own[: len(codes), : codes.shape[1]] for name, own in side.grids.items()
+    }
+    return side._replace(data=pack_bits(codes, side.element.bits), cols=codes.shape[1], **grids)
 
 
 def _rearrangements(expected: Side, actual: Side) -> Iterator[Attempt]:

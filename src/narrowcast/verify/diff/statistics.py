@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -151,28 +151,30 @@ def side_of(slab: Slab, cols: int | None = None, strict: bool = False) -> Side:
         return Side(values if slab.dtype in DENSE_TYPES.values() else values.real.astype(np.float32), cols)
 
     format, block = slab.format, slab.format.block_shape(*slab.matrix_shape)
-    grids = [_earned_steps(slab) if strict else slab.steps(), slab.zero_points]
+    grids = [_earned_steps(slab) if strict else slab.steps(), slab.zero_points, slab.offsets()]
     if slab.group_index is not None or slab.smoothing is not None:
         groups = np.arange(cols) // block[1] if slab.group_index is None else slab.group_index[0, :cols]
         grids, block = [None if grid is None else grid[:, groups] for grid in grids], (block[0], 1)
-    steps, zero_points = (None if grid is None else grid[:, : ceil_div(cols, block[1])] for grid in grids)
+    steps, zero_points, minima = (None if grid is None else grid[:, : ceil_div(cols, block[1])] for grid in grids)
     assert steps is not None
     underflow = format.element.highest * format.scale_type.smallest
-    if slab.outer_scale is not None:
+    if format.scale_type.integer:
+        underflow = 0
+    elif slab.outer_scale is not None:
         underflow *= float((1 / slab.outer_scale if "outer_scale" in slab.divisors else slab.outer_scale).max())
     if slab.smoothing is not None:
         steps, underflow = steps * slab.smoothing[:, :cols], underflow * float(slab.smoothing.max())
     codes = slab.codes[:rows, : format.row_bytes(cols)]
-    return Side(codes, cols, format.element, block, steps, zero_points, abs(underflow) if underflow < math.inf else 0)
+    underflow = abs(underflow) if underflow < math.inf else 0
+    return Side(codes, cols, format.element, block, steps, zero_points, underflow, minima)
 
 
 def per_value(side: Side) -> Side:
     """The same matrix with a step and a zero point for each value, so that values can be moved freely."""
-    steps, zero_points = (
-        None if grid is None else spread(grid, side.block, len(side.data), side.cols)
-        for grid in (side.steps, side.zero_points)
-    )
-    return side._replace(block=(1, 1), steps=steps, zero_points=zero_points)
+    grids: dict[str, Any] = {
+        name: spread(grid, side.block, len(side.data), side.cols) for name, grid in side.grids.items()
+    }
+    return side._replace(block=(1, 1), **grids)
 
 
 def _identical(expected: Slab, actual: Slab) -> bool:
