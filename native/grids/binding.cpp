@@ -6,7 +6,7 @@ namespace narrowcast::grids {
 namespace {
 
 using GridFields =
-    std::tuple<size_t, size_t, bool, float, float, float, float, std::vector<std::tuple<float, float, bool>>>;
+    std::tuple<size_t, size_t, bool, float, float, float, std::vector<std::tuple<float, float, bool>>>;
 using PlaneFields = std::vector<std::tuple<size_t, size_t, size_t, size_t>>;
 
 // The caller names a target that the codec's own check of the processor has passed.
@@ -21,13 +21,13 @@ const Kernels& kernels_of(const std::string& target) {
 
 // The result points into `trials`.
 Search grid_search_of(const ElementFields& element_fields, const GridFields& fields, std::vector<Trial>& trials) {
-  const auto& [width, span, has_minima, lowest, highest, room, emphasis, given] = fields;
+  const auto& [width, span, has_minima, lowest, highest, room, given] = fields;
   const Element element = element_of(element_fields);
   require(element.integer && element.bits < 8, "a grid has integer codes of fewer than 8 bits");
   require((width == 16 || width == 32) && (span == 0 || span * width == kSuperBlock), "impossible blocks");
   require(!element.has_table || (width == 32 && !has_minima), "a table goes with blocks of 32, without minima");
   for (const auto& [stretch, shift, from_best] : given) trials.push_back({stretch, shift, from_best});
-  return {element, width, span, has_minima, lowest, highest, room, emphasis, trials.data(), trials.size()};
+  return {element, width, span, has_minima, lowest, highest, room, trials.data(), trials.size()};
 }
 
 Fitted fitted_of(const Matrix<float, 3>& grids, size_t down, size_t across) {

@@ -77,8 +77,6 @@ float fit_blocks(const Weights& weights, const Search search, const Codes coder,
       size_t places[kLanes], place = (first + v * kLanes) % grid.across;
       for (size_t& own : places) own = place, place = place + 1 < grid.across ? place + 1 : 0;
       read_blocks<Float32, Width>(shares, [&](size_t lane) INLINED { return importance + places[lane] * Width; });
-      const F32 emphasis = search.emphasis / greater_magnitude(plain[v].size, splat(0x1p-24f));
-      for (int i = 0; i < Width; ++i) shares[i] *= magnitude(values[v][i]) * emphasis + 1;
 
       const Stored best = best_grid<Minima>(plain[v], outers[v], search, [&](const auto& in_steps) INLINED {
         F32 sums[4] = {};

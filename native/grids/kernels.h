@@ -17,7 +17,7 @@ struct Search {
   size_t width, span;  // values in a block, 16 or 32; blocks in a super-block, or 0
   bool has_minima;
   float lowest_scale, highest_scale;  // where there are super-blocks
-  float room, emphasis;
+  float room;
   const Trial* trials;
   size_t trial_count;
 };

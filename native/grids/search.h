@@ -73,7 +73,10 @@ INLINE Plain plain_grid(const F32* values, const Search& search) {
 }
 
 struct Outers {
-  F32 scale, minimum;
+  F32 scale, minimum, per_scale, per_minimum;
+
+  Outers() = default;
+  INLINE Outers(F32 scale, F32 minimum) : scale(scale), minimum(minimum), per_scale(1 / scale), per_minimum(1 / minimum) {}
 };
 
 struct Stored {
@@ -81,10 +84,10 @@ struct Stored {
 };
 
 // The nearest grid that the format can hold, short of a step of zero.
-INLINE Stored stored_grid(F32 step, F32 middle, float shift, Outers outers, const Search& search) {
+INLINE Stored stored_grid(F32 step, F32 middle, float shift, const Outers& outers, const Search& search) {
   Stored grid = {};
   if (search.span) {
-    const F32 wanted = step / outers.scale;
+    const F32 wanted = step * outers.per_scale;
     grid.scale = whole(clamp(wanted, splat(search.lowest_scale), splat(search.highest_scale)));
     grid.scale = grid.scale == 0 ? (wanted < 0 ? splat(-1) : splat(1)) : grid.scale;
   } else {
@@ -92,7 +95,7 @@ INLINE Stored stored_grid(F32 step, F32 middle, float shift, Outers outers, cons
   }
   if (search.has_minima) {
     const F32 wanted = grid.scale * outers.scale * (search.element.highest / 2 + shift) - middle;
-    grid.minimum = search.span ? whole(clamp(wanted / outers.minimum, F32{}, splat(search.highest_scale)))
+    grid.minimum = search.span ? whole(clamp(wanted * outers.per_minimum, F32{}, splat(search.highest_scale)))
                                : as_float16(wanted);
     grid.minimum += 0.f;
   }
@@ -104,7 +107,7 @@ template <bool Minima>
 struct InSteps {
   F32 step, minimum, inverse, offset;
 
-  INLINE InSteps(Stored grid, Outers outers)
+  INLINE InSteps(Stored grid, const Outers& outers)
       : step(grid.scale * outers.scale),
         minimum(grid.minimum * outers.minimum),
         inverse(step == 0 ? F32{} : 1 / step),
@@ -114,7 +117,7 @@ struct InSteps {
 };
 
 template <bool Minima, class Cost>
-INLINE Stored best_grid(const Plain& plain, Outers outers, const Search& search, Cost cost) {
+INLINE Stored best_grid(const Plain& plain, const Outers& outers, const Search& search, Cost cost) {
   F32 step = plain.step, middle = plain.middle, least = F32(splat_bits(kExponent));
   Stored best = stored_grid(step, middle, 0, outers, search);
   // Grids are made several at a time, so that their divisions overlap.

@@ -50,6 +50,7 @@ def quantize_checkpoint(
     trust_remote_code: bool = False,
     lora: LoraSpec | Sequence[LoraSpec] = (),
     gpu: str | None = None,
+    imatrix: Location | None = None,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
     """Quantize a checkpoint, and return the document that `narrowcast quantize --json` prints.
@@ -63,7 +64,9 @@ def quantize_checkpoint(
     config = _config(format, recipe, flags | {"activations": activations})
     skips = Skips([skip] if isinstance(skip, str) else list(skip))
     text = calibrate, calibration_level, calibration_windows, calibration_length
-    settings = CalibrationOptions(*text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code)
+    settings = CalibrationOptions(
+        *text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code, imatrix
+    )
     destination = Destination.of(out, options.get("overwrite", False))
     settings.check(destination)
     merged: list[Component] = []
@@ -84,8 +87,8 @@ def quantize_checkpoint(
 
     job = Job(settings, config, plan, destination, options)
     writing: WriteOptions = {**options, "progress": job.writing_progress()}
-    inputs = [recipe_file(recipe), calibrate, activation_stats]
-    command = Command("quantize", decide, audit, job.refine if job.refines else None, inputs)
+    inputs = [recipe_file(recipe), calibrate, activation_stats, imatrix]
+    command = Command("quantize", decide, audit, job.refiner, inputs)
     return write_checkpoint(command, src, out, **writing) | job.summary
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from narrowcast.calibration import require_torch
+from narrowcast.calibration import imatrix, require_torch
 from narrowcast.calibration.budget import Budget, Sensitivity
 from narrowcast.calibration.refining import (
     Matrix,
@@ -20,15 +20,17 @@ from narrowcast.calibration.refining import (
     mean_squares_of,
     with_cache_scales,
 )
-from narrowcast.calibration.statistics import Statistics, require_statistics_path
+from narrowcast.calibration.statistics import Statistics, is_imatrix_path, require_statistics_path, save_bytes
 from narrowcast.checkpoint.source import Source
 from narrowcast.codec.threads import Progress, thread_count
 from narrowcast.errors import InvalidValueError, file_errors, parse_choice
+from narrowcast.execute.job import Refine
 from narrowcast.formats.format import TENSOR
 from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile, json_bytes
 from narrowcast.io.locating import Location
 from narrowcast.io.occupants import RECIPE_FILE
+from narrowcast.models import gguf_roles
 from narrowcast.plan.extra_scales import PENDING
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.recipes.config import QuantConfig
@@ -53,10 +55,14 @@ class CalibrationOptions:
     kv_cache: str | None
     target_bits: float | None
     trust_remote_code: bool
+    imatrix: Location | None
 
     def check(self, destination: Destination) -> None:
         if self.calibrate is not None and self.activation_stats is not None:
             raise InvalidValueError("--calibrate measures what --activation-stats holds. Give one of them.")
+        if self.imatrix is not None and (self.calibrate is not None or self.activation_stats is not None):
+            other = "--activation-stats" if self.calibrate is None else "--calibrate"
+            raise InvalidValueError(f"--imatrix and {other} both say which inputs matter. Give one of them.")
         given = {
             "--calibration-level": self.calibration_level is not None,
             "--calibration-windows": self.calibration_windows != WINDOWS,
@@ -73,7 +79,7 @@ class CalibrationOptions:
             path = Path(self.save_stats).expanduser().resolve()
             if path.is_relative_to(destination.path):
                 raise InvalidValueError(f"{self.save_stats} would be replaced by the output. Save it elsewhere.")
-            require_statistics_path(self.save_stats, destination.overwrite or destination.has_saved(path))
+            require_statistics_path(self.save_stats, destination.overwrite or destination.has_saved(path), True)
         if self.calibrate is not None:
             require_torch("--calibrate")
 
@@ -97,17 +103,22 @@ class Job:
         self._caches = parse_choice("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
         saved = settings.activation_stats
         self._statistics = Statistics() if saved is None else Statistics.read(saved)
+        self._imatrix = {} if settings.imatrix is None else imatrix.read_imatrix(settings.imatrix)
         self._session: CalibrationRun | None = None
         self._budget: Budget | None = None
         self.summary: dict[str, Any] = {}
 
     @property
     def has_importance(self) -> bool:
-        return self._settings.calibrate is not None or bool(self._statistics.mean_squares)
+        return self._settings.calibrate is not None or bool(self._statistics.mean_squares or self._imatrix)
 
-    @property
-    def refines(self) -> bool:
-        return self.has_importance or self._settings.target_bits is not None
+    def refiner(self, plans: list[ComponentPlan]) -> Refine | None:
+        return self.refine if self.refines(plans) else None
+
+    def refines(self, plans: list[ComponentPlan]) -> bool:
+        """Placed weights take their importance with them, and are then written, and resumed, like any others."""
+        asked = self._settings.calibrate is not None or self._settings.target_bits is not None
+        return asked or (self.has_importance and not plans[0].placement)
 
     def decide(self, source: Source) -> list[ComponentPlan]:
         settings, self._source = self._settings, source
@@ -119,6 +130,11 @@ class Job:
             windows, length = self._session.ids.shape
             self.summary["calibration"] = {"level": self._level, "windows": windows, "length": length}
         plans = self._planned(self._config)
+        if self._imatrix:
+            self._statistics = imatrix.to_statistics(plans[0], self._imatrix)
+            self._require_own_imatrix(plans[0])
+        if settings.save_stats is not None and is_imatrix_path(settings.save_stats):
+            imatrix.placement_of(plans[0])  # refuses before the long work
         if self._session:
             self._session.model.require_linears(layers_of(plans[0]))
             if self._changes_nothing(plans[0]):
@@ -126,7 +142,7 @@ class Job:
                     "The search level changes nothing here, since no row's or block's scale is searched for. "
                     "Pass --calibration-level feedback, or --scale-rule search where the format has such scales."
                 )
-        elif self._statistics.mean_squares:
+        elif self._statistics.mean_squares and not self._imatrix:
             self._require_own_statistics(plans)
         if settings.target_bits is not None:
             quantized = [planned for planned in plans if not planned.untouched]
@@ -140,7 +156,20 @@ class Job:
                 source.fetch()
                 with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
                     return self._within_budget(self._budget)
-        return plans
+        return self._finished(plans, {}) if self.has_importance and not self.refines(plans) else plans
+
+    def _require_own_imatrix(self, planned: ComponentPlan) -> None:
+        names = [weight.name for weight in imatrix.placement_of(planned).weights if len(weight.shape) > 1]
+        if strange := sorted(name for name in self._imatrix.keys() - names if gguf_roles.block_of(name) >= 0):
+            depth = max(map(gguf_roles.block_of, names))
+            if (
+                len(strange) * 2 > len(self._imatrix)
+                or gguf_roles.block_of(max(strange, key=gguf_roles.block_of)) > depth
+            ):
+                raise InvalidValueError(
+                    f"{self._settings.imatrix}: It has {len(strange)} tensors that the model lacks, such as "
+                    f"{strange[-1]}. Give an importance matrix that was made for this model."
+                )
 
     def _changes_nothing(self, planned: ComponentPlan) -> bool:
         settings = self._settings
@@ -217,8 +246,16 @@ class Job:
                 attentions = self._attentions(plans[0]) if self._caches or self._settings.save_stats else []
                 self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
         if self._settings.save_stats is not None:
-            self._statistics.save(self._settings.save_stats, self._destination.note_saved)
+            self._save(plans[0], self._settings.save_stats)
         return self._finished(list(plans), refinements)
+
+    def _save(self, planned: ComponentPlan, path: Location) -> None:
+        if not is_imatrix_path(path):
+            self._statistics.save(path, self._destination.note_saved)
+            return
+        assert self._session is not None and self._settings.calibrate is not None
+        means, text = imatrix.from_statistics(planned, self._statistics), Path(self._settings.calibrate).name
+        save_bytes(path, imatrix.imatrix_bytes(means, text, *self._session.ids.shape), self._destination.note_saved)
 
     def _finished(self, plans: list[ComponentPlan], refinements: dict[int, Refinement]) -> list[ComponentPlan]:
         unreached, warnings = [], list(self._session.warnings) if self._session else []
@@ -226,6 +263,10 @@ class Job:
             plans[number], own = refinement.finish(self._statistics, thread_count(self._options.get("threads")))
             unreached += own
             self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached
+        if plans[0].placement and self.has_importance:
+            means = self._imatrix or imatrix.from_statistics(plans[0], self._statistics)
+            plans[0], lacking = imatrix.with_importance(plans[0], means)
+            unreached = self.summary.setdefault("calibration", {"level": "search"})["unreached"] = unreached or lacking
         if unreached:
             warnings.append(self._warning_of(unreached))
         if self._caches:
@@ -243,9 +284,13 @@ class Job:
 
     def _refinements(self, plans: list[ComponentPlan], scratch: Path) -> dict[int, Refinement]:
         """By the number of the plan."""
-        if not (self._session or self._statistics.mean_squares):
+        if not self.has_importance or (plans[0].placement and not self._needs_whole_layers(plans[0])):
             return {}
         return {n: Refinement(planned, scratch / str(n)) for n, planned in enumerate(plans) if not planned.untouched}
+
+    def _needs_whole_layers(self, planned: ComponentPlan) -> bool:
+        is_pending = any(step.input_maximum == PENDING for step in planned.steps)
+        return bool(self._session) and (self._level == "feedback" or is_pending)
 
     def writing_progress(self) -> Progress | None:
         """After a model has run, the bar is full and writing is quick."""

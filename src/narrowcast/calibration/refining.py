@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.calibration.statistics import Statistics
+from narrowcast.checkpoint.source import Component
 from narrowcast.codec.encode import NotFiniteError, tensor_scales
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch, run_all
@@ -18,10 +19,12 @@ from narrowcast.formats.bits import Array
 from narrowcast.formats.format import TENSOR
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models import roles
 from narrowcast.models.experts import split_experts, stack_experts
-from narrowcast.models.projections import SELF_ATTENTION, attention_module
+from narrowcast.models.projections import SELF_ATTENTION, attention_module, stacked_experts
 from narrowcast.plan.extra_scales import KV_SCALE, PENDING
 from narrowcast.plan.steps import ComponentPlan, Step, dense_step
+from narrowcast.weights.placed import Placed, origin
 from narrowcast.weights.spilled import Spilled
 from narrowcast.weights.weight import ArrayWeight, Weight
 
@@ -37,12 +40,21 @@ class Matrix(NamedTuple):
 
 
 def layers_of(planned: ComponentPlan) -> dict[str, Matrix]:
-    component, layers = planned.component, {}
+    """By the model's own names. A matrix whose rows go to several tensors is rounded as the first of them asks."""
+    component, layers = planned.component, dict[str, Matrix]()
     for step in (step for step in planned.steps if step.encoding):
-        stacked = len(step.weight.shape) > 2
-        for weight in split_experts(step.weight, component.weights, component.model) if stacked else [step.weight]:
-            layers[weight.layer] = Matrix(weight, step)
+        wholes: Sequence[Weight] = [step.weight]
+        if isinstance(step.weight, Placed):
+            sources = step.weight.sources if step.weight.keeps_rows else ()
+            wholes = [source for source in sources if component.model.role(source) is roles.LINEAR]
+        for whole in wholes:
+            for weight in matrices_of(whole, component):
+                layers.setdefault(weight.layer, Matrix(weight, step))
     return layers
+
+
+def matrices_of(weight: Weight, component: Component) -> list[Weight]:
+    return split_experts(weight, component.weights, component.model) if len(weight.shape) > 2 else [weight]
 
 
 def values_of(weight: Weight) -> Array:
@@ -72,7 +84,9 @@ class Refinement:
         scratch.mkdir(exist_ok=True)
         groups: dict[str, list[Matrix]] = {}
         for layer in self.layers.values():
-            groups.setdefault(layer.step.scale_group or layer.weight.layer, []).append(layer)
+            # The experts of a stack each have a tensor scale of their own.
+            group = layer.step.scale_group and planned.component.model.fused_group(layer.weight.layer)
+            groups.setdefault(group or layer.weight.layer, []).append(layer)
         self.encoders: dict[str, SharedEncoder] = {}
         for members in groups.values():  # reads every weight, so a NaN is found before the long work
             self.encoders |= dict.fromkeys((member.weight.layer for member in members), _encoder(members))
@@ -101,27 +115,48 @@ class Refinement:
 
         left = [name for name in self.layers if name not in self._kept]
         measured = run_all(encode, left, threads)
+        unreached = [name for name, found in zip(left, measured, strict=True) if not found]
+        weights = self._placed_again() if self._planned.placement else self._stacked_again()
+
+        def refined(step: Step) -> Step:
+            step = replace(step, weight=weights[step], action="repack", encoding=None, scale_group=None)
+            if step.input_maximum != PENDING:
+                return step
+            if (layer := origin(step.weight).layer) not in statistics.maxima:
+                raise InvalidValueError(
+                    f"{layer}: No token reached it, so its static activation scale is unknown. "
+                    "Leave it dense with --skip, or choose other --activations."
+                )
+            return replace(step, input_maximum=statistics.maxima[layer])
+
+        steps = [refined(step) if step in weights else step for step in self._planned.steps]
+        return replace(self._planned, steps=steps), unreached
+
+    def _placed_again(self) -> dict[Step, Weight]:
+        """For the steps whose tensors can be made of the codes that were kept."""
+        component, layout, weights = self._planned.component, self._planned.layout, dict[str, Weight]()
+        assert layout is not None
+        for name, weight in component.weights.items():
+            is_stack = stacked_experts(weight) and component.model.role(weight) is roles.LINEAR
+            kept = [self._kept.get(own.layer) for own in (matrices_of(weight, component) if is_stack else [weight])]
+            weights |= {own.name: own for own in kept if own} if all(kept) else {name: weight}
+        placement = layout.place(weights, component.files, component.model)
+        assert placement is not None
+        placed = {(weight.side_file, weight.name): weight for weight in placement.weights}
+        again = {step: placed["", step.weight.name] for step in self._planned.steps if step.encoding}
+        return {
+            step: own for step, own in again.items() if own.scheme == step.scheme and isinstance(origin(own), Spilled)
+        }
+
+    def _stacked_again(self) -> dict[Step, Weight]:
         pieces: dict[Step, list[Weight]] = {}
         for name, layer in self.layers.items():
             pieces.setdefault(layer.step, []).append(self._kept[name])
         experts = [piece for step, own in pieces.items() if len(step.weight.shape) > 2 for piece in own]
         stacks = {stack.layer: stack for stack in stack_experts(experts, self._planned.component.model)}
-
-        def refined(step: Step) -> Step:
-            weight = replace(stacks.get(step.weight.layer, pieces[step][0]), name=step.weight.name)
-            step = replace(step, weight=weight, action="repack", encoding=None, scale_group=None)
-            if step.input_maximum != PENDING:
-                return step
-            if weight.layer not in statistics.maxima:
-                raise InvalidValueError(
-                    f"{weight.layer}: No token reached it, so its static activation scale is unknown. "
-                    "Leave it dense with --skip, or choose other --activations."
-                )
-            return replace(step, input_maximum=statistics.maxima[weight.layer])
-
-        steps = [refined(step) if step in pieces else step for step in self._planned.steps]
-        unreached = [name for name, found in zip(left, measured, strict=True) if not found]
-        return replace(self._planned, steps=steps), unreached
+        return {
+            step: replace(stacks.get(step.weight.layer, own[0]), name=step.weight.name) for step, own in pieces.items()
+        }
 
 
 def _encoder(members: list[Matrix]) -> SharedEncoder:

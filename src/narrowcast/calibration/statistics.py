@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.containers import safetensors
+from narrowcast.containers import gguf, safetensors
 from narrowcast.containers.entry import TensorSpec
 from narrowcast.errors import InvalidValueError, file_errors
 from narrowcast.formats.bits import Array
@@ -18,6 +18,7 @@ from narrowcast.models.projections import single_expert
 from narrowcast.plan.extra_scales import MAXIMUM_SUFFIX, read_input_maxima
 
 VERSION_KEY, VERSION = "narrowcast.statistics_version", "1"
+IMATRIX_TYPE = "imatrix"  # general.type of llama.cpp's kind of statistics
 _MEAN_SQUARE_SUFFIX, _CACHE_SUFFIX = ".input_mean_square", "_absmax"
 
 
@@ -38,7 +39,6 @@ class Statistics:
                 self.maxima.setdefault(layer, siblings[expert[::2]])
 
     def save(self, path: Location, announce: Callable[[bytes], object] | None = None) -> None:
-        """`announce` is shown the file's bytes before they are written."""
         if not self.maxima:
             raise InvalidValueError(f"{path}: No linear layer was run, so there is nothing to save. Run the model.")
         tensors = {name + MAXIMUM_SUFFIX: np.asarray(value) for name, value in self.maxima.items()}
@@ -46,13 +46,8 @@ class Statistics:
         tensors |= {name + _MEAN_SQUARE_SUFFIX: values for name, values in self.mean_squares.items()}
         specs = [TensorSpec(name, "F32", values.shape) for name, values in tensors.items()]
         header, offsets, _ = safetensors.build_header(specs, {VERSION_KEY: VERSION})
-        target = Path(path).expanduser()
         in_order = sorted(offsets, key=offsets.__getitem__)
-        data = header + b"".join(tensors[name].astype("<f4").tobytes() for name in in_order)
-        if announce:
-            announce(data)
-        with file_errors(target, "write"):
-            replace_file(target, data)
+        save_bytes(path, header + b"".join(tensors[name].astype("<f4").tobytes() for name in in_order), announce)
 
     @staticmethod
     def read(path: Location) -> "Statistics":
@@ -76,16 +71,38 @@ class Statistics:
         return statistics
 
 
-def require_statistics_path(path: Location, overwrite: bool) -> None:
+def save_bytes(path: Location, data: bytes, announce: Callable[[bytes], object] | None) -> None:
+    """`announce` is shown them before they are written."""
+    target = Path(path).expanduser()
+    if announce:
+        announce(data)
+    with file_errors(target, "write"):
+        replace_file(target, data)
+
+
+def is_imatrix_path(path: Location) -> bool:
+    return Path(path).suffix == gguf.CONTAINER.suffix
+
+
+def require_statistics_path(path: Location, overwrite: bool, may_be_imatrix: bool = False) -> None:
     """Refuse, before the long work, a path that the statistics could not be saved to."""
     target = Path(path).expanduser()
-    if target.suffix != ".safetensors":
-        raise InvalidValueError(f"{target}: Statistics are a safetensors file. Give a name that ends in .safetensors.")
+    if target.suffix != ".safetensors" and not (may_be_imatrix and is_imatrix_path(target)):
+        other = ", or in .gguf for llama.cpp's importance matrix" if may_be_imatrix else ""
+        raise InvalidValueError(
+            f"{target}: Statistics are a safetensors file. Give a name that ends in .safetensors{other}."
+        )
     with file_errors(target, "write"), tempfile.TemporaryFile(dir=target.parent):
         pass
     if not target.exists():
         return
-    if not target.is_file() or VERSION_KEY not in safetensors.read_header(SourceFile.local(target))[1]:
+    if not target.is_file() or not _holds_statistics(target):
         raise InvalidValueError(f"{target} exists and holds no statistics, so it is kept. Choose another name.")
     if not overwrite:
         raise InvalidValueError(f"{target} exists. Pass --overwrite to replace it, or choose another name.")
+
+
+def _holds_statistics(path: Path) -> bool:
+    if is_imatrix_path(path):
+        return gguf.read_header(SourceFile.local(path))[1].get("general.type") == IMATRIX_TYPE
+    return VERSION_KEY in safetensors.read_header(SourceFile.local(path))[1]

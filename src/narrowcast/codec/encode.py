@@ -115,8 +115,9 @@ def _fit_rows(
 ) -> QuantizedTensor:
     format = encoding.format
     fitting.require_whole_blocks(format, values.shape[1])
+    search = fitting.grid_search(format, encoding.scale_rule, importance is not None)
     importance = np.ones(values.shape[1], np.float32) if importance is None else importance
-    found, largest = grids.fit(values, fitting.grid_search(format, encoding.scale_rule), importance, codes)
+    found, largest = grids.fit(values, search, importance, codes)
     if not math.isfinite(largest):
         raise NotFiniteError(values)
     if largest > fitting.largest_value(format):

@@ -1,7 +1,7 @@
 """Encoding the formats whose blocks get a fitted grid: the K-quants, IQ4, and those with minima or five bits."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,48 @@ from narrowcast.kernels.grids import Grids, GridSearch, Trial
 _LARGEST_FLOAT16 = 65504.0
 
 
+class _Reach(NamedTuple):
+    """Which grids are worth trying for a kind of code. They were chosen on SmolLM2."""
+
+    narrowest: float  # step, over the plain one
+    widest: float
+    steps: int  # between the two
+    shift: float = 0  # of the middle, either way, in steps
+    mirrored: int = 0  # more steps, which give the block's extreme the highest code
+    room: float = 1
+
+
+_REACHES = {
+    "uint2": _Reach(0.68, 1.0, 4, shift=0.2),
+    "uint4": _Reach(0.89, 1.035, 4, shift=0.3),
+    "uint5": _Reach(0.93, 1.04, 4, shift=0.3),
+    "int3": _Reach(0.78, 1.3, 12),
+    "int5": _Reach(0.94, 1.15, 14),
+    "int6": _Reach(0.975, 1.15, 14, room=1.1),
+    "iq4": _Reach(0.87, 1.15, 8, mirrored=4),
+}
+
+
 @functools.cache
-def grid_search(format: Format, scale_rule: str) -> GridSearch:
+def grid_search(format: Format, scale_rule: str, is_weighted: bool = False) -> GridSearch:
+    """Where a few columns count for most, their errors are a matter of luck, and more trials pay."""
     if scale_rule == "max":
         return GridSearch(format, (Trial(1),))
-    return GridSearch(format, tuple(Trial(1 - i / 100) for i in range(16)))
+    element, reach = format.element, _REACHES[format.element.name]
+    spare = (reach.widest - reach.narrowest) / 4 * is_weighted
+    narrowest, widest = reach.narrowest - spare, reach.widest + spare
+    stretches = np.linspace(narrowest, widest, reach.steps * (3 if is_weighted else 1)).tolist()
+    mirrored = (
+        np.linspace(narrowest, 1.05, reach.mirrored * (3 if is_weighted else 1)) * element.lowest / element.highest
+    )
+    shifts = np.linspace(-1, 1, 5 if is_weighted else 3) * reach.shift * (1 + is_weighted / 2)
+    trials = [Trial(1)]  # first, since it is exact for values that were on such a grid before
+    for stretch in (*stretches, *mirrored.tolist()):
+        trials += [Trial(stretch, shift) for shift in (shifts.tolist() if format.minima else [0])]
+    if format.minima:  # then a step each way from the best
+        nudge, shift = 0.25 / element.highest, 0.25 if element.bits > 4 else 0.14
+        trials += [Trial(1 + nudge, from_best=True), Trial(1 - nudge), Trial(1, shift), Trial(1, -shift)]
+    return GridSearch(format, tuple(trials), reach.room)
 
 
 def require_whole_blocks(format: Format, cols: int) -> None:

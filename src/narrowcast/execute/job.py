@@ -54,7 +54,8 @@ class Command:
     name: str
     decide: Callable[[Source], list[ComponentPlan]]  # sees headers only
     auditor: Auditor
-    refine: Refine | None = None  # may give other plans before a real run, and gets a scratch folder
+    # Given the plans: what, if anything, replaces them before a real run. It gets a scratch folder.
+    refiner: Callable[[list[ComponentPlan]], Refine | None] = lambda _: None
     inputs: Collection[Location | None] = ()  # files that it reads besides the source
 
 
@@ -94,6 +95,7 @@ def write_checkpoint(
         document = _document(plan, resources, adapters, command.auditor.of_source(source), with_tensors=True)
         return head | {"seconds": 0.0} | _with_occupants(document | {"resumed_files": 0}, occupants)
 
+    refine = command.refiner(plans)
     destination.require_space(plan.output_bytes)
     with destination.build(lambda: _arrivals(plan, inputs)) as build, contextlib.ExitStack() as stack:
         executor = stack.enter_context(dask.connect(scheduler, threads)) if scheduler else None
@@ -104,11 +106,11 @@ def write_checkpoint(
         if executor:
             executor.require_sight_of(paths, destination.staging)
         # What calibration finds is no part of the fingerprint, so such a run matches no other.
-        journal = Journal(build.folder, mark | {"recipe": uuid.uuid4().hex} if command.refine else mark)
-        stack.enter_context(_judging_failures(build, None if command.refine else journal))
-        if command.refine:
+        journal = Journal(build.folder, mark | {"recipe": uuid.uuid4().hex} if refine else mark)
+        stack.enter_context(_judging_failures(build, None if refine else journal))
+        if refine:
             (scratch := build.folder.with_name(f"{build.folder.name}-scratch")).mkdir()
-            plan = lay_out(source, command.refine(plans, scratch), destination, shard_bytes)
+            plan = lay_out(source, refine(plans, scratch), destination, shard_bytes)
         passed = run(plan, build.folder, resources, progress, journal, executor)
         if source_mark(paths) != mark["source"]:
             raise InvalidValueError(f"{source.label} changed while it was being read. Run the command again.")

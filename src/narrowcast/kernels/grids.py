@@ -32,7 +32,6 @@ class GridSearch(NamedTuple):
     format: Format
     trials: tuple[Trial, ...]
     room: float = 1.0  # the largest step that a super-block can hold, over its largest plain one
-    emphasis: float = 0.0  # how much more the error of a block's largest value counts than that of a zero
 
 
 class Grids(NamedTuple):
@@ -56,7 +55,7 @@ def fit(values: Array, search: GridSearch, importance: Array, codes: Array) -> t
 
 def round_panel(panel: Panel, search: GridSearch, outer_scale: Array, outer_minimum: Array) -> tuple[Array, Grids]:
     """As `feedback.round_panel`, under outer scales that are given for each of the panel's blocks."""
-    grids = np.stack([outer_scale, outer_minimum, outer_scale, outer_minimum])
+    grids = np.ascontiguousarray([outer_scale, outer_minimum, outer_scale, outer_minimum])
     codes = np.empty(panel.values.shape, np.uint8)
     if (target := kernels.active_name()) == "reference":
         _round_panel(panel, search, codes, grids)
@@ -69,7 +68,7 @@ def _fields(search: GridSearch) -> tuple[tuple[object, ...], tuple[object, ...]]
     format, kind = search.format, search.format.scale_type
     width, span = _sizes(format)
     scales = (kind.smallest, kind.largest) if span else (0, 0)
-    fields = width, span, format.minima, *scales, search.room, search.emphasis, search.trials
+    fields = width, span, format.minima, *scales, search.room, search.trials
     return native.element_fields(format.element), fields
 
 
@@ -135,7 +134,7 @@ def _stored(step: Array, middle: Array, shift: float, outers: tuple[Array, Array
     """The nearest grid that the format can hold, short of a step of zero."""
     kind = format.scale_type
     if format.outer:
-        wanted = step / outers[0]
+        wanted = step * (np.float32(1) / outers[0])
         scale = np.rint(wanted.clip(kind.smallest, kind.largest))
         scale = np.where(scale == 0, np.where(wanted < 0, np.float32(-1), np.float32(1)), scale)
     else:
@@ -143,7 +142,8 @@ def _stored(step: Array, middle: Array, shift: float, outers: tuple[Array, Array
     minimum = np.zeros_like(scale)
     if format.minima:
         wanted = scale * outers[0] * (np.float32(format.element.highest / 2) + np.float32(shift)) - middle
-        minimum = np.rint((wanted / outers[1]).clip(0, kind.largest)) if format.outer else _as_float16(wanted)
+        whole = np.rint((wanted * (np.float32(1) / outers[1])).clip(0, kind.largest))
+        minimum = whole if format.outer else _as_float16(wanted)
     return Grids(scale, minimum + np.float32(0), *outers)
 
 
@@ -176,8 +176,7 @@ def _fit(values: Array, search: GridSearch, importance: Array, codes: Array) -> 
     format, width = search.format, _sizes(search.format)[0]
     blocks = np.ascontiguousarray(values.astype(np.float32).reshape(-1, width).T)
     plain = _plain(blocks, format)
-    emphasis = np.float32(search.emphasis) / np.maximum(plain.size, _SMALLEST)
-    weights = np.tile(importance.reshape(-1, width).T, len(values)) * (np.abs(blocks) * emphasis + np.float32(1))
+    weights = np.tile(importance.reshape(-1, width).T, len(values))
 
     def cost(units: Array) -> Array:
         # The order of a float sum is part of the definition: four running sums, then folded in halves.

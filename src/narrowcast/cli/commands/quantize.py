@@ -13,9 +13,7 @@ def quantize(
     context: typer.Context,
     src: options.Src,
     out: options.Out,
-    format: Annotated[
-        str | None, option("FORMAT", "Such as nvfp4, mxfp4, fp8, fp8-block or int8; see 'formats'.")
-    ] = None,
+    format: Annotated[str | None, option("FORMAT", "Such as Q4_K_M, nvfp4, mxfp4, fp8 or int8; see 'formats'.")] = None,
     recipe: Annotated[
         str | None, option("FILE_OR_JSON", "Formats per component and per layer, as JSON or YAML.")
     ] = None,
@@ -32,7 +30,10 @@ def quantize(
     calibration_windows: Annotated[int, option("N", "Windows of text to calibrate on.")] = 32,
     calibration_length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,
     kv_cache: Annotated[str | None, option("TYPE", "fp8 writes measured KV-cache scales.")] = None,
-    save_stats: Annotated[str | None, option("FILE", "Keep what --calibrate measured, as .safetensors.")] = None,
+    save_stats: Annotated[
+        str | None, option("FILE", "Keep what --calibrate measured: .safetensors, or a .gguf imatrix.")
+    ] = None,
+    imatrix: Annotated[str | None, option("FILE", "One of llama.cpp's importance matrices, to lose less.")] = None,
     activation_stats: options.ActivationStats = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     lora: options.Lora = None,

@@ -104,7 +104,7 @@ def _rescalings(expected: Slab, actual: Slab, ours: Side, theirs: Side, gain: fl
 def _other_scales(slab: QuantizedTensor) -> Iterator[tuple[Mistake, Side]]:
     format = slab.format
     if format.is_fitted:  # its scales lie inside its blocks, where no layout turns or moves them
-        return None
+        return iter(())
     as_floats = replace(format, scale_type=replace(format.scale_type, dtype=np.dtype(np.float32)))
     scales = format.scale_type.widen(slab.scales)
     unscaled = replace(slab, format=as_floats, scales=np.ones_like(scales))
