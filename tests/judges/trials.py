@@ -23,7 +23,7 @@ from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models.projections import stacked_experts
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, WITHOUT_EXPERTS, case_of, with_activations
+from narrowcast.runtimes.verdicts import MIXED, SKIPPED, TABLES, WITHOUT_EXPERTS, case_of, with_activations
 
 from judges import WrongDequantizeError
 
@@ -32,13 +32,16 @@ SKIPS = {"": [], SKIPPED: [FIRST_BLOCK], WITHOUT_EXPERTS: ["experts"]}
 SOME_LAYERS = r"re:.*\.(o_proj|out_proj|o_b_proj|dense|o)$"
 # The formats in which each layout is tried with a dense block, where that is not INT4.
 SKIPPING = {"compressed-tensors": ("fp8-channel", "int4"), "hf-fp8": ("fp8-block",), "modelopt": ("nvfp4",)}
+# And those in which a rule quantizes the head or the embedding too, where the layout has them.
+WITH_TABLES = ("fp8-channel", "int8-channel", "int4", "nvfp4")
+TABLE_LAYERS = {"head": "lm_head", "embedding": "embed_tokens"}
 FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
 
 
 class Trial(NamedTuple):
     layout: str
     format: str
-    twist: str = ""  # MIXED, SKIPPED or WITHOUT_EXPERTS
+    twist: str = ""  # MIXED, SKIPPED, WITHOUT_EXPERTS or one of TABLES
     activations: str = ""  # where they are not the default
 
     @property
@@ -54,6 +57,8 @@ class Trial(NamedTuple):
     def recipe(self):
         if self.twist == MIXED:
             return {"method": self.format, "rules": {SOME_LAYERS: "fp8-channel"}}
+        if self.twist in TABLE_LAYERS:
+            return {"method": self.format, "rules": {TABLE_LAYERS[self.twist]: self.format}}
         return {"method": self.format, "skip": SKIPS[self.twist], "activations": self.activations or None}
 
 
@@ -81,6 +86,9 @@ def trials_for(runtime):
         plain += [Trial(layout.name, format) for format in formats]
         for format in [name for name in SKIPPING.get(layout.name, ("int4",)) if name in formats]:
             twisted.append(Trial(layout.name, format, SKIPPED))
+        for role, own in layout.tables.items():
+            held = [name for name in WITH_TABLES if name in formats and name in (own or formats)]
+            twisted += [Trial(layout.name, name, TABLES[role]) for name in held]
         if layout.mixes and "fp8-channel" in formats:
             twisted.append(Trial(layout.name, "int4" if "int4" in formats else "nvfp4", MIXED))
     # Loading auto-round may spoil the process for other trials, so it comes last, with its usual format first.
@@ -141,10 +149,19 @@ def has_stacks(source):
     return any(map(stacked_experts, open_source(source).components[0].weights.values()))
 
 
+def has_own_table(source, twist):
+    """One that is tied stays dense, and a trial of it would show nothing."""
+    component = open_source(source).components[0]
+    found = [component.model.table_role(weight.layer) for weight in component.weights.values()]
+    return not component.model.ties_head and twist in [TABLES[role] for role in found if role]
+
+
 def run_all(judge, architecture, source, is_picked):
     outcomes, hopeless = [], set()
     for trial in trials_for(judge.NAME):
         holds_it = not LAYOUTS[trial.layout].stacks_of or "gpt_oss" in architecture
+        if trial.twist in TABLE_LAYERS:
+            holds_it = is_picked(trial.name) and has_own_table(source, trial.twist)
         if holds_it and is_picked(trial.name) and not (trial.twist and trial[:2] in hopeless):
             found = run(judge, source, trial.recipe, layout=trial.layout)
             outcomes.append(Outcome(architecture, trial.name, trial.case, *found))

@@ -4,6 +4,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.scalar_type import scalar_types
 
 
@@ -63,11 +64,16 @@ def values_of(model):
     """Every parameter as dense values, by vLLM's name for it."""
     found = {name: parameter.data for name, parameter in needed_parameters(model)}
     for path, layer in model.named_modules():
-        if not isinstance(layer, LinearBase | RoutedExperts) or not layer._parameters.keys() - {"bias"}:
+        is_table = isinstance(layer, VocabParallelEmbedding) and any("scale" in name for name in layer._parameters)
+        if not (is_table or isinstance(layer, LinearBase | RoutedExperts)) or not layer._parameters.keys() - {"bias"}:
             continue
         own = {name: found.pop(f"{path}.{name}") for name in layer._parameters if f"{path}.{name}" in found}
         found |= {f"{path}.{name}": value for name, value in own.items() if "bias" in name}
         block = getattr(layer, "weight_block_size", None) or (128, 128)
+        if is_table:
+            parts = own | {"block": block, "in_by_out": "qweight" in own}
+            found[f"{path}.weight"] = decode(parts, [layer.num_embeddings_per_partition], layer.embedding_dim)
+            continue
         if isinstance(layer, LinearBase):
             heights = getattr(layer, "output_partition_sizes", None) or [layer.output_size]
             width = getattr(layer, "input_size_per_partition", layer.input_size)

@@ -14,6 +14,7 @@ from narrowcast.layouts.row import LayoutRow
 from narrowcast.layouts.skip_syntax import SkipList
 from narrowcast.models.families import Family
 from narrowcast.models.model_map import ModelMap
+from narrowcast.models.roles import Role
 from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import Weight
 
@@ -77,6 +78,8 @@ class Layout(ABC):
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
+    # Beside linear layers: the roles that a rule may quantize, and in which formats; in any, where none is listed.
+    tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}
     fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()

@@ -70,6 +70,17 @@ class ModelMap:
             return roles.OUTSIDE_BLOCKS
         return self._role_in_loaders(weight.layer)
 
+    def table_role(self, layer: str) -> Role | None:
+        """For a language model's own head and token embedding, under their usual names."""
+        if self.is_diffusion or IN_BLOCK.search(f".{layer}") or roles.TOWER.fits(layer) or roles.DRAFT.fits(layer):
+            return None
+        return {roles.OUTPUT_HEAD: roles.HEAD, roles.TOKEN_TABLE: roles.EMBEDDING}.get(layer.rpartition(".")[2])
+
+    @functools.cached_property
+    def ties_head(self) -> bool:
+        has_head = any(name.endswith(f"{roles.OUTPUT_HEAD}.weight") for name in self._names)
+        return not has_head or bool(self.config.get("tie_word_embeddings", self.setting("tie_word_embeddings")))
+
     def may_be_linear(self, weight: Weight) -> bool:
         """Whether a loader could build a linear layer for it. Some are stored under a name without `.weight`."""
         if len(weight.shape) < 2 or weight.name.endswith(".weight"):

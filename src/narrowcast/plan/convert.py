@@ -72,7 +72,7 @@ def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
         return True
     if layout.quantizes_any_tensor or not weight.was_quantized:
         return False
-    if weight.decoded:  # such as the K-quantized head of a Q4_0 file
+    if weight.scheme is None or weight.scheme.format.is_fitted:  # such as the K-quantized head of a Q4_0 file
         return model.role(weight) is not roles.LINEAR
     if model.family.blocks and not model.is_in_blocks(f"{weight.layer}."):
         return True

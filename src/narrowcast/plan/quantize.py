@@ -111,6 +111,8 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
         why_dense = role.description
     elif layout.stacks_of and not is_stack:
         why_dense = f"not an expert, and {layout.name} holds nothing else"
+    if role in layout.tables and component.model.table_role(weight.layer):
+        return [_choose_table(weight, role, component.model, layout, decide)]
     decision = decide(weight, why_dense)
     whole = _Choice(weight, weight, decision)
     if role is roles.LINEAR and stacked_experts(weight) and unstacks(component.model, layout):
@@ -127,6 +129,21 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
     experts = split_experts(weight, component.weights, component.model)
     pieces = [_Choice(expert, weight, decide(expert, None)) for expert in experts]
     return [whole] if decision.is_excluded else pieces
+
+
+def _choose_table(weight: Weight, role: roles.Role, model: ModelMap, layout: Layout, decide: Decide) -> _Choice:
+    """The head or the embedding, which only a rule that names it quantizes."""
+    if model.ties_head:
+        return _Choice(weight, weight, decide(weight, f"{role.description}, tied, which loaders take only dense"))
+    decision, formats = decide(weight, role.description, unless_named=True), layout.tables[role]
+    if decision.layer and formats and decision.layer.format.name not in formats:
+        raise InvalidValueError(
+            f"{weight.layer}: Loaders of {layout.name} take the {role.description} only in {' or '.join(formats)}. "
+            "Change its rule, or remove it."
+        )
+    if decision.layer and role is roles.EMBEDDING:  # its inputs are token ids
+        decision = decision._replace(layer=replace(decision.layer, activations="none"))
+    return _Choice(weight, weight, decision)
 
 
 def _fall_back(choices: list[_Choice], layout: Layout) -> list[str]:

@@ -13,6 +13,7 @@ from narrowcast.runtimes.runtime import Runtime, is_expert
 from narrowcast.runtimes.verdicts import (
     MIXED,
     SKIPPED,
+    TABLES,
     WITHOUT_EXPERTS,
     Verdicts,
     case_of,
@@ -35,11 +36,12 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
         return Evidence(READ, runtime.version)
     if runtime.runs_every_family and model.family.llama_cpp:
         return Evidence(RUN, runtime.version)
-    if model.kinds and model.kinds[0] in runtime.read_for:
+    if model.kinds and model.kinds[0] in runtime.read_for and not _table_cases(subject):
         return Evidence(READ, runtime.version)
     rows = verdicts_for(model, name) if runtime.is_judged else []
     if not rows:
         what = f"{model.kinds[0]} models" if model.kinds else "a model whose config names no model_type"
+        what += " whose head or embedding is quantized" if model.kinds and _table_cases(subject) else ""
         return Finding.of("runtime-unverified", subject.label, f"{name} has not been verified with {what}.")
 
     if any(map(is_expert, subject.kinds)) and not model.loaders[name].has_experts:
@@ -95,4 +97,9 @@ def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
         needed.append(MIXED)
     if not layout.stacks_of and any(subject.model.role(weight) is roles.LINEAR for weight in dense):
         needed.append(SKIPPED)
-    return [case_of(layout.name, what) for what in needed]
+    return [case_of(layout.name, what) for what in (*needed, *_table_cases(subject))]
+
+
+def _table_cases(subject: Loadable) -> list[str]:
+    kinds = [(layer, subject.model.table_role(layer.weight.layer)) for layer in subject.kinds]
+    return [f"{layer.format.name} {TABLES[role]}" for layer, role in kinds if role]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from narrowcast.models import roles
 from narrowcast.models.tables import all_rows, look_up
 
 FILE_NAME = "verdicts.jsonl"
@@ -11,6 +12,8 @@ FILE_NAME = "verdicts.jsonl"
 MIXED, SKIPPED = "mixed", "skipped"
 # After a format's name, where stacks of experts fail if they are quantized and are therefore left dense.
 WITHOUT_EXPERTS = "without experts"
+# After a format's name, where a rule gives it to the output head, or to the token embedding.
+TABLES = {roles.HEAD: "head", roles.EMBEDDING: "embedding"}
 
 
 class Verdicts(msgspec.Struct, omit_defaults=True):

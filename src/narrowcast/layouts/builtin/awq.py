@@ -1,6 +1,7 @@
 """AWQ's GEMM packing, as AutoAWQ and AutoRound write it."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.int32_words import awq_row, integer_config, integer_scheme
 from narrowcast.layouts.row import DECODED, SERVERS
 from narrowcast.layouts.skip_syntax import SkipList, contained_or_glob, segments
+from narrowcast.models.roles import HEAD, OUTPUT_HEAD
 
 
 class _AwqConfig(msgspec.Struct):
@@ -32,6 +34,7 @@ _BACKENDS = (
 
 class Awq(Layout):
     name = "awq"
+    tables = MappingProxyType({HEAD: ()})
     methods = ("awq", "awq-marlin", "auto-awq")
     rank = 71
     skip_list = SkipList(segments, {"vLLM": contained_or_glob}, blocks_only=True)
@@ -55,4 +58,4 @@ class Awq(Layout):
             "version": "gemm",
             "modules_to_not_convert": list(written.dense),
         }
-        return OutputConfig(config)
+        return OutputConfig(config | ({OUTPUT_HEAD: True} if OUTPUT_HEAD in written.quantized else {}))

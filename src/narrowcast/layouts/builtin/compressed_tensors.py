@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -30,6 +31,7 @@ from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_rege
 from narrowcast.models.declaring import every_name, found_only_by_pattern
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import any_expert, single_expert
+from narrowcast.models.roles import EMBEDDING, HEAD
 
 _BlockText = Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
@@ -131,6 +133,7 @@ def _mx(name: str, tag: str, activations: str, *fields: Field, **options: Any) -
 
 class CompressedTensors(Layout):
     name = "compressed-tensors"
+    tables = MappingProxyType({HEAD: (), EMBEDDING: ("int4", "int8-channel", "int4-channel", "int8-group")})
     methods = ("compressed-tensors",)
     skip_list = SkipList(exact_or_regex, strict=EVERY_LINEAR, whole_names=True)
     entries_are_renamed = False
@@ -189,6 +192,8 @@ class CompressedTensors(Layout):
     def write_config(self, written: WrittenModel) -> OutputConfig:
         groups = written.groups
         tags = {row.tag for _, row in groups}
+        # vLLM's head and embedding are no linear layers, so "Linear" would leave them out.
+        is_uniform = len(groups) == 1 and not any(map(written.model.table_role, written.quantized))
         config = {
             "quant_method": self.name,
             "format": tags.pop() if len(tags) == 1 else "mixed-precision",
@@ -196,7 +201,7 @@ class CompressedTensors(Layout):
             "config_groups": {
                 f"group_{number}": {
                     # In vLLM a catch-all beats a group that names its layers, so a mix has none.
-                    "targets": ["Linear"] if len(groups) == 1 else _targets(written.model, layers),
+                    "targets": ["Linear"] if is_uniform else _targets(written.model, layers),
                     "format": row.tag,
                     "weights": _arguments(scheme.format),
                     "input_activations": _input_arguments(scheme),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
 from narrowcast.models.declaring import every_name, is_asked_about
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import members_of, single_expert
-from narrowcast.models.roles import OUTPUT_HEAD
+from narrowcast.models.roles import HEAD, OUTPUT_HEAD
 
 
 class _Override(msgspec.Struct):
@@ -35,6 +36,7 @@ class _GptqConfig(msgspec.Struct):
 
 class Gptq(Layout):
     name = "gptq"
+    tables = MappingProxyType({HEAD: ()})
     methods = ("gptq", "gptq-marlin", "auto-gptq")
     rank = 70
     skip_list = SkipList(exact_or_regex, blocks_only=True)

@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt, as TensorRT-LLM, vLLM and SGLang load it."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import msgspec
@@ -18,6 +19,7 @@ from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_
 from narrowcast.models.declaring import every_name, found_only_by_pattern, is_asked_about, towers_of
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import KEY, VALUE
+from narrowcast.models.roles import HEAD
 
 
 class _Layer(msgspec.Struct):
@@ -74,6 +76,7 @@ def _fp8(block: Any, packing: Reshaped, options: dict[str, Any]) -> LayoutRow:
 
 class ModelOpt(Layout):
     name = "modelopt"
+    tables = MappingProxyType({HEAD: ()})
     methods = tuple(_IMPLIED)
     rank = 30
     skip_list = SkipList(glob, {"vLLM": contained_or_glob}, EVERY_LINEAR)
