@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
+from narrowcast.formats.registry import FORMATS
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
@@ -164,3 +165,10 @@ def input_maxima(path, source, value=3.0):
     """A file that gives every layer of a source the same measured input maximum."""
     path.write_text(json.dumps({name.removesuffix(".weight"): value for name in nc.open_checkpoint(source)}))
     return path
+
+
+def whole_blocks(format, cols):
+    """The next width that a format holds. Only those with fitted grids have no partial blocks."""
+    format = FORMATS[format]
+    unit = format.super_block or format.block[1]
+    return -(-cols // unit) * unit if format.is_fitted else cols

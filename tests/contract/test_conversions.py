@@ -16,7 +16,7 @@ from support import LAYER, decoded, input_maxima, llama_config, llama_tensors, r
 
 EXPERTS = LAYER + "mlp.experts."
 MODELS = {
-    "whole": lambda: (llama_tensors(hidden=256, inner=640), llama_config(hidden=256, inner=640)),
+    "whole": lambda: (llama_tensors(hidden=256, inner=768), llama_config(hidden=256, inner=768)),
     # Neither 192 nor 320 fills the swizzle's tiles.
     "padded": lambda: (llama_tensors(hidden=192, inner=320), llama_config(hidden=192, inner=320)),
     "ragged": lambda: (llama_tensors(hidden=136, inner=200), llama_config(hidden=136, inner=200)),
@@ -30,7 +30,7 @@ MODELS = {
 REFUSALS = [
     ("gpt-oss", ".*", "whole|padded|ragged", "holds only the experts"),
     ("gguf", ".*", "stacked", "gpt_oss"),
-    (".*", "mxfp.*|nvfp4|int4|q._0", "ragged", r"(height|width) \d+ is not a multiple of"),
+    (".*", "mxfp.*|nvfp4|int4|i?q._.*", "ragged", r"(height|width) \d+ is not a multiple of"),
     ("compressed-tensors|awq", "int4", "padded", "width (192|320) is not a multiple of 128"),
     ("lightx2v", "mxfp.*", "padded", r"(height|width) (192|320) is not a multiple of 128"),
     ("modelopt|vllm-omni", "fp8-block", "padded|ragged", r"(height|width) \d+ is not a multiple of 128"),
@@ -72,7 +72,7 @@ def quantized(tmp_path_factory):
             stats = save(root / "names", dict.fromkeys([*names, *nc.open_checkpoint(source(model))], np.float32(0)))
             options["activation_stats"] = input_maxima(root / "maxima.json", stats)
         try:
-            nc.quantize_checkpoint(source(model), out, format, layout=layout, **options)
+            nc.quantize_checkpoint(source(model), out, {"method": format, "preset": False}, layout=layout, **options)
         except nc.NarrowcastError as error:
             assert is_listed(error, layout, format, model), error
             return None

@@ -15,10 +15,13 @@ import pytest
 
 import narrowcast as nc
 from narrowcast import kernels
+from narrowcast.codec.fitting import grid_search
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.formats.bits import DENSE_TYPES
 from narrowcast.formats.format import grid
 from narrowcast.formats.registry import FORMATS
+from narrowcast.kernels import grids
+from narrowcast.kernels.planes import Plane, from_planes, to_planes
 from narrowcast.kernels.spec import Coding
 from narrowcast.recipes.files import load_recipe
 
@@ -172,7 +175,7 @@ def test_kernel_sizes(target):
         return np.ones(shape, np.float32).astype(dtype)
 
     for _ in range(400 * EFFORT):
-        format = rng.choice(list(FORMATS.values()))
+        format = rng.choice([format for format in FORMATS.values() if not format.is_fitted])
         shape = rng.randrange(1, 40), rng.choice([rng.randrange(1, 80), 16, 32, 96, 256])
         block = rng.choice(
             [(1, 16), (1, 32), (1, 128), shape, (rng.randrange(1, 9), rng.randrange(1, 40)), (2**40, 2**40)]
@@ -189,4 +192,31 @@ def test_kernel_sizes(target):
         outer, search = array(grid((1, width), *shape), np.float32), Encoding.of(format).search
         seen[outcome(native.quantize_nested, values, coding, search, width, codes, scales, outer)] += 1
         seen[outcome(native.decode, codes, coding, steps, array(steps.shape, np.int8), values)] += 1
+    assert seen["refused"] and seen["done"]
+
+
+@pytest.mark.parametrize("target", [name for name in kernels.AVAILABLE if name != "reference"])
+def test_sizes_given_to_the_grid_kernels(target, monkeypatch):
+    monkeypatch.setenv("NARROWCAST_KERNELS", target)
+    rng, seen = random.Random(0), collections.Counter()
+
+    def array(*shape, dtype=np.uint8):
+        return np.ones([size + (rng.choice([-1, 1, 16]) if rng.random() < 0.1 else 0) for size in shape], dtype)
+
+    def attempt(work, *arguments):
+        try:
+            work(*arguments)
+        except ValueError:
+            return "refused"
+        return "done"
+
+    for _ in range(300 * EFFORT):
+        format = rng.choice([format for format in FORMATS.values() if format.is_fitted])
+        rows, cols, bits = rng.randrange(1, 5), rng.choice([32, 96, 256, 512]), format.element.bits
+        values, importance = array(rows, cols, dtype=np.float32), array(cols, dtype=np.float32)
+        seen[attempt(grids.fit, values, grid_search(format, "max"), importance, array(rows, cols * bits // 8))] += 1
+        plane = Plane(rng.choice([0, 2, 200]), rng.randrange(4), rng.choice([1, 2, 3, 4]), rng.choice([0, 1, 16, 64]))
+        stream, records = array(rows, cols * bits // 8), array(rows, rng.choice([20, 144]))
+        seen[attempt(to_planes, stream, bits, [plane], records)] += 1
+        seen[attempt(from_planes, records, bits, [plane], stream)] += 1
     assert seen["refused"] and seen["done"]

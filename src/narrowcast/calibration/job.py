@@ -160,7 +160,8 @@ class Job:
 
     def _require_own_imatrix(self, planned: ComponentPlan) -> None:
         names = [weight.name for weight in imatrix.placement_of(planned).weights if len(weight.shape) > 1]
-        if strange := sorted(name for name in self._imatrix.keys() - names if gguf_roles.block_of(name) >= 0):
+        # One that was made with other tensors fused, or with a tied head, may still be this model's.
+        if strange := sorted(self._imatrix.keys() - names):
             depth = max(map(gguf_roles.block_of, names))
             if (
                 len(strange) * 2 > len(self._imatrix)

@@ -10,7 +10,7 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import Format
 from narrowcast.formats.parts import part_type, parts_of
-from narrowcast.kernels.grids import Grids, GridSearch, Trial
+from narrowcast.kernels.grids import Grids, GridSearch, GridTrial
 
 _LARGEST_FLOAT16 = 65504.0
 
@@ -41,7 +41,7 @@ _REACHES = {
 def grid_search(format: Format, scale_rule: str, is_weighted: bool = False) -> GridSearch:
     """Where a few columns count for most, their errors are a matter of luck, and more trials pay."""
     if scale_rule == "max":
-        return GridSearch(format, (Trial(1),))
+        return GridSearch(format, (GridTrial(1),))
     element, reach = format.element, _REACHES[format.element.name]
     spare = (reach.widest - reach.narrowest) / 4 * is_weighted
     narrowest, widest = reach.narrowest - spare, reach.widest + spare
@@ -50,12 +50,17 @@ def grid_search(format: Format, scale_rule: str, is_weighted: bool = False) -> G
         np.linspace(narrowest, 1.05, reach.mirrored * (3 if is_weighted else 1)) * element.lowest / element.highest
     )
     shifts = np.linspace(-1, 1, 5 if is_weighted else 3) * reach.shift * (1 + is_weighted / 2)
-    trials = [Trial(1)]  # first, since it is exact for values that were on such a grid before
+    trials = [GridTrial(1)]  # first, since it is exact for values that were on such a grid before
     for stretch in (*stretches, *mirrored.tolist()):
-        trials += [Trial(stretch, shift) for shift in (shifts.tolist() if format.minima else [0])]
+        trials += [GridTrial(stretch, shift) for shift in (shifts.tolist() if format.minima else [0])]
     if format.minima:  # then a step each way from the best
         nudge, shift = 0.25 / element.highest, 0.25 if element.bits > 4 else 0.14
-        trials += [Trial(1 + nudge, from_best=True), Trial(1 - nudge), Trial(1, shift), Trial(1, -shift)]
+        trials += [
+            GridTrial(1 + nudge, from_best=True),
+            GridTrial(1 - nudge),
+            GridTrial(1, shift),
+            GridTrial(1, -shift),
+        ]
     return GridSearch(format, tuple(trials), reach.room)
 
 

@@ -66,7 +66,7 @@ class Encoding:
         if scale_type.powers_of_two:
             offsets = _POWER_OF_TWO_OFFSETS
         # No code times its scale may overflow float32.
-        finite = 2.0 ** (127 - math.floor(math.log2(-element.lowest)))
+        finite = 2.0 ** (127 - math.floor(math.log2(max(-element.lowest, element.highest))))
         return ScaleSearch(
             scale_type,
             largest=min(scale_type.largest, finite),

@@ -20,7 +20,7 @@ _SMALLEST, _LARGEST = np.float32(2.0**-24), np.float32(65504)  # of float16
 _LEAST_NORMAL = np.float32(2.0**-14)
 
 
-class Trial(NamedTuple):
+class GridTrial(NamedTuple):
     stretch: float  # of the step
     shift: float = 0  # of the grid's middle, in steps
     from_best: bool = False  # this and the later ones depart from the best so far, and no longer from the plain grid
@@ -30,7 +30,7 @@ class GridSearch(NamedTuple):
     """The plain grid spans the block. Without minima, it gives the block's extreme the lowest code."""
 
     format: Format
-    trials: tuple[Trial, ...]
+    trials: tuple[GridTrial, ...]
     room: float = 1.0  # the largest step that a super-block can hold, over its largest plain one
 
 

@@ -165,6 +165,8 @@ def _activations(
 def _with_exact_scales(weight: Weight, format: Format, row: LayoutRow, config: StoredConfig | None) -> Format:
     """The format with the first scale type of the row that holds every scale."""
     own = format.scale_type
+    if own.integer:
+        return format
     names = [own.name if name == MODEL else name for name in row.scale_types]
     wants_float32 = names[0] == "float32" and own.mantissa_bits
     if row.takes_scale_type(own.name) and not wants_float32:

@@ -72,4 +72,5 @@ def _by_preset(weight: Placed, decision: Decision, format: str, preset: str) -> 
         why = f"width {weight.matrix_shape[1]} is not a multiple of 32"
         return PlacedChoice(weight, Decision(None, why, by_recipe=False), presets.LAST_FALLBACK)
     layer = replace(decision.layer, format_name=format)
+    layer = replace(layer, rounding="rint") if FORMATS[format].is_fitted else layer
     return PlacedChoice(weight, decision._replace(layer=layer), keeps_codes=stored == FORMATS[format])

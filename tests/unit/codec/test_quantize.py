@@ -7,7 +7,7 @@ import narrowcast as nc
 from narrowcast.codec import quantize
 from narrowcast.formats.registry import FORMATS
 
-from support import BF16, relative_error, to_torch, weight
+from support import BF16, relative_error, to_torch, weight, whole_blocks
 
 
 def exponent_bytes(maxima, format, rule):
@@ -24,6 +24,10 @@ def test_partial_blocks_keep_the_shape_and_a_2d_grid(shape, grid):
     assert relative_error(tensor.dequantize(), values) < 0.03
 
 
+def has_float16_scales(name):
+    return FORMATS[name].scale_type.name == "float16" or FORMATS[name].scale_type.integer
+
+
 @pytest.mark.parametrize("rule", ["max", "search"])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("corner", [0, 1])
@@ -32,8 +36,13 @@ def test_zero_blocks(format, rule, corner):
     values[0, 0] = corner
     tensor = nc.quantize(values, format, scale_rule=rule)
     for scales in (tensor.scales, *([] if tensor.outer_scale is None else [tensor.outer_scale])):
-        assert np.isfinite(scales.astype(np.float32)).all() and (scales.astype(np.float32) != 0).all()
-    np.testing.assert_allclose(tensor.dequantize(), values.astype(np.float32), rtol=2e-3)
+        assert np.isfinite(scales.astype(np.float32)).all()
+        assert tensor.format.is_fitted or (scales.astype(np.float32) != 0).all()  # no runtime divides by those
+    found, expected = tensor.dequantize(), values.astype(np.float32)
+    if corner and (tensor.format.element.table or tensor.format.minima):  # a grid of theirs need not have a zero
+        assert np.abs(found[0, 1:32]).max() < (0.01 if tensor.format.element.table else 0.001)
+        found[0, 1:32] = 0
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
 
 
 def test_no_nvfp4_scale_byte_is_nan():
@@ -46,7 +55,7 @@ def test_tiny_float16_weights_stay_finite():
     np.testing.assert_allclose(nc.quantize(values, "fp8-tensor").dequantize(), values, rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if format.scale_type.name != "float16"])
+@pytest.mark.parametrize("format", [name for name in FORMATS if not has_float16_scales(name)])
 @pytest.mark.parametrize("magnitude", [1e-4, 1e-7, 1e4])
 def test_error_does_not_depend_on_magnitude(format, magnitude):
     values = weight(64, 256, scale=magnitude / 4, dtype=np.float16)
@@ -109,8 +118,8 @@ def test_fp8_is_a_division_and_one_rounding():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_extreme_magnitudes_decode_finite(format):
-    values = np.float32([[3.3e38, -3.3e38] * 16, [1e-45, -1e-44] * 16])
-    if FORMATS[format].scale_type.name == "float16":
+    values = np.float32([[3.3e38, -3.3e38] * 128, [1e-45, -1e-44] * 128])
+    if has_float16_scales(format):
         with pytest.raises(nc.NarrowcastError, match="larger scale than float16"):
             nc.quantize(values, format)
     else:
@@ -119,7 +128,7 @@ def test_extreme_magnitudes_decode_finite(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_bytes_do_not_depend_on_slabs_threads_or_stacking(format, monkeypatch):
-    values = weight(2, 300, 544) * np.array([1, 4], BF16)[:, None, None]
+    values = weight(2, 300, whole_blocks(format, 544)) * np.array([1, 4], BF16)[:, None, None]
     whole = [nc.quantize(matrix, format, scale_rule="search", threads=1) for matrix in values]
     monkeypatch.setattr(quantize, "SLAB_VALUES", 3000)
     stack = nc.quantize(values, format, scale_rule="search", threads=3)
@@ -142,7 +151,7 @@ def test_torch_tensors_and_strided_arrays(dtype):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_nan_and_infinity_are_refused_with_their_position(format, bad, monkeypatch):
     monkeypatch.setattr(quantize, "SLAB_VALUES", 64)
-    values = weight(2, 200, 64)
+    values = weight(2, 200, whole_blocks(format, 64))
     values[1, 150, 7] = bad
     with pytest.raises(ValueError, match=r"\[1, 150, 7\]") as caught:
         nc.quantize(values, format)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import narrowcast as nc
 from narrowcast import kernels
 from narrowcast.codec.encode import encode_rows
+from narrowcast.codec.quantize import empty_tensor
 from narrowcast.codec.scale_rules import SCALE_RULES, Encoding
 from narrowcast.formats.bits import DENSE_TYPES
 from narrowcast.formats.elements import ELEMENTS, ROUNDINGS
@@ -19,6 +20,9 @@ from narrowcast.formats.format import grid
 from narrowcast.formats.registry import FORMATS
 from narrowcast.kernels import reference
 from narrowcast.kernels.spec import Coding
+from narrowcast.layouts.registry import LAYOUTS, rows_for
+
+from support import whole_blocks
 
 NATIVE = [name for name in kernels.AVAILABLE if name != "reference"]
 
@@ -41,7 +45,7 @@ def matrices(draw):
 
 @st.composite
 def encodings(draw):
-    format = draw(st.sampled_from(list(FORMATS.values())))
+    format = draw(st.sampled_from([format for format in FORMATS.values() if not format.is_fitted]))
     if not format.fixed:
         size = draw(st.sampled_from([None, 16, 32, 20, (3, 24), (16, 64)])) if format.block[1] else None
         format = format.with_options(size, draw(st.sampled_from(["float32", "bfloat16", "float16", "ue8m0"])))
@@ -65,6 +69,27 @@ def test_quantize_and_decode(values, encoding):
     def work():
         tensor = nc.quantize(values, encoding.format, scale_rule=encoding.scale_rule, rounding=encoding.rounding)
         return [part.tobytes() for part in tensor.parts.values()], tensor.dequantize(values.dtype).tobytes()
+
+    expected = outcome("reference", work)
+    for target in NATIVE:
+        assert outcome(target, work) == expected, target
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from([format for format in FORMATS.values() if format.is_fitted]), st.booleans())
+def test_fitted_grids_and_their_blocks(data, format, is_weighted):
+    values = data.draw(matrices())[:5]
+    values = np.resize(values, (len(values), whole_blocks(format.name, values.shape[1] % 700 + 1)))
+    importance = np.float32(np.random.default_rng(0).lognormal(0, 3, values.shape[1])) if is_weighted else None
+    (field,) = rows_for(LAYOUTS["gguf"], format)[0].fields
+
+    def work():
+        blank = empty_tensor(format, values.shape)
+        tensor = encode_rows(values, Encoding.of(format), blank.codes, blank.scales, importance=importance)
+        stored = field.store(tensor, values.shape)
+        loaded = field.load(stored, format, *values.shape)
+        assert {k: v.tobytes() for k, v in loaded.items()} == {k: v.tobytes() for k, v in tensor.parts.items()}
+        return stored.tobytes(), tensor.dequantize().tobytes()
 
     expected = outcome("reference", work)
     for target in NATIVE:

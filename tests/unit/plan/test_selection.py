@@ -224,7 +224,31 @@ def test_a_registered_format_goes_where_its_structure_fits(tmp_path):
 
 
 @pytest.mark.parametrize("match", ["lm_head", "embed_tokens", "re:.*(q_proj|k_proj|v_proj|lm_head)$", "*embed*"])
-@pytest.mark.parametrize(("format", "layout"), [("fp8", "compressed-tensors"), ("q8_0", "gguf")])
+@pytest.mark.parametrize(("format", "layout"), [("int4", "compressed-tensors"), ("mxfp4", "gguf")])
+def test_a_rule_that_names_the_head_or_the_embedding_quantizes_it(tmp_path, match, format, layout):
+    recipe = {"method": format, "rules": {match: format}}
+    nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", recipe=recipe, layout=layout)
+    outside = [name for name in quantized_names(tmp_path / "out") if "layers" not in name]
+    assert outside == ["lm_head.weight" if "lm_head" in match else "model.embed_tokens.weight"]
+    if layout != "gguf":  # vLLM's head and embedding are no "Linear"
+        groups = quantization_config(tmp_path / "out")["config_groups"].values()
+        assert outside[0].removesuffix(".weight") in [name for group in groups for name in group["targets"]]
+
+
+def test_an_embedding_is_refused_in_a_format_that_no_loader_takes(tmp_path):
+    with pytest.raises(nc.NarrowcastError, match=r"embed_tokens: .* only in int4 or int8"):
+        nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", recipe={"rules": {"*embed*": "fp8"}})
+
+
+def test_a_tied_embedding_stays_dense_outside_gguf(tmp_path):
+    source = save(tmp_path / "src", llama_tensors(), config=llama_config(tie_word_embeddings=True))
+    report = nc.quantize_checkpoint(source, tmp_path / "out", recipe={"method": "int4", "rules": {"*embed*": "int4"}})
+    assert any("embed_tokens" in warning and "tied" in warning for warning in report["warnings"])
+    assert len(quantized_names(tmp_path / "out")) == 7
+
+
+@pytest.mark.parametrize("match", ["lm_head", "embed_tokens", "re:.*(q_proj|k_proj|v_proj|lm_head)$", "*embed*"])
+@pytest.mark.parametrize(("format", "layout"), [("fp8-block", "hf-fp8")])
 def test_a_rule_for_a_layer_that_stays_dense_is_warned_of(tmp_path, match, format, layout):
     recipe = {"method": format, "rules": {match: format}}
     report = nc.quantize_checkpoint(save_llama(tmp_path / "src"), tmp_path / "out", recipe=recipe, layout=layout)

@@ -285,9 +285,10 @@ patterns = st.sampled_from(["down_proj", "*.q_proj", "re:.*\\.0\\.", "blocks.1"]
 @st.composite
 def layer_specs(draw):
     method = draw(st.sampled_from([*FORMATS, "fp8", "int8", "mxfp6", "W4A4_MXFP4", "W4A8_MXFP"]))
+    only_nearest = method == "W4A8_MXFP" or (method in FORMATS and FORMATS[method].is_fitted)
     options = {
         "scale_rule": st.sampled_from(["max", "search", *(["even"] if "mx" in method else [])]),
-        "rounding": st.sampled_from(["rint"] if method == "W4A8_MXFP" else ["rint", "round", "floor"]),
+        "rounding": st.sampled_from(["rint"] if only_nearest else ["rint", "round", "floor"]),
         "activations": st.sampled_from(["none", "dynamic"]),
     }
     if method in ("fp8-block", "int4"):
@@ -301,6 +302,7 @@ model_options = {
     "ignore": st.lists(patterns, max_size=2),
     "num_bf16_fallback_layers": st.integers(0, 3),
     "serialized": st.booleans(),
+    "preset": st.booleans(),
     "layout": st.sampled_from(["modelopt", "Ascend"]),
 }
 models = st.builds(dict.__or__, layer_specs(), st.fixed_dictionaries({}, optional=model_options))

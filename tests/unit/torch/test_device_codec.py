@@ -39,7 +39,8 @@ def same_bytes(actual, expected):
     return {k: v.tobytes() for k, v in actual.parts.items()} == {k: v.tobytes() for k, v in expected.parts.items()}
 
 
-CASES = [(name, {"scale_rule": rule}) for name in FORMATS for rule in ("max", "search")]
+FITTED = [name for name, format in FORMATS.items() if format.is_fitted]  # which only the CPU encodes
+CASES = [(name, {"scale_rule": rule}) for name in FORMATS if name not in FITTED for rule in ("max", "search")]
 CASES += [("mxfp4", {"scale_rule": rule}) for rule in ("floor", "ceil", "even")]
 CASES += [(name, {"rounding": mode}) for name in ("mxfp4", "int8") for mode in ("round", "floor")]
 CASES += [("fp8-block", {"scale_type": kind}) for kind in ("bfloat16", "float16", "ue8m0")]
@@ -60,6 +61,13 @@ def test_quantizing_and_decoding_give_the_bytes_of_the_definition(name, options,
     assert packed.parts["codes"].device.type == where
     assert same_bytes(packed.numpy(), expected)
     assert device_codec.decode(packed).cpu().numpy().tobytes() == expected.dequantize().tobytes()
+
+
+@everywhere
+@pytest.mark.parametrize("name", FITTED)
+def test_fitted_grids_decode_to_the_bytes_of_the_definition(name, where):
+    expected = nc.quantize(weight(9, 512), name)
+    assert device_codec.decode(Packed.of(expected).to(where)).cpu().numpy().tobytes() == expected.dequantize().tobytes()
 
 
 @everywhere

@@ -11,16 +11,16 @@ from narrowcast.formats.bits import pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS
 from narrowcast.formats.registry import FORMATS
 
-from support import BF16, weight
+from support import BF16, weight, whole_blocks
 
 SIZE, HEAD = 384, 64  # at 256, NVFP4's swizzle would be its own inverse
 
 
-def source(seed):
+def source(seed, format="fp8-block"):
     """With gains by row and column, as trained weights have."""
-    rng = np.random.default_rng(seed)
-    gains = rng.lognormal(0, 0.4, (SIZE, 1)) * rng.lognormal(0, 0.3, SIZE)
-    return (weight(SIZE, SIZE, seed=seed, dtype=np.float32) * gains).astype(BF16)
+    rng, size = np.random.default_rng(seed), whole_blocks(format, SIZE)
+    gains = rng.lognormal(0, 0.4, (size, 1)) * rng.lognormal(0, 0.3, size)
+    return (weight(size, size, seed=seed, dtype=np.float32) * gains).astype(BF16)
 
 
 def tile_offsets(scales):
@@ -45,6 +45,10 @@ def inverted(w, q):
 
 def times(factor):
     def plant(w, q):
+        if q.outer_minimum is not None:
+            q = replace(q, outer_minimum=q.outer_minimum * np.float32(factor))
+        elif q.minima is not None:
+            q = replace(q, minima=(q.minima.astype(np.float32) * factor).astype(q.minima.dtype))
         if q.outer_scale is not None:
             return replace(q, outer_scale=q.outer_scale * np.float32(factor))
         return as_stored(q, q.scales.astype(np.float32) * factor)
@@ -58,7 +62,7 @@ def rotary(rows, halves):
 
 def wrong_block(w, q):
     bits = q.format.element.bits
-    codes = unpack_bits(q.codes, bits, SIZE).copy()
+    codes = unpack_bits(q.codes, bits, q.shape[1]).copy()
     codes[200, 32:48] = codes[17, 96:112]
     return replace(q, codes=pack_bits(codes, bits))
 
@@ -71,12 +75,17 @@ def anywhere(format):
     return True
 
 
+def has_scales_apart(format):
+    """Those of fitted grids lie inside GGUF's blocks, where no layout turns or moves them."""
+    return not format.is_fitted
+
+
 def has_float_scale(format):
     return format.outer is not None or not format.scale_type.powers_of_two
 
 
 def has_byte_scales(format):
-    return format.scale_type.dtype.itemsize == 1
+    return format.scale_type.dtype.itemsize == 1 and has_scales_apart(format)
 
 
 def is_fp8(format):
@@ -87,9 +96,12 @@ MISTAKES = {
     "nibbles-swapped": (lambda f: f.element.bits == 4, lambda w, q: replace(q, codes=q.codes << 4 | q.codes >> 4)),
     "scales-swizzled": (has_byte_scales, swizzled),
     "scales-not-swizzled": (has_byte_scales, lambda w, q: replace(q, scales=q.scales.ravel()[tile_offsets(q.scales)])),
-    "scale-inverted": (anywhere, inverted),
-    "scale-not-applied": (anywhere, lambda w, q: as_stored(q, np.ones(q.scales.shape))),
-    "scale-not-applied outer": (lambda f: f.outer, lambda w, q: replace(q, outer_scale=np.ones_like(q.outer_scale))),
+    "scale-inverted": (has_scales_apart, inverted),
+    "scale-not-applied": (has_scales_apart, lambda w, q: as_stored(q, np.ones(q.scales.shape))),
+    "scale-not-applied outer": (
+        lambda f: f.outer and has_scales_apart(f),
+        lambda w, q: replace(q, outer_scale=np.ones_like(q.outer_scale)),
+    ),
     "constant-factor 4": (anywhere, times(4)),
     "constant-factor 1/2": (lambda f: not is_fp8(f), times(0.5)),
     "constant-factor 1.05": (has_float_scale, times(1.05)),
@@ -106,7 +118,7 @@ PLANTED = [(mistake, name) for mistake, (occurs, _) in MISTAKES.items() for name
 
 @pytest.mark.parametrize(("mistake", "name"), PLANTED)
 def test_a_mistake_is_named(mistake, name):
-    w = source(PLANTED.index((mistake, name)))
+    w = source(PLANTED.index((mistake, name)), name)
     q = nc.quantize(w, name)
     with np.errstate(over="ignore"):
         wrong = MISTAKES[mistake][1](w, q)
@@ -117,19 +129,19 @@ def test_a_mistake_is_named(mistake, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_one_wrong_block_and_a_stale_layer(name):
-    w = source(1)
+    w = source(1, name)
     q = nc.quantize(w, name)
     for expected in (w, q):
         found = nc.compare_weights(expected, wrong_block(w, q), allow_tuned=True)
         assert (found.ok, found.cause, found.detail) == (False, "some-rows", "It differs only in row 200.")
-        assert nc.compare_weights(expected, nc.quantize(source(2), name), allow_tuned=True).cause == "unrelated"
+        assert nc.compare_weights(expected, nc.quantize(source(2, name), name), allow_tuned=True).cause == "unrelated"
     assert not nc.compare_weights(w, stale(w, q)).ok
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("rows", [slice(200, 201), slice(128, 256), slice(0, 256)], ids=["row", "third", "most"])
 def test_values_lost_before_quantizing_hide_behind_no_placeholder_scale(name, rows):
-    w = source(1)
+    w = source(1, name)
     holed = w.copy()
     holed[rows] = 0
     q, wrong = nc.quantize(w, name), nc.quantize(holed, name)

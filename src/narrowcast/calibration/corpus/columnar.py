@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from narrowcast.calibration.corpus.records import Placed, is_known_key, no_text
+from narrowcast.calibration.corpus.records import Numbered, is_known_key, no_text
 from narrowcast.errors import InvalidValueError
 from narrowcast.extras import require
 
@@ -13,19 +13,19 @@ _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read at once
 
 
-def parquet_rows(stream: IO[bytes]) -> Iterator[Placed]:
+def parquet_rows(stream: IO[bytes]) -> Iterator[Numbered]:
     parquet = require("pyarrow.parquet", "Reading Parquet")
     file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
     columns = _wanted_columns(file.schema_arrow)
     return _rows(file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False), columns)
 
 
-def arrow_file_rows(stream: IO[bytes]) -> Iterator[Placed]:
+def arrow_file_rows(stream: IO[bytes]) -> Iterator[Numbered]:
     file = require("pyarrow.ipc", "Reading Arrow").open_file(stream)
     return _rows(map(file.get_batch, range(file.num_record_batches)), _wanted_columns(file.schema))
 
 
-def arrow_stream_rows(stream: IO[bytes]) -> Iterator[Placed]:
+def arrow_stream_rows(stream: IO[bytes]) -> Iterator[Numbered]:
     """The form in which `datasets` saves and caches a table."""
     batches = require("pyarrow.ipc", "Reading Arrow").open_stream(stream)
     return _rows(batches, _wanted_columns(batches.schema))
@@ -38,7 +38,7 @@ def _wanted_columns(schema: Any) -> list[str]:
     return columns
 
 
-def _rows(batches: Iterable[Any], columns: list[str]) -> Iterator[Placed]:
+def _rows(batches: Iterable[Any], columns: list[str]) -> Iterator[Numbered]:
     number = 0
     for batch in batches:
         wanted = batch.select(columns)
@@ -54,7 +54,7 @@ def _rows(batches: Iterable[Any], columns: list[str]) -> Iterator[Placed]:
                         raise InvalidValueError(
                             f"row {number}: Its '{field.name}' is not valid JSON. Download or save the file again."
                         ) from None
-                yield Placed(f"row {number}", row)
+                yield Numbered(f"row {number}", row)
 
 
 def _with_json_decoded(value: Any, kind: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 from narrowcast.calibration.corpus.columnar import arrow_file_rows, arrow_stream_rows, parquet_rows
 from narrowcast.calibration.corpus.delimited import delimited_rows
 from narrowcast.calibration.corpus.json_stream import is_json, json_records
-from narrowcast.calibration.corpus.records import Placed
+from narrowcast.calibration.corpus.records import Numbered
 from narrowcast.errors import InvalidValueError
 from narrowcast.extras import require
 
@@ -44,7 +44,7 @@ class _Table(NamedTuple):
     name: str
     signature: bytes
     suffixes: tuple[str, ...]
-    rows: Callable[[IO[bytes]], Iterator[Placed]]
+    rows: Callable[[IO[bytes]], Iterator[Numbered]]
     has_footer: bool  # so it cannot be read from the start alone
 
 
@@ -70,7 +70,7 @@ _REFUSALS = {
 }
 
 
-def read_entries(path: Path) -> Generator[Placed | Piece, None, None]:
+def read_entries(path: Path) -> Generator[Numbered | Piece, None, None]:
     """The records of a data set, or the pieces of a plain text. `path` may be a pipe."""
     if path.is_dir():
         raise InvalidValueError("It is a folder. Give one of its data files, such as a .parquet or an .arrow file.")
@@ -121,7 +121,7 @@ def _naming_damage(kind: str, *own_errors: type[Exception]) -> Iterator[None]:
         raise InvalidValueError(f"Its {kind} data is cut or damaged ({cause}). Download or save it again.") from None
 
 
-def _text_entries(stream: IO[bytes], head: bytes, suffix: str) -> Iterator[Placed | Piece]:
+def _text_entries(stream: IO[bytes], head: bytes, suffix: str) -> Iterator[Numbered | Piece]:
     try:
         with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
             if suffix in _JSON_SUFFIXES or is_json(head.decode("utf-8-sig", "ignore")):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO
 
-from narrowcast.calibration.corpus.records import Placed, is_known_key
+from narrowcast.calibration.corpus.records import Numbered, is_known_key
 from narrowcast.errors import InvalidValueError
 
 _DELIMITERS = ",;\t|"
@@ -15,7 +15,7 @@ _LONGEST_CELL = 2**31 - 1
 _QUOTING = "Put quotes around a cell that holds a delimiter, a line break or a quote, and double the quotes in it."
 
 
-def delimited_rows(stream: IO[str]) -> Iterator[Placed]:
+def delimited_rows(stream: IO[str]) -> Iterator[Numbered]:
     limit = csv.field_size_limit(_LONGEST_CELL)
     try:
         header_line, delimiter, columns = _find_header(stream)
@@ -25,7 +25,7 @@ def delimited_rows(stream: IO[str]) -> Iterator[Placed]:
                     f"line {number}: It has {len(cells)} cells, but the header has {len(columns)}. {_QUOTING}"
                 )
             if "".join(cells).strip() and cells != columns:  # files that were joined repeat the header
-                yield Placed(f"line {number}", dict(zip(columns, cells, strict=False)))
+                yield Numbered(f"line {number}", dict(zip(columns, cells, strict=False)))
     finally:
         csv.field_size_limit(limit)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from narrowcast.calibration.corpus.records import Placed, is_ultrachat, starts_one_record
+from narrowcast.calibration.corpus.records import Numbered, is_ultrachat, starts_one_record
 from narrowcast.calibration.corpus.wrappers import wrapped_records
 from narrowcast.errors import InvalidValueError
 
@@ -34,7 +34,7 @@ def is_json(head: str) -> bool:
     return values > 0
 
 
-def json_records(stream: IO[str]) -> Iterator[Placed]:
+def json_records(stream: IO[str]) -> Iterator[Numbered]:
     reader = _Reader(stream)
     while opening := reader.peek():
         place = f"line {reader.line}"
@@ -44,25 +44,25 @@ def json_records(stream: IO[str]) -> Iterator[Placed]:
         value = reader.decode(place)
         records = None if is_ultrachat(value) else wrapped_records(value)
         if records is None:
-            yield Placed(place, value)
+            yield Numbered(place, value)
         else:
             for number, record in enumerate(records, 1):
-                yield Placed(f"record {number} of the object on {place}", record)
+                yield Numbered(f"record {number} of the object on {place}", record)
 
 
-def _array_records(reader: "_Reader", place: str) -> Iterator[Placed]:
+def _array_records(reader: "_Reader", place: str) -> Iterator[Numbered]:
     items = _array_items(reader)
     first = next(items, None)
     if first is None:
         return
     if starts_one_record(first.record):
-        yield Placed(place, [first.record, *(item.record for item in items)])
+        yield Numbered(place, [first.record, *(item.record for item in items)])
     else:
         yield first
         yield from items
 
 
-def _array_items(reader: "_Reader") -> Iterator[Placed]:
+def _array_items(reader: "_Reader") -> Iterator[Numbered]:
     reader.take("[")
     number = 0
     while not reader.take("]"):
@@ -73,7 +73,7 @@ def _array_items(reader: "_Reader") -> Iterator[Placed]:
         number += 1
         reader.peek()
         place = f"record {number} on line {reader.line}"
-        yield Placed(place, reader.decode(place))
+        yield Numbered(place, reader.decode(place))
 
 
 def _after_space(text: str, position: int) -> int:

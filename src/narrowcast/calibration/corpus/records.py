@@ -29,7 +29,7 @@ _SERIALIZED_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _PRINTED_TURNS = re.compile(r"\[\{'(role|content|from|value)': .*\}\]", re.DOTALL)  # by NumPy, with no commas
 
 
-class Placed(NamedTuple):
+class Numbered(NamedTuple):
     """A record as its container gives it, and the words that say where in the file it is."""
 
     place: str

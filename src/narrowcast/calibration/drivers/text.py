@@ -11,7 +11,7 @@ import transformers
 
 from narrowcast.calibration.corpus.containers import Piece, read_entries
 from narrowcast.calibration.corpus.padding import SpecialIds, unpadded
-from narrowcast.calibration.corpus.records import Chat, Placed, Sample, TokenRow, read_samples
+from narrowcast.calibration.corpus.records import Chat, Numbered, Sample, TokenRow, read_samples
 from narrowcast.calibration.corpus.templates import apply_template, without_template
 from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError, file_errors, naming_errors
@@ -50,7 +50,7 @@ class Tokens:
         ids: list[int] = []
         with closing(read_entries(self._path)) as entries:
             for entry in entries:
-                with naming_errors(entry.place) if isinstance(entry, Placed) else nullcontext():
+                with naming_errors(entry.place) if isinstance(entry, Numbered) else nullcontext():
                     more = self._entry_ids(entry)[: most - len(ids)]
                     self._require_vocabulary(more)
                 ids += more
@@ -67,7 +67,7 @@ class Tokens:
                     "Tokenize it with this model's tokenizer."
                 )
 
-    def _entry_ids(self, entry: Placed | Piece) -> list[int]:
+    def _entry_ids(self, entry: Numbered | Piece) -> list[int]:
         if isinstance(entry, Piece):
             return self._encode(entry.text, special=entry.is_first)
         ids = []

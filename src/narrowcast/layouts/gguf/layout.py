@@ -43,7 +43,14 @@ class Gguf(Layout):
     rows = (
         *(standard(name.lower(), Blocks(kind=name), tag=name, **_FOR_BOTH) for name in ("Q8_0", "Q4_0", "MXFP4")),
         *(
-            standard(name.lower(), FittedBlocks(kind=name), tag=name, multiple=(1, _width(name)), **_FOR_BOTH)
+            standard(
+                name.lower(),
+                FittedBlocks(kind=name),
+                tag=name,
+                multiple=(1, _width(name)),
+                roundings=("rint",),
+                **_FOR_BOTH,
+            )
             for name in RECORDS
         ),
         standard(

@@ -175,7 +175,7 @@ def _rearrangements(expected: Side, actual: Side) -> Iterator[Attempt]:
 
 def _lacks_scale(slab: Slab, side: Side, other: Side, before: Measure) -> bool:
     """Whether one side is the other's codes. Its scale is lost, so only the signs can be compared."""
-    if 0.8 < before.gain < 1.25:
+    if 0.8 < before.gain < 1.25 and before.relative_error < 3:  # with scales of either sign, the gain is chance
         return False
     values, wanted = values_of(side), values_of(other)
     agrees = before.likeness > 0.1 and bool(np.mean(values * np.sign(wanted) < 0) < 0.01)

@@ -9,12 +9,14 @@ from narrowcast import kernels
 from narrowcast.calibration.budget import Option, allocate
 from narrowcast.calibration.passes.feedback import Metric, gram, round_matrix, searched_width
 from narrowcast.calibration.passes.search import SharedEncoder
+from narrowcast.codec.fitting import grid_search
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.formats.registry import FORMATS
+from narrowcast.kernels import grids
 from narrowcast.kernels.feedback import Panel, round_panel
 from narrowcast.kernels.spec import Coding
 
-from support import weight
+from support import weight, whole_blocks
 
 
 def correlated(count, size, seed):
@@ -57,6 +59,22 @@ def test_every_instruction_set_rounds_a_panel_as_numpy_does(name, rounding, monk
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.is_fitted])
+def test_every_instruction_set_fits_a_panel_as_numpy_does(name, monkeypatch):
+    format, values = FORMATS[name], weight(64, 32, dtype=np.float32)
+    values[:32, 3] = 0
+    metric = Metric(gram(correlated(256, 64, 1)), format.block[1])
+    outer = 0.01 / format.scale_type.largest if format.outer else 1
+    outers = np.full((2, 64 // format.block[1], 32), outer, np.float32)
+    results = set()
+    for target in kernels.AVAILABLE:
+        monkeypatch.setenv("NARROWCAST_KERNELS", target)
+        panel = Panel(values.copy(), metric.spread.numpy(), metric.importance.numpy())
+        codes, found = grids.round_panel(panel, grid_search(format, "search", True), *outers)
+        results.add((codes.tobytes(), found.scales.tobytes(), found.minima.tobytes(), panel.values.tobytes()))
+    assert len(results) == 1
+
+
 @pytest.mark.parametrize("name", ["mxfp4", "q4_0", "int4"])
 def test_independent_inputs_leave_nothing_to_feed_back(name):
     values = weight(20, 256, dtype=np.float32)
@@ -72,12 +90,14 @@ def test_feedback_lowers_the_error_on_inputs_that_it_has_not_seen(name):
     assert output_error(tensor, values, unseen) < 0.6 * output_error(nc.quantize(values, name), values, unseen)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "mxfp4-dualscale", "mxfp6-e2m3", "int4", "q4_0"])
+@pytest.mark.parametrize(
+    "name", ["nvfp4", "mxfp4", "mxfp4-dualscale", "mxfp6-e2m3", "int4", "q4_0", "q4_k", "q6_k", "iq4_nl"]
+)
 def test_weighted_search_lowers_the_error(name):
     share = (
         1 if name == "mxfp6-e2m3" else 0.97
     )  # its three candidates are an octave apart, and one is nearly always best
-    values, inputs = weight(40, 272, dtype=np.float32), correlated(1024, 272, 3)
+    values, inputs = weight(40, cols := whole_blocks(name, 272), dtype=np.float32), correlated(1024, cols, 3)
     tensor = encoder_for(name, values).weighted(values, inputs.square().mean(0).numpy())
     assert output_error(tensor, values, inputs) < share * output_error(nc.quantize(values, name), values, inputs)
 

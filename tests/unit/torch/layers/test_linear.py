@@ -15,7 +15,7 @@ from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.torch import QuantLinear, quantize_model, set_activation_quantization
 from narrowcast.torch.layers import matmul
 
-from support import relative_error, to_torch, weight
+from support import relative_error, to_torch, weight, whole_blocks
 
 
 def inputs(*shape, dtype=torch.float32):
@@ -36,7 +36,7 @@ def assert_multiplies(q, dtype=torch.float32, tolerance=1e-6):
 @pytest.mark.parametrize("format", FORMATS)
 def test_few_and_many_tokens_give_the_product_of_the_decoded_weights(format, each_kernels, monkeypatch):
     monkeypatch.setattr(matmul, "_TILE_VALUES", 1)
-    assert_multiplies(nc.quantize(weight(150, 600), format, scale_rule="max"))
+    assert_multiplies(nc.quantize(weight(150, whole_blocks(format, 600)), format, scale_rule="max"))
 
 
 @pytest.mark.parametrize(

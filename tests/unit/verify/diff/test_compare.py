@@ -11,7 +11,7 @@ import narrowcast as nc
 from narrowcast.formats.format import TENSOR
 from narrowcast.formats.registry import FORMATS, format_of
 
-from support import BF16, to_torch, weight
+from support import BF16, to_torch, weight, whole_blocks
 
 W = weight(128, 512)
 E8M0 = ml_dtypes.float8_e8m0fnu
@@ -52,7 +52,10 @@ def test_the_figures_are_those_of_plain_arithmetic(each_kernels):
 
 @pytest.mark.parametrize("rounding", ["rint", "round", "floor"])
 def test_no_false_alarm_between_any_two_formats(rounding):
-    sides = [W, *(nc.quantize(W, name, rounding=rounding) for name in FORMATS)]
+    sides = [
+        W,
+        *(nc.quantize(W, name, rounding="rint" if own.is_fitted else rounding) for name, own in FORMATS.items()),
+    ]
     sides += [nc.quantize(W, "mxfp4", scale_rule=rule) for rule in ("floor", "ceil")]
     assert [(a, b) for a in sides for b in sides if not nc.compare_weights(a, b, threads=1).ok] == []
 
@@ -60,7 +63,7 @@ def test_no_false_alarm_between_any_two_formats(rounding):
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_false_alarm_at_any_size_or_magnitude(name):
     for shape, scale in (((1, 1), 1), ((130, 100), 1e-7), ((2, 3, 40), 1e3), ((9, 64), 0)):
-        values = weight(*shape, scale=scale, dtype=np.float32)
+        values = weight(*shape[:-1], whole_blocks(name, shape[-1]), scale=scale, dtype=np.float32)
         q = nc.quantize(values, name)
         assert nc.compare_weights(values, q).ok, shape
         assert nc.compare_weights(q, q).verdict == "identical"
