@@ -1,10 +1,12 @@
-"""The two pictures in the docs."""
+"""The pictures in the docs."""
 
 from pathlib import Path
 from typing import Any
 
-OURS, THEIRS = "narrowcast", "llmcompressor"
-_COLORS = {OURS: "#1f6fb2", THEIRS: "#c8552b"}
+from matplotlib.figure import Figure
+
+OURS, THEIRS, LLAMA_CPP = "narrowcast", "llmcompressor", "llama.cpp"
+_COLORS = {OURS: "#1f6fb2", THEIRS: "#c8552b", LLAMA_CPP: "#c8552b"}
 
 
 def speed_chart(ratios: dict[str, float], path: Path) -> None:
@@ -39,9 +41,23 @@ def quality_chart(results: list[dict], path: Path) -> None:
     _save(figure, path)
 
 
-def _figure(width: float, height: float) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
+def gguf_chart(results: list[dict[str, Any]], path: Path) -> None:
+    figure, axes = _figure(7, 4)
+    for tool, data in ((LLAMA_CPP, "importance matrix"), (OURS, "calibrated")):
+        for has_data in (False, True):
+            own = [row for row in results if (row["tool"], row["has_data"]) == (tool, has_data)]
+            points = [row["MB"] for row in own], [row["kl"][0] for row in own]
+            label = f"{tool}, {data if has_data else 'no data'}"
+            axes.plot(*points, "o-" if has_data else "o--", color=_COLORS[tool], label=label)
+    for row in own:
+        axes.annotate(row["preset"], (row["MB"], row["kl"][0]), (0, -14), textcoords="offset points", ha="center")
+    axes.set(xlabel="File size, MB", ylabel="KL divergence from BF16 (lower is better)", yscale="log")
+    axes.margins(0.08, 0.12)
+    axes.legend(frameon=False)
+    _save(figure, path)
 
+
+def _figure(width: float, height: float) -> tuple[Any, Any]:
     figure = Figure(figsize=(width, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)

@@ -48,14 +48,16 @@ def llama_quantize(setting: Setting) -> str:
         raise MissingInputError("llama-quantize is not on the PATH")
     dense, out, rows = setting.work / "dense.gguf", setting.work / "out.gguf", []
     measure([*NARROWCAST, "convert", setting.checkpoint, dense, "--layout", "gguf"], dense)
-    for format in ("q8_0", "q4_0", "mxfp4", "nvfp4"):
-        ours = [*NARROWCAST, "quantize", dense, out, "--format", format, "--threads", setting.threads]
-        kept = ["--token-embedding-type", "bf16", "--output-tensor-type", "bf16"]
-        chosen = ["--tensor-type", f"(attn_[qkv]|attn_output|ffn_(gate|up|down)).weight={format}"]
-        theirs = flushed(program, *kept, *chosen, dense, out, "Q8_0", setting.threads)
-        peer, plain, default = take_turns([theirs, [*ours, "--scale-rule", "max"], ours], out, setting.rounds)
-        ratios = (f"{cost.seconds:.2f} s, {peer.seconds / cost.seconds:.1f} times as fast" for cost in (plain, default))
-        rows.append([f"`{format}`", f"{peer.seconds:.1f} s", *ratios])
+    for preset in ("Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS"):
+        ours = [*NARROWCAST, "quantize", dense, out, "--format", preset, "--threads", setting.threads]
+        # Its one run lies between runs of ours, and finds the output's memory as warm as they do.
+        (before,) = take_turns([ours], out, 1)
+        measure(ours, out)
+        peer = measure(flushed(program, dense, out, preset, setting.threads), out)
+        (after,) = take_turns([ours], out, 1)
+        seconds = statistics.mean([before.seconds, after.seconds])
+        figures = f"{seconds:.2f} s, {after.megabytes:.0f} MB", f"{peer.seconds:.1f} s, {peer.megabytes:.0f} MB"
+        rows.append([f"`{preset}`", *figures, f"{peer.seconds / seconds:.1f}"])
     remove(dense)
     remove(out)
-    return table(["Format", "`llama-quantize`", "narrowcast, `max`", "narrowcast, default rule"], rows)
+    return table(["Preset", "narrowcast", "`llama-quantize`", "Times as fast"], rows)

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import commands
+import gguf_quality
 import inference
 import kernels
 import peers
@@ -28,6 +29,7 @@ SECTIONS = {
     "layers": inference.layers,
     "generation": inference.generation,
     "quality": quality.against_llmcompressor,
+    "gguf-quality": gguf_quality.against_llama_cpp,
 }
 
 

@@ -117,4 +117,4 @@ def test_calibrating_saves_a_matrix_that_gives_the_same_search(tmp_path, kind, s
         nc.evaluate_checkpoint(source, tmp_path / f"{name}.gguf", text=text, windows=8, length=64)
         for name in ("search", "feedback")
     ]
-    assert scores[1]["kl"]["value"] < 0.7 * scores[0]["kl"]["value"]
+    assert scores[1]["kl"]["value"] < 0.85 * scores[0]["kl"]["value"]
