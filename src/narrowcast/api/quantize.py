@@ -62,6 +62,8 @@ def quantize_checkpoint(
     if target_bits is not None and format is None and recipe is None:
         format = narrowest_format(target)
     config = _config(format, recipe, flags | {"activations": activations})
+    if target_bits is not None:  # it chooses in the preset's place
+        config = replace(config, preset=None)
     skips = Skips([skip] if isinstance(skip, str) else list(skip))
     text = calibrate, calibration_level, calibration_windows, calibration_length
     settings = CalibrationOptions(

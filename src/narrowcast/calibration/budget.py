@@ -148,7 +148,8 @@ def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[
         # The losses are those of the weights, so activations are left alone where the layout allows it.
         offered = by_activations(rows)
         mode = next((mode for mode in (narrowest.activations, "none", "dynamic") if mode in offered), None)
-        config = replace(LayerConfig.of(name), activations=mode, rounding=narrowest.rounding)
+        rounding = "rint" if format.is_fitted else narrowest.rounding
+        config = replace(LayerConfig.of(name), activations=mode, rounding=rounding)
         if mode and set((target := target_for(config, layout, dtype)).row.runtimes) >= set(first.row.runtimes):
             yield config, target
 
