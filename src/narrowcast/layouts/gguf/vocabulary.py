@@ -65,7 +65,8 @@ class _Step(msgspec.Struct):
     def cut(self) -> str:
         if self.type == "ByteLevel" and not self.add_prefix_space:
             return "words" if self.use_regex else "bytes"
-        if self.type == "Split" and self.behavior == "Isolated" and not self.invert:
+        # The known patterns leave no text unmatched, so keeping only their matches is the same as isolating them.
+        if self.type == "Split" and (self.behavior, self.invert) in (("Isolated", False), ("Removed", True)):
             return self.pattern.get("Regex", self.type)
         return "digits" if self.type == "Digits" and self.individual_digits else self.type
 
