@@ -13,11 +13,12 @@ from narrowcast.io.file import SourceFile
 STEMS = ("model", "diffusion_pytorch_model", "quant_model_weights")
 INDEX = ".safetensors.index.json"
 PIPELINE_INDEX = "model_index.json"
+PROJECTOR = "mmproj"  # llama.cpp's word for a vision tower's file, and the start of its name
 
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.(?:safetensors|gguf))")
 _MOST_MISSING = 1000  # a name may call for a million
 # What is published beside a model's GGUF files, and is no part of its weights.
-_GGUF_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
+_GGUF_COMPANION = re.compile(f"{PROJECTOR}|imatrix", re.IGNORECASE)
 
 
 def find_index(names: Collection[str]) -> str | None:
@@ -53,6 +54,28 @@ def series_of(name: str) -> tuple[str, str] | None:
     """What the names of all shards of one model have in common."""
     match = _SHARD.fullmatch(name)
     return match and (match[1], match[3])
+
+
+def whole_name(name: str) -> str:
+    """What a part of a split GGUF model would be called if the model were one file. Other names stay."""
+    match = _SHARD.fullmatch(name)
+    return f"{match[1][:-1]}.gguf" if match and name.endswith(".gguf") else name
+
+
+def part_name(whole: str, number: int, count: int) -> str:
+    """llama.cpp finds the other parts by this pattern. The first is number 1."""
+    return f"{whole[: -len('.gguf')]}-{number:05}-of-{count:05}.gguf"
+
+
+def is_form_of(name: str, whole: str) -> bool:
+    """Whether a file is that GGUF model, whole or as one of llama.cpp's parts."""
+    part = re.fullmatch(r".*-(\d{5})-of-(\d{5})\.gguf", name)
+    return name == whole or (part is not None and name == part_name(whole, int(part[1]), int(part[2])))
+
+
+def beside(kind: str, whole: str) -> str:
+    """The name of a GGUF model's side file, such as its projector."""
+    return f"{kind}-{whole}"
 
 
 def first_of_each_series(names: Iterable[str]) -> list[str]:

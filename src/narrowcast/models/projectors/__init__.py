@@ -1,0 +1,1 @@
+"""Vision towers, as llama.cpp's projector files name them."""
