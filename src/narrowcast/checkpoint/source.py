@@ -133,7 +133,7 @@ class Source:
     def paths(self) -> list[Path]:
         """The local files that it is read from, and its folder: what an output must keep away from."""
         files = [Path(file.location) for file in (*self.model_files, *self.side_files.values()) if not file.is_remote]
-        return [*([] if self.lone else [self.located.folder]), *files, *self.adapter_paths]
+        return [*([self.located.folder] if self.located.owns_folder else []), *files, *self.adapter_paths]
 
     @property
     def is_remote(self) -> bool:

@@ -33,7 +33,7 @@ Overwrite = Annotated[
 Threads = Annotated[int | None, option("N", "Threads to work on. Default: every core.")]
 Scheduler = Annotated[str | None, option("ADDRESS", "Work on a Dask cluster; 'local' starts one on this machine.")]
 MaxMemory = Annotated[str, option("SIZE", "Memory to stay under.")]
-ShardSize = Annotated[str, option("SIZE", "Largest output file, unless one layer is larger.")]
+ShardSize = Annotated[str | None, option("SIZE", "Largest output file. Default: 5GB, but GGUF is one file.")]
 
 
 def run_writer(title: str, call: Callable[..., dict[str, Any]], flags: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """Each command's document, as lines for a person."""
 
+import shlex
 from typing import Any
 
 from narrowcast.cli.terminal import table
@@ -66,6 +67,9 @@ def written(document: Document) -> list[str]:
         )
     for component in document["components"]:
         rows += _component(component)
+    if document["model_file"] and len(document["files"]) > 1:
+        projector = ["--mmproj", document["projector_file"]] if document["projector_file"] else []
+        rows.append(("For llama.cpp", shlex.join(["-m", document["model_file"], *projector])))
     reasons: dict[str, list[str]] = {}
     for name, reason in document["left_behind"].items():
         reasons.setdefault(reason, []).append(name)

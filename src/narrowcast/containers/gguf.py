@@ -17,6 +17,7 @@ from narrowcast.formats.bits import round_up
 from narrowcast.io.file import MAX_NESTING, SourceFile
 
 ALIGNMENT = 32
+_MOST_PARTS = 2**16 - 1
 
 _PLAIN_TYPES = {"F32": 0, "F16": 1, "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "BF16": 30}
 _PLAIN_NAMES = {number: name for name, number in _PLAIN_TYPES.items()}
@@ -196,6 +197,41 @@ def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, Any]) -> 
     header = b"".join(pieces)
     header += bytes(-len(header) % ALIGNMENT)
     return header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + position
+
+
+def split(
+    layers: Sequence[Sequence[TensorSpec]], metadata: Mapping[str, Any], limit: int
+) -> list[tuple[list[TensorSpec], Mapping[str, Any]]]:
+    """The tensors and the metadata of each part, filled in order up to `limit` bytes with its header.
+
+    A weight is never parted from its scales. The first part has the model's metadata, and may have nothing else.
+    """
+    whole = [tensor for tensors in layers for tensor in tensors]
+    if build_header(whole, metadata)[2] <= limit:
+        return [(whole, metadata)]
+
+    def keys(number: int, count: int) -> dict[str, Any]:
+        # llama.cpp refuses any other types.
+        place = {"split.no": np.uint16(number), "split.count": np.uint16(count)}
+        return {**({} if number else metadata), **place, "split.tensors.count": np.int32(len(whole))}
+
+    parts: list[list[TensorSpec]] = [[]]
+    filled = build_header([], keys(0, 0))[2] + ALIGNMENT
+    for tensors in layers:
+        size = sum(_listed_bytes(tensor) + round_up(tensor.nbytes, ALIGNMENT) for tensor in tensors)
+        if filled + size > limit:
+            parts.append([])
+            filled = build_header([], keys(1, 0))[2] + ALIGNMENT
+        parts[-1] += tensors
+        filled += size
+    if len(parts) > _MOST_PARTS:
+        raise InvalidValueError(f"GGUF has at most {_MOST_PARTS:,} parts. Give a larger --shard-size.")
+    return [(part, keys(number, len(parts))) for number, part in enumerate(parts)]
+
+
+def _listed_bytes(tensor: TensorSpec) -> int:
+    """Its entry in the header: the name, the number of axes, their sizes, the type and the offset."""
+    return len(_text(tensor.name)) + 4 + 8 * len(tensor.shape) + 4 + 8
 
 
 def _text(text: str) -> bytes:

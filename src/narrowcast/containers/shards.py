@@ -9,6 +9,8 @@ import msgspec
 from narrowcast.containers.entry import TensorSpec
 from narrowcast.io.listing import INDEX
 
+USUAL_BYTES = 5 * 10**9
+
 
 @dataclass(frozen=True)
 class Shard:

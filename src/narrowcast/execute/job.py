@@ -42,7 +42,7 @@ class WriteOptions(TypedDict, total=False):
     overwrite: bool
     threads: int | None
     max_memory: int | str
-    shard_size: int | str
+    shard_size: int | str | None
     scheduler: str | None
     progress: Progress | None  # called with the source bytes done and their total
 
@@ -69,11 +69,12 @@ def write_checkpoint(
     overwrite: bool = False,
     threads: int | None = None,
     max_memory: int | str = "512MB",
-    shard_size: int | str = "5GB",
+    shard_size: int | str | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    memory, shard_bytes = parse_size(max_memory, "--max-memory"), parse_size(shard_size, "--shard-size")
+    memory = parse_size(max_memory, "--max-memory")
+    shard_bytes = None if shard_size is None else parse_size(shard_size, "--shard-size")
     destination = Destination.of(out, overwrite)
     head = {"command": command.name, "dry_run": dry_run, "kernels": kernels.active_name()}
     if scheduler:
@@ -124,7 +125,7 @@ def write_checkpoint(
 
 
 def _arrivals(plan: Plan, inputs: list[Path]) -> Arrivals:
-    return Arrivals(plan.files, plan.source.side_files.keys(), inputs)
+    return Arrivals(plan.files, plan.source.side_files.keys(), inputs, plan.source.paths)
 
 
 def _adapters(source: Source, plans: list[ComponentPlan]) -> dict[str, float] | None:

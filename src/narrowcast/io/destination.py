@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from narrowcast.errors import InvalidValueError, NarrowcastError, file_errors
 from narrowcast.io import exchange
 from narrowcast.io.disk import flush
-from narrowcast.io.occupants import Arrivals, Occupants, survey
+from narrowcast.io.occupants import Arrivals, Occupants, survey, survey_file
 
 LONE_SUFFIXES = (".safetensors", ".gguf")
 
@@ -38,7 +38,7 @@ class Build:
 @dataclass(frozen=True)
 class Destination:
     path: Path  # with links resolved
-    suffix: str | None  # where it is one file
+    suffix: str | None  # where it names a file, which in GGUF may become several beside each other
     overwrite: bool
 
     @property
@@ -54,6 +54,11 @@ class Destination:
         path = Path(out).expanduser()
         suffix = path.suffix.lower()
         return Destination(Path(os.path.realpath(path)), suffix if suffix in LONE_SUFFIXES else None, overwrite)
+
+    @property
+    def folder(self) -> Path:
+        """That the output's files go into."""
+        return self.path.parent if self.lone else self.path
 
     @property
     def staging(self) -> Path:
@@ -72,9 +77,9 @@ class Destination:
         """What is at the output now, if it may be replaced."""
         path = self.path
         with file_errors(path, "write"):
-            if not path.exists():
+            if not self.folder.exists():
                 return Occupants()
-            if path.is_dir() == self.lone:
+            if path.exists() and path.is_dir() == self.lone:
                 found, wanted = ("folder", "file") if self.lone else ("file", "folder")
                 raise InvalidValueError(
                     f"The output {path} is a {found}, but a {wanted} is to be written. Choose another."
@@ -83,12 +88,11 @@ class Destination:
                 raise InvalidValueError(
                     f"The output {path} is a mount point, so no file can be moved into it. Name a folder inside it."
                 )
-            if self.lone and any(_within(path, other) for other in arrivals.inputs):
-                raise InvalidValueError(f"The output {path} is an input of this run. Choose another.")
             if not self.lone and not os.listdir(path):
                 return Occupants()
-            occupants = Occupants([path.name]) if self.lone else survey(path, arrivals, staged)
-        if not self.overwrite:
+            occupants = survey_file(path, arrivals) if self.lone else survey(path, arrivals, staged)
+        if not self.overwrite and (occupants.replaced or not self.lone):
+            path = self.folder / occupants.replaced[0] if self.lone else path
             raise InvalidValueError(
                 f"The output {path} already exists. Pass --overwrite to replace it, or choose another."
             )
@@ -126,7 +130,7 @@ class Destination:
 
     @contextmanager
     def build(self, arrivals: Callable[[], Arrivals]) -> Iterator[Build]:
-        """A folder to fill. If the block succeeds it, or for a lone file its one file, becomes the output."""
+        """A folder to fill. If the block succeeds it, or for a named file what it holds, becomes the output."""
         with self._locked():
             build = Build(self.staging / f"new-{uuid.uuid4().hex}", is_resumable=any(self.staging.glob("new*")))
             staged: list[Path] = []
@@ -168,11 +172,11 @@ class Destination:
         folder, occupants = build.folder, build.occupants
         for path in {*staged, *(path.parent for path in staged), folder}:
             flush(path)
-        if self.lone:
+        names = {path.relative_to(folder).as_posix() for path in staged} - set(occupants.preferred)
+        if self.lone and names.union(occupants.replaced) == {self.path.name}:
             os.replace(folder / self.path.name, self.path)
-        elif occupants.kept or _within(Path.cwd(), self.path):
-            names = {path.relative_to(folder).as_posix() for path in staged} - set(occupants.preferred)
-            exchange.exchange(self.path, occupants.replaced, folder, sorted(names))
+        elif self.lone or occupants.kept or _within(Path.cwd(), self.path):
+            exchange.exchange(self.folder, occupants.replaced, folder, sorted(names))
         else:
             if self.path.exists():
                 shutil.copymode(self.path, folder)
@@ -181,7 +185,7 @@ class Destination:
         flush(self.path.parent)
 
     def _recover(self) -> None:
-        exchange.undo(self.path, self.staging)
+        exchange.undo(self.folder, self.staging)
         old = self.staging / _OLD
         if old.exists() and not self.path.exists() and any(self.staging.glob("new*")):
             os.rename(old, self.path)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from narrowcast.io.disk import flush
-from narrowcast.io.listing import PIPELINE_INDEX
+from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, series_of
 
 RECORD = "exchange"
 _VERSION = 1
@@ -58,7 +58,11 @@ def _mark(path: Path) -> list[int] | None:
 
 
 def _rank(name: str) -> int:
-    return 2 if name == PIPELINE_INDEX else int(name.rpartition("/")[2] == "config.json")
+    """Higher for the files by which a loader finds the others."""
+    own = name.rpartition("/")[2]
+    if own.lower().endswith(".gguf") and not own.startswith(PROJECTOR):
+        return int(series_of(own) is None or "-00001-of-" in own)
+    return 3 if name == PIPELINE_INDEX else 2 * (own == "config.json")
 
 
 def _move(origin: Path, target: Path, name: str) -> None:

@@ -21,6 +21,11 @@ class Located:
     folder: Path  # for a model on the hub, where its files are once they are downloaded
     lone: str | None = None  # the file that was asked for
     repository: hub.Repository | None = None
+    is_split: bool = False  # the files are the parts of one GGUF model, and the folder is not its own
+
+    @property
+    def owns_folder(self) -> bool:
+        return self.lone is None and not self.is_split
 
 
 def locate(src: Location) -> Located:
@@ -29,13 +34,14 @@ def locate(src: Location) -> Located:
     label, path = os.fspath(src), Path(src).expanduser()
     untyped, gguf_type = hub_names.split_gguf_type(label)
     with file_errors(label, "read"):
+        if path.suffix.lower() == ".gguf":
+            whole = listing.whole_name(path.name.removeprefix(f"{listing.PROJECTOR}-"))
+            _require_settled(label, path.with_name(whole))
         if path.is_file():
             beside = [other for other in _neighbours(path) if other.is_file()]
             return _one_file(label, path.name, {other.name: SourceFile.local(other) for other in beside}, path.parent)
         if label and path.is_dir():
-            if (staging_of(path.resolve()) / exchange.RECORD).exists():
-                cause = "A run was stopped while it replaced this checkpoint's files, or is doing so now."
-                raise FaultError(Fault("missing-file", label, cause, "Run that command again, or wait for it."))
+            _require_settled(label, path)
             return Located(listing.list_folder(path), path)
         if untyped and gguf_type and (folder := Path(untyped).expanduser()).is_dir():
             return _gguf_type(label, gguf_type, listing.list_folder(folder), folder)
@@ -47,6 +53,13 @@ def locate(src: Location) -> Located:
             "or a Hugging Face id such as org/name."
         )
     return _on_the_hub(label, name, gguf_type)
+
+
+def _require_settled(label: str, output: Path) -> None:
+    # os.path, since a name may be too long to have a hidden folder.
+    if os.path.exists(staging_of(Path(os.path.realpath(output))) / exchange.RECORD):
+        cause = "A run was stopped while it replaced this checkpoint's files, or is doing so now."
+        raise FaultError(Fault("missing-file", label, cause, "Run that command again, or wait for it."))
 
 
 def _neighbours(path: Path) -> list[Path]:
@@ -97,7 +110,8 @@ def _in_repository(label: str, repository: hub.Repository, gguf_type: str | None
 def _one_file(label: str, name: str, beside: Mapping[str, SourceFile], folder: Path) -> Located:
     series = listing.series_of(name)
     if series and name.endswith(".gguf"):  # llama.cpp is given a split model by its first file
-        return Located({other: file for other, file in beside.items() if listing.series_of(other) == series}, folder)
+        parts = {other: file for other, file in beside.items() if listing.series_of(other) == series}
+        return Located(parts, folder, is_split=True)
     if name.startswith(listing.STEMS) and listing.missing_shards([name]):
         raise InvalidValueError(f"{label} is one shard of several. Give the folder that holds them all.")
     files = {name: beside[name]}

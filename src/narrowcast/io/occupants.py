@@ -11,12 +11,12 @@ from typing import Any
 from narrowcast.errors import FaultError, InvalidValueError, some_of
 from narrowcast.io import file_kinds, listing
 from narrowcast.io.file import SourceFile
-from narrowcast.io.listing import PIPELINE_INDEX, STEMS
+from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, STEMS
 
 RECIPE_FILE = "narrowcast-recipe.json"
 
 _STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_ALSO_STANDARD = re.compile(rf"({'|'.join(STEMS)})\.gguf|gptq_model-\d+bit[\w-]*\.safetensors")
+_ALSO_STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d{{5}}-of-\d{{5}})?\.gguf|gptq_model-\d+bit[\w-]*\.safetensors")
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
 _LOADED = re.compile(r"(\.safetensors|pytorch_model[^/]*\.bin)$")
 # All that a new repository holds.
@@ -31,6 +31,7 @@ class Arrivals:
     names: Collection[str] = ()
     side_files: Collection[str] = ()  # those of them that were only copied along
     inputs: Collection[Path] = ()  # other files that the run reads, such as its recipe
+    sources: Collection[Path] = ()  # the files of the model that it reads
 
 
 @dataclass
@@ -46,8 +47,28 @@ class Occupants:
             yield f"{name} differs from the source's and may be yours, so it was kept. Delete it to get the source's."
         if weights := [name for name in self.kept if _LOADED.search(name)]:
             yield f"Kept beside the new weights, where a loader may take them too: {some_of(weights, 6)}."
+        if projectors := [name for name in self.kept if name.startswith(f"{PROJECTOR}-")]:
+            yield f"Kept, though it may not be the new model's projector: {some_of(projectors, 6)}."
         if checksums := [name for name in self.kept if file_kinds.why_left_behind(name) == file_kinds.CHECKSUM]:
             yield f"Kept, but no longer true of the new files: {some_of(checksums, 6)}."
+
+
+def survey_file(path: Path, arrivals: Arrivals) -> Occupants:
+    """What writing to a named file would replace: that file, its parts if it is GGUF, and what arrives beside it."""
+    folder, names = path.parent, {path.name, *arrivals.names}
+    is_gguf = path.suffix.lower() == ".gguf"
+    if is_gguf:
+        names.update(name for name in os.listdir(folder) if listing.is_form_of(name, path.name))
+    replaced = sorted(name for name in names if os.path.lexists(folder / name))
+    for name in replaced:
+        old = folder / name
+        if old.is_dir():
+            raise InvalidValueError(f"The output {old} is a folder, but a file is to be written. Choose another.")
+        if old.exists() and any(_is_same(old, other) for other in (*arrivals.inputs, *arrivals.sources)):
+            raise InvalidValueError(f"The output {old} is an input of this run. Choose another.")
+    projector = listing.beside(PROJECTOR, path.name)
+    is_left = is_gguf and replaced and projector not in replaced and (folder / projector).exists()
+    return Occupants(replaced, [projector] if is_left else [])
 
 
 def survey(folder: Path, arrivals: Arrivals, staged: Path | None = None) -> Occupants:
@@ -67,7 +88,7 @@ def survey(folder: Path, arrivals: Arrivals, staged: Path | None = None) -> Occu
             replaced.remove(name)
 
     preferred = []
-    for name in arrivals.names:
+    for name in (*arrivals.names, *_other_forms(folder, arrivals.names)):
         path = folder / name
         if (obstacle := _obstacle(folder, name, replaced)) is None:
             continue
@@ -81,6 +102,13 @@ def survey(folder: Path, arrivals: Arrivals, staged: Path | None = None) -> Occu
         elif staged:
             preferred.append(name)
     return Occupants(sorted(replaced), list(_others(folder, "", replaced)), preferred)
+
+
+def _other_forms(folder: Path, arriving: Collection[str]) -> list[str]:
+    """GGUF files that would pass for an arriving model: its parts, or itself whole."""
+    wholes = {listing.whole_name(name) for name in arriving if name.endswith(".gguf")}
+    found = (name for name in os.listdir(folder) if name not in arriving)
+    return sorted(name for name in found if any(listing.is_form_of(name, whole) for whole in wholes))
 
 
 def _is_same(path: Path, other: Path) -> bool:
@@ -159,11 +187,14 @@ def _weight_files(folder: Path, arriving: Collection[str]) -> list[str]:
     is_pickled = any(name.endswith(".bin") and "pytorch_model" in name for name in names)
     if not own and not is_pickled:
         own = [name for name in names if _ALSO_STANDARD.fullmatch(name)]
-        own = own if len(own) == 1 else []
+        own = own if len(set(map(listing.whole_name, own))) == 1 else []
+    wholes = set(map(listing.whole_name, own))
+    # A projector is replaced only by another, since the old one may have been fetched apart.
+    own += {listing.beside(PROJECTOR, whole) for whole in wholes} & {*names} & {*arriving}
 
     others = [name for name in os.listdir(folder) if name not in own and name != "config.json"]
-    is_shelf = any(name.endswith(_WEIGHT_ENDINGS) for name in others) or (own == ["model.gguf"] and others)
-    if is_described or not is_shelf or (not config and set(own) <= set(arriving)):
+    is_shelf = any(name.endswith(_WEIGHT_ENDINGS) for name in others) or (wholes == {"model.gguf"} and others)
+    if is_described or not is_shelf or (not config and wholes <= set(map(listing.whole_name, arriving))):
         return own
     return []
 

@@ -94,6 +94,8 @@ class OutputConfig:
     quantization_config: dict[str, Any] | None = None  # goes into config.json
     documents: Mapping[str, Any] = field(default_factory=dict)  # JSON files of the layout's own
     metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
+    side_files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the metadata of each, by its kind
+    warnings: Sequence[str] = ()
 
 
 def rule_patterns(rules: Sequence[tuple[str, Scheme]], subject: str) -> PatternSet:

@@ -2,22 +2,29 @@
 
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from narrowcast.checkpoint.source import Source
-from narrowcast.containers import safetensors, shards
+from narrowcast.containers import gguf, safetensors, shards
+from narrowcast.containers.entry import TensorSpec
 from narrowcast.containers.model_files import ModelFiles, metadata_key
 from narrowcast.containers.shards import Shard
 from narrowcast.errors import InvalidValueError
+from narrowcast.io import listing
 from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile, json_bytes
-from narrowcast.io.listing import STEMS
+from narrowcast.io.listing import PROJECTOR, STEMS
 from narrowcast.layouts.config import OutputConfig
 from narrowcast.plan.arrange import arrange
 from narrowcast.plan.configs import output_config
 from narrowcast.plan.steps import ComponentPlan, Step
+from narrowcast.weights.placed import Placed
+
+_Held: TypeAlias = tuple[Sequence[TensorSpec], Mapping[str, Any]]  # a file's tensors and metadata
 
 _STALE_METADATA = ("narrowcast.", "_quantization_metadata", "quantization_config", "modelspec.hash")
 
@@ -31,6 +38,15 @@ class Plan:
     documents: dict[str, bytes] = field(default_factory=dict)
     copies: dict[str, SourceFile] = field(default_factory=dict)
     left_behind: dict[str, str] = field(default_factory=dict)
+    # The files to give llama.cpp, if it is meant for that.
+    model_file: str | None = None
+    projector_file: str | None = None
+
+    @property
+    def output(self) -> Path:
+        """The folder or the file that was asked for, or the first part of a file that is split."""
+        destination = self.destination
+        return destination.folder / self.shards[0][0].name if destination.lone else destination.path
 
     @property
     def weight_bytes(self) -> int:
@@ -47,7 +63,7 @@ class Plan:
         return written + sum(file.size for file in self.copies.values())
 
 
-def lay_out(source: Source, plans: list[ComponentPlan], destination: Destination, shard_size: int) -> Plan:
+def lay_out(source: Source, plans: list[ComponentPlan], destination: Destination, shard_size: int | None) -> Plan:
     plan = Plan(source, destination, left_behind=dict(source.left_behind))
     if not destination.lone:
         plan.copies |= source.side_files
@@ -63,7 +79,7 @@ def lay_out(source: Source, plans: list[ComponentPlan], destination: Destination
     return plan
 
 
-def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int) -> None:
+def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -> None:
     component, layout, files = planned.component, planned.layout, planned.component.files
     folder = f"{component.folder}/" if component.folder else ""
     if planned.untouched:
@@ -79,31 +95,61 @@ def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int) -> None:
         if count > 1:
             raise InvalidValueError(f"{name}: Two tensors of the output would have this name. Remove or rename one.")
     config, container = output_config(planned), planned.container
-    plan.components.append((planned, config))
+    planned = planned.with_warnings(*config.warnings)
     metadata = dict(config.metadata)
     if container is safetensors.CONTAINER:
         metadata = _inherited_metadata(files) | metadata | {"format": "pt"}
 
-    if plan.destination.lone:
-        if plan.destination.suffix != container.suffix:
-            raise InvalidValueError(
-                f"{plan.destination.path}: This would be a {container.suffix} file. Name it so, or name a folder."
-            )
-        by_file = {plan.destination.path.name: tensors}
-        for name, document in config.documents.items():
+    stem = (layout and layout.stem) or STEMS[component.model.is_diffusion]
+    whole = plan.destination.path.name if plan.destination.lone else stem + container.suffix
+    if plan.destination.lone and plan.destination.suffix != container.suffix:
+        raise InvalidValueError(
+            f"{plan.destination.path}: This would be a {container.suffix} file. Name it so, or name a folder."
+        )
+    for name, document in config.documents.items():
+        if plan.destination.lone:
             metadata[metadata_key(name)] = json.dumps(document)
-    else:
-        stem = (layout and layout.stem) or STEMS[component.model.is_diffusion]
-        by_file = (layout.shard if layout else shards.by_size)(layers, stem, shard_size)
-        for name, document in config.documents.items():
+        else:
             plan.documents[folder + name] = json_bytes(document)
-        for name, data in shards.index_document(by_file, stem).items():
+
+    by_file: dict[str, _Held] = {whole: (tensors, metadata)}
+    if container is gguf.CONTAINER and planned.placement and not component.model.is_diffusion:
+        by_file = _for_llama_cpp(planned, config, whole, metadata, shard_size)
+        plan.model_file = folder + next(iter(by_file))
+        if PROJECTOR in config.side_files:
+            plan.projector_file = folder + listing.beside(PROJECTOR, whole)
+    elif container is gguf.CONTAINER and shard_size:
+        planned = planned.with_warnings("--shard-size is not applied, since ComfyUI-GGUF loads only whole files.")
+    elif container is not gguf.CONTAINER and not plan.destination.lone:
+        sharded = (layout.shard if layout else shards.by_size)(layers, stem, shard_size or shards.USUAL_BYTES)
+        by_file = {name: (held, metadata) for name, held in sharded.items()}
+        for name, data in shards.index_document(sharded, stem).items():
             plan.documents[folder + name] = data
 
+    plan.components.append((planned, config))
     steps = {step.outputs[0].name: step for step in planned.steps}
-    for name, held in by_file.items():
-        shard = Shard(folder + name, *container.build_header(held, metadata))
+    for name, (held, keys) in by_file.items():
+        shard = Shard(folder + name, *container.build_header(held, keys))
         plan.shards.append((shard, [steps[tensor.name] for tensor in held if tensor.name in steps]))
+
+
+def _for_llama_cpp(
+    planned: ComponentPlan, config: OutputConfig, whole: str, metadata: dict[str, Any], shard_size: int | None
+) -> dict[str, _Held]:
+    """The model's file or its parts, then its side files. Only a size splits it: few other loaders take parts."""
+    layers: defaultdict[str, list[Sequence[TensorSpec]]] = defaultdict(list)
+    for step in planned.steps:
+        layers[step.weight.side_file if isinstance(step.weight, Placed) else ""].append(step.outputs)
+
+    def tensors_of(kind: str) -> list[TensorSpec]:
+        return list(itertools.chain.from_iterable(layers[kind]))
+
+    by_file: dict[str, _Held] = {whole: (tensors_of(""), metadata)}
+    if shard_size and len(parts := gguf.split(layers[""], metadata, shard_size)) > 1:
+        by_file = {listing.part_name(whole, number, len(parts)): part for number, part in enumerate(parts, 1)}
+    for kind, keys in config.side_files.items():
+        by_file[listing.beside(kind, whole)] = tensors_of(kind), keys
+    return by_file
 
 
 def _inherited_metadata(files: ModelFiles) -> dict[str, Any]:

@@ -30,7 +30,9 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
 
     document = {
         "source": plan.source.label,
-        "output": str(plan.destination.path),
+        "output": str(plan.output),
+        "model_file": plan.model_file and str(plan.destination.folder / plan.model_file),
+        "projector_file": plan.projector_file and str(plan.destination.folder / plan.projector_file),
         "layout": ", ".join(dict.fromkeys(layouts)) or "dense",
         "source_weight_bytes": plan.source.weight_bytes,
         "output_weight_bytes": plan.weight_bytes,

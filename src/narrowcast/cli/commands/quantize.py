@@ -43,7 +43,7 @@ def quantize(
     overwrite: options.Overwrite = False,
     threads: options.Threads = None,
     max_memory: options.MaxMemory = "512MB",
-    shard_size: options.ShardSize = "5GB",
+    shard_size: options.ShardSize = None,
     scheduler: options.Scheduler = None,
     json: options.Json = False,
     quiet: options.Quiet = False,

@@ -1,17 +1,18 @@
 """GGUF, as llama.cpp loads language models and ComfyUI-GGUF loads diffusion models."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from narrowcast.containers.entry import TensorSpec
 from narrowcast.containers.gguf import CONTAINER
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.fields import Field
-from narrowcast.layouts.gguf import presets, reader, writer
+from narrowcast.layouts.gguf import general, presets, reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
+from narrowcast.layouts.gguf.projectors import projector_warnings
 from narrowcast.layouts.layout import Arrangement, Contents, Layout, Placement
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
@@ -87,9 +88,19 @@ class Gguf(Layout):
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
         return writer.arrange_diffusion(weights) if family.comfy_gguf else Arrangement()
 
-    def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
-        """Always one file, which is all that ComfyUI-GGUF and transformers load."""
-        return {stem + CONTAINER.suffix: [tensor for tensors in layers for tensor in tensors]}
-
     def write_config(self, written: WrittenModel) -> OutputConfig:
-        return OutputConfig(metadata=writer.metadata(written))
+        if written.placement is None:
+            return OutputConfig(metadata=writer.metadata(written))
+        kinds = {weight.name: weight.side_file for weight in written.placement.weights}
+
+        def held_by(kind: str) -> WrittenModel:
+            return replace(written, tensors=[one for one in written.tensors if kinds.get(one.name, "") == kind])
+
+        own = held_by("")
+        metadata = writer.metadata(own)
+        metadata |= {key: value for key, value in general.general_metadata(own).items() if key not in metadata}
+        side_files = {
+            kind: given | general.description(held_by(kind)) for kind, given in written.placement.side_files.items()
+        }
+        warnings = [*general.general_warnings(own), *(projector_warnings(written.source) if side_files else ())]
+        return OutputConfig(metadata=metadata, side_files=side_files, warnings=warnings)

@@ -70,7 +70,9 @@ def _save(
     # GGUF keeps the tokenizer inside the weight file.
     component.files.by_name = {path.name: SourceFile.local(path) for path in folder.glob("tokenizer*")}
     planned = plan_converting(component, target, {})
-    shard_size = resources.parse_size(max_shard_size or "5GB", "max_shard_size")
+    shard_size = resources.parse_size(max_shard_size, "max_shard_size") if max_shard_size else None
+    if target.container.suffix == ".gguf":  # transformers loads only whole GGUF files
+        shard_size = None
 
     # The folder may hold a tokenizer, or the very files that are mapped, so it changes only once all is written.
     with file_errors(folder, "write"):

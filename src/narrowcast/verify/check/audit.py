@@ -25,7 +25,7 @@ def of_source(source: Source) -> list[str]:
 
 def of_output(plan: Plan, folder: Path, passed: Collection[tuple[str, str]], threads: int) -> list[str]:
     """`passed` are the files and names of tensors whose values looked ordinary as they were written."""
-    path = folder / plan.destination.path.name if plan.destination.lone else folder
+    path = folder / plan.output.name if plan.destination.lone else folder
     start = len(str(folder)) + 1
 
     def is_doubtful(weight: Weight) -> bool:
@@ -35,11 +35,14 @@ def of_output(plan: Plan, folder: Path, passed: Collection[tuple[str, str]], thr
         with collector_paused():
             output = open_source(path).fetch()
             findings = findings_in(output, threads, is_doubtful=is_doubtful)
+            if plan.projector_file:
+                tower = findings_in(open_source(folder / plan.projector_file), threads, is_doubtful=is_doubtful)
+                findings += [finding for finding in tower if finding.code != "unmapped-names"]
     except FaultError as error:
         findings = [Finding.of_fault(error.fault)]
     said = {(fault.code, fault.cause) for fault in plan.source.faults}  # the summary has these already
     findings = [finding for finding in findings if (finding.code, finding.cause) not in said]
-    return [warning.replace(str(path), str(plan.destination.path)) for warning in _as_warnings(findings)]
+    return [warning.replace(str(folder), str(plan.destination.folder)) for warning in _as_warnings(findings)]
 
 
 def _as_warnings(findings: Iterable[Finding]) -> list[str]:
