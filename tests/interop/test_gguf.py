@@ -12,6 +12,7 @@ import narrowcast as nc
 
 from support import FIXTURES, LAYER, decoded, llama_config, llama_tensors, needs_shared, save, stored, weight
 
+ENDS = ["embed_tokens", "lm_head"]  # which llama.cpp's presets quantize too
 FORMATS = ("q8_0", "q4_0", "mxfp4", "nvfp4")
 TYPES = gguf.GGMLQuantizationType
 K = LAYER + "self_attn.k_proj.weight"
@@ -97,7 +98,7 @@ def test_every_type_decodes_as_in_the_package(kind, tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_package_decodes_what_we_write(format, tmp_path):
     source = save(tmp_path / "in", llama_tensors(), config=llama_config(model_type="qwen3", head_dim=64))
-    nc.quantize_checkpoint(source, tmp_path / "a.gguf", format)
+    nc.quantize_checkpoint(source, tmp_path / "a.gguf", format, skip=ENDS)
     theirs, names = tensors_of(tmp_path / "a.gguf"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 1)
     rounded = {}
     for fused in (["q", "k", "v"], ["o"], ["gate", "up"], ["down"]):  # each group has one tensor scale
@@ -138,7 +139,7 @@ def test_codes_and_scales_follow_the_rotary_order(format, tmp_path):
 )
 def test_transformers_loads_what_we_write(model, format, tmp_path):
     expected = tiny_model(tmp_path / "in", *MODELS[model])
-    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format)
+    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format, skip=ENDS)
     for name, parameter in expected.named_parameters():
         if name.endswith("proj.weight"):
             parameter.data = torch.from_numpy(nc.quantize(parameter.data, format).dequantize())
@@ -149,7 +150,7 @@ def test_transformers_loads_what_we_write(model, format, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_config_is_rebuilt_from_metadata_alone(model, tmp_path):
     expected = tiny_model(tmp_path / "in", *MODELS[model])
-    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "gguf", "q8_0", layout="gguf")
+    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "gguf", "q8_0", layout="gguf", skip=ENDS)
     nc.dequantize_checkpoint(tmp_path / "gguf/model.gguf", tmp_path / "out")
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
@@ -194,10 +195,10 @@ def test_comfyui_shapes_are_restored(tmp_path):
 
 
 def test_another_architecture_keeps_its_names_and_says_so(tmp_path):
-    path = write(tmp_path / "a.gguf", "gemma3", {"output_norm.weight": np.ones(4, np.float32)})
+    path = write(tmp_path / "a.gguf", "falcon", {"output_norm.weight": np.ones(4, np.float32)})
     assert list(nc.open_checkpoint(path)) == ["output_norm.weight"]
     for document in (nc.inspect_checkpoint(path), nc.dequantize_checkpoint(path, tmp_path / "out")):
-        assert "no map of names for the architecture 'gemma3'" in " ".join(document["warnings"])
+        assert "no map of names for the architecture 'falcon'" in " ".join(document["warnings"])
 
 
 def test_a_setting_left_out_of_the_config_is_named(tmp_path):

@@ -46,6 +46,13 @@ class Placement:
     warnings: list[str] = field(default_factory=list)
 
 
+class Counterpart(NamedTuple):
+    """A checkpoint's weights, under the names of another."""
+
+    weights: dict[str, Weight]
+    left_out: list[str]  # the other's weights that such a file never holds
+
+
 class InputConvention(NamedTuple):
     """How a layout's runtimes round a layer's inputs, which its config does not record."""
 
@@ -117,6 +124,12 @@ class Layout(ABC):
 
     def read(self, files: ModelFiles) -> Contents | None:
         """For a layout whose weights cannot be found from its table alone. It may fill in `files.config`."""
+        return None
+
+    def read_like(
+        self, files: ModelFiles, config: Mapping[str, Any], weights: Mapping[str, Weight]
+    ) -> Counterpart | None:
+        """For a layout whose files could be of several kinds of model: as one with this config and these weights."""
         return None
 
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:

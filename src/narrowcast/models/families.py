@@ -1,22 +1,9 @@
 """Where a family of models departs from the tables in `roles` and `projections`, as data."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from narrowcast.models.projections import DOWN, GATE, UP
 from narrowcast.models.roles import Role
-
-
-class GgufArchitecture(NamedTuple):
-    """A language model as llama.cpp knows it."""
-
-    name: str  # general.architecture
-    model_class: str
-    context: int  # transformers' default
-    pairs_rows: bool = False  # llama.cpp wants each rotated pair of q and k rows side by side
-    head_size: int | None = None  # transformers' default, where it does not follow from the width
-    always_slides: bool = False  # its sliding window is on unless the config says null
-    scales_mlp: bool = True  # llama.cpp applies NVFP4's tensor scales in its MLP
 
 
 @dataclass(frozen=True)
@@ -34,7 +21,6 @@ class Family:
     diffusers_classes: tuple[str, ...] = ()
     native_signature: str | None = None  # a tensor that only its authors' naming has, where there are two
     names: tuple[tuple[str, str], ...] = ()  # native and diffusers prefixes; * is a block
-    llama_cpp: GgufArchitecture | None = None  # a file is read as the first family that has its architecture
     comfy_gguf: str | None = None  # ComfyUI-GGUF's name for it; tensors keep their native names there
 
 
@@ -79,14 +65,10 @@ _WAN_NAMES = (
 _TWO_STREAMS = "(double|single)_blocks|(single_)?transformer_blocks"
 
 FAMILIES = [
-    Family("Llama", ("llama",), llama_cpp=GgufArchitecture("llama", "LlamaForCausalLM", 2048, pairs_rows=True)),
-    Family(
-        "Mistral",
-        ("mistral",),
-        llama_cpp=GgufArchitecture("llama", "MistralForCausalLM", 131072, pairs_rows=True, always_slides=True),
-    ),
-    Family("Qwen2", ("qwen2",), llama_cpp=GgufArchitecture("qwen2", "Qwen2ForCausalLM", 32768, scales_mlp=False)),
-    Family("Qwen3", ("qwen3",), llama_cpp=GgufArchitecture("qwen3", "Qwen3ForCausalLM", 32768, head_size=128)),
+    Family("Llama", ("llama",)),
+    Family("Mistral", ("mistral",)),
+    Family("Qwen2", ("qwen2",)),
+    Family("Qwen3", ("qwen3",)),
     Family(
         "Wan",
         ("WanModel", "VaceWanModel"),

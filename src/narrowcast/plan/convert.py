@@ -68,7 +68,9 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
 
 def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
     """Whether a quantized weight has to be written as the float32 values that it decodes to."""
-    if isinstance(weight, Placed) and weight.was_quantized and (weight.dense_type or not weight.keeps_rows):
+    if isinstance(weight, Placed) and weight.was_quantized and weight.dense_type:
+        return True
+    if isinstance(weight, Placed) and weight.decoded and not weight.keeps_rows:
         return True
     if layout.quantizes_any_tensor or not weight.was_quantized:
         return False

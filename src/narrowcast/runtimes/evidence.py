@@ -34,7 +34,7 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
     model, name = subject.model, runtime.name
     if model.is_diffusion:  # its layout's rows come from reading its runtimes
         return Evidence(READ, runtime.version)
-    if runtime.runs_every_family and model.family.llama_cpp:
+    if runtime.runs_every_family and model.kinds[:1] in (["llama"], ["mistral"], ["qwen2"], ["qwen3"]):
         return Evidence(RUN, runtime.version)
     if model.kinds and model.kinds[0] in runtime.read_for and not _table_cases(subject):
         return Evidence(READ, runtime.version)

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 from narrowcast.errors import InvalidValueError, canonical
-from narrowcast.models.families import FAMILIES
 from narrowcast.runtimes.evidence import READ, RUN
 from narrowcast.runtimes.judge import RUNTIMES
 from narrowcast.runtimes.verdicts import Verdicts, all_verdicts
@@ -19,7 +18,7 @@ def list_models(model_type: str | None = None) -> list[dict[str, Any]]:
     for runtime in RUNTIMES.values():
         kinds, how = list(runtime.read_for), READ
         if runtime.runs_every_family:
-            kinds, how = [kind for family in FAMILIES if family.llama_cpp for kind in family.kinds], RUN
+            kinds, how = ["llama", "mistral", "qwen2", "qwen3"], RUN
         for kind in kinds:
             cells.setdefault(kind, []).append(_cell(runtime.name, how, runtime.version))
     picked = sorted(cells) if model_type is None else [_known(model_type, cells)]

@@ -10,7 +10,7 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
 from narrowcast.formats.bits import Array, round_up, transposed
 from narrowcast.formats.parts import part_block
-from narrowcast.weights.weight import WHOLE, View, Weight, common_step
+from narrowcast.weights.weight import WHOLE, View, Weight
 
 
 def traits(weight: Weight, quantized: bool = True) -> dict[str, Any]:
@@ -109,40 +109,3 @@ class Stack(Weight):
 
     def _join(self, arrays: list[Array]) -> Array:
         return np.stack(arrays, axis=int(self.interleaved)).reshape(-1, arrays[0].shape[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Reordered(View):
-    """A matrix or a bias in which row i of every head is row `order[i]` of that head in the base."""
-
-    order: Array
-
-    @staticmethod
-    def of(name: str, base: Weight, head: int, *, to_gguf: bool) -> "Reordered":
-        order = np.arange(head).reshape((2, -1) if to_gguf else (-1, 2)).T.reshape(-1)
-        step = common_step([base.row_step, head])
-        return Reordered(name, base.shape, base, order, row_step=step, **traits(base, not has_tall_blocks(base)))
-
-    def _in_base(self, rows: Array) -> Array:
-        within = rows % len(self.order)
-        return np.asarray(rows - within + self.order[within])
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
-        if len(self.shape) == 1:
-            return self.base.values(index, rows, scratch).take(self._in_base(np.arange(self.size)), axis=1)
-        step = self.row_step or self.shape[0]
-        span = slice(rows.start // step * step, min(round_up(rows.stop, step), self.shape[0]))
-        slab = (self.base.read if self.scheme else self.base.values)(index, span, scratch)
-        picked = self._in_base(np.arange(rows.start, rows.stop)) - span.start
-
-        def take(name: str, part: Array) -> Array:
-            out = scratch.array(f"{name} of order {self.order[1]}", (len(picked), part.shape[1]), part.dtype)
-            return part.take(picked, axis=0, out=out, mode="clip")
-
-        if not isinstance(slab, QuantizedTensor):
-            return take("values", slab)
-        parts = {name: take(name, part) for name, part in slab.parts.items() if part_block(slab.format, name)[0]}
-        return slab.with_parts((len(picked), self.shape[1]), parts)
-
-    def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
-        return self.base.locate(index, int(self._in_base(np.array(row))), column)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from narrowcast.containers.gguf import CONTAINER
 from narrowcast.containers.model_files import ModelFiles
@@ -13,7 +14,7 @@ from narrowcast.layouts.gguf import general, presets, reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
 from narrowcast.layouts.gguf.projectors import projector_warnings
-from narrowcast.layouts.layout import Arrangement, Contents, Layout, Placement
+from narrowcast.layouts.layout import Arrangement, Contents, Counterpart, Layout, Placement
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.models.families import Family
@@ -82,8 +83,13 @@ class Gguf(Layout):
     def read(self, files: ModelFiles) -> Contents:
         return reader.read(files, self.rows)
 
+    def read_like(
+        self, files: ModelFiles, config: Mapping[str, Any], weights: Mapping[str, Weight]
+    ) -> Counterpart | None:
+        return reader.read_like(files, self.rows, config, weights)
+
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
-        return None if model.family.comfy_gguf else writer.place(weights, source)
+        return None if model.family.comfy_gguf else writer.place(weights, source, model, self.rows)
 
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
         return writer.arrange_diffusion(weights) if family.comfy_gguf else Arrangement()

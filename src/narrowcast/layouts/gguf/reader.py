@@ -1,11 +1,10 @@
 """From a GGUF file's tensors and metadata to the weights and the config that the model was made from."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from narrowcast.containers.entry import Entry
@@ -18,40 +17,48 @@ from narrowcast.formats.format import Scheme
 from narrowcast.formats.parts import parts_of
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import unsupported
-from narrowcast.layouts.gguf import metadata as sizes
 from narrowcast.layouts.gguf.blocks import Decoded, can_decode
-from narrowcast.layouts.layout import Contents
+from narrowcast.layouts.gguf.restoring import architecture_name, best_reading, restored
+from narrowcast.layouts.layout import Contents, Counterpart
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
-from narrowcast.models import gguf_names
 from narrowcast.models.families import FAMILIES
-from narrowcast.weights.views import Reordered
+from narrowcast.models.gguf.naming import Naming
+from narrowcast.models.gguf.settings import parse
+from narrowcast.models.gguf.table import is_wrapper, language_config
 from narrowcast.weights.weight import DenseWeight, Weight
 
 _AGAIN = "Download the model again."
 _OTHER_DENOISERS = ("sd1", "sdxl", "sd3", "aura", "hidream", "cosmos", "ltxv")  # they keep their native names too
+_DEPTH = "num_hidden_layers"
 _SPLIT = ("count", "tensors.count")
 
 
 def read(files: ModelFiles, rows: Sequence[LayoutRow]) -> Contents:
-    contents, rest = Contents(), dict(files.tensors)
+    contents = Contents()
     if files.faults:
         return contents
-    by_type = {row.tag: row for row in rows}
     try:
         _require_all_parts(files)
-        # Blocks come first, so that they can claim the scales beside them.
-        for entry in sorted(files.tensors.values(), key=lambda entry: entry.block_type is None):
-            if rest.pop(entry.name, None):
-                contents.weights[entry.name] = _weight(entry, _shape(entry, files), by_type, rest)
+        contents.weights = stored_weights(files, rows)
         _restore_model(contents, files)
     except FaultError as error:
         contents.faults.append(error.fault)
     return contents
 
 
+def stored_weights(files: ModelFiles, rows: Sequence[LayoutRow]) -> dict[str, Weight]:
+    """Under GGUF's names, and in the file's order."""
+    weights, rest, by_type = {}, dict(files.tensors), {row.tag: row for row in rows}
+    # Blocks come first, so that they can claim the scales beside them.
+    for entry in sorted(files.tensors.values(), key=lambda entry: entry.block_type is None):
+        if rest.pop(entry.name, None):
+            weights[entry.name] = _weight(entry, _shape(entry, files), by_type, rest)
+    return {name: weights[name] for name in files.tensors if name in weights}
+
+
 def _require_all_parts(files: ModelFiles) -> None:
-    parts, tensors = (sizes.parse(files.metadata.get(f"split.{key}", 0), int, files.label) for key in _SPLIT)
+    parts, tensors = (parse(files.metadata.get(f"split.{key}", 0), int, files.label) for key in _SPLIT)
     if parts > 1 and (parts != len(files.weight_files) or tensors not in (0, len(files.tensors))):
         cause = f"The model is split into {parts} files, and {len(files.weight_files)} are given."
         raise FaultError(Fault("missing-file", files.label, cause, "Give a folder that holds them all and no other."))
@@ -97,63 +104,46 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
 
 
 def _restore_model(contents: Contents, files: ModelFiles) -> None:
-    name = sizes.parse(files.metadata.get(sizes.ARCHITECTURE_KEY, "unnamed"), str, files.label)
+    name = architecture_name(files)
     if name in _OTHER_DENOISERS or any(family.comfy_gguf == name for family in FAMILIES):
         return
-    known = ((family.kinds[0], own) for family in FAMILIES if (own := family.llama_cpp) and own.name == name)
-    model_type, architecture = next(known, ("", None))
-    bare = files.metadata.get(sizes.BARE_KEY) is True
-    names = {
-        stored: gguf_names.original_name(stored, bare) for stored in contents.weights if stored != sizes.ROPE_FACTORS
-    }
-    strange = next((stored for stored, original in names.items() if original is None), None)
-    if architecture is None or strange:
-        cause = f"narrowcast has no map of names for the architecture '{name}'"
-        cause += f" with '{strange}'" if model_type else ""
-        cause += ", so its tensors keep GGUF's names and row order."
+    kind = language_config(files.config).get("model_type")
+    reading = best_reading(contents.weights, files, kind)
+    if isinstance(reading, str):
+        cause = f"{reading}, so its tensors keep GGUF's names and row order."
         remedy = "For a model that other runtimes load, start from the original."
         contents.faults.append(Fault("unmapped-names", files.label, cause, remedy, fatal=False))
         files.config = {}
         return
 
-    settings, rope = sizes.from_metadata(files.metadata, name, files.label)
-    if sizes.parse(files.metadata.get(f"{name}.rope.dimension_count", settings.head), int, name) != settings.head:
-        raise unsupported(files.label, "rotary embeddings on a part of each head")
-    if factors := contents.weights.pop(sizes.ROPE_FACTORS, None):
-        if factors.dtype != "F32" or factors.shape != (settings.head / 2,) or rope.factor:
-            raise unsupported(files.label, f"a {sizes.ROPE_FACTORS} that does not fit its other rotary settings")
-        rope = sizes.rope_of_factors(settings, np.asarray(factors.load()), sizes.ROPE_FACTORS)
-    if "hidden_size" not in files.config:  # repositories of GGUF files often have a stub
-        files.config = {"architectures": [architecture.model_class], "model_type": model_type}
-        files.config |= _config(settings, rope, contents.weights, files)
-        for key in sizes.unread_rope_keys(files.metadata, name):
+    row = reading.naming.row
+    # Repositories of GGUF files often have a stub. A multimodal model's config asks for a tower that is not here.
+    if "hidden_size" not in files.config or is_wrapper(files.config) or kind not in row.kinds:
+        files.config = reading.config
+        for key in reading.unread:
             cause, remedy = f"The config rebuilt from it leaves out '{key}'.", "Use the model's own config.json."
             contents.faults.append(Fault("unread-setting", files.label, cause, remedy, fatal=False))
-
-    restored: dict[str, Weight] = {}
-    for stored, weight in contents.weights.items():
-        original = str(names[stored])
-        if settings.require_heads(stored, stored, weight.shape) and architecture.pairs_rows:
-            restored[original] = Reordered.of(original, weight, settings.head, to_gguf=False)
-        else:
-            restored[original] = replace(weight, name=original)
-    contents.weights = restored
+    elif not row.prefix:  # an encoder, whose heads are left out
+        files.config = files.config | {"architectures": [row.model_class]}
+    contents.weights = restored(contents.weights, reading.naming, reading.settings)
 
 
-def _config(
-    settings: sizes.Hyperparameters, rope: sizes.Rope, weights: dict[str, Weight], files: ModelFiles
-) -> dict[str, Any]:
-    config = msgspec.structs.asdict(settings)
-    embedding = weights.get(gguf_names.TOKENS)
-    more = {
-        "num_key_value_heads": settings.num_key_value_heads or settings.num_attention_heads,
-        "head_dim": settings.head,
-        "vocab_size": embedding.matrix_shape[0] if embedding else settings.vocab_size,
-        "rope_scaling": msgspec.to_builtins(rope) or None,
-        "tie_word_embeddings": gguf_names.OUTPUT not in weights,
-        **{setting: True for setting, name in gguf_names.BIASES.items() if name in weights},
-    }
-    for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
-        token = files.metadata.get(f"tokenizer.ggml.{theirs}_token_id")
-        more[f"{ours}_token_id"] = token if type(token) is int else None
-    return {key: value for key, value in (config | more).items() if value is not None}
+def read_like(
+    files: ModelFiles, rows: Sequence[LayoutRow], config: Mapping[str, Any], weights: Mapping[str, Weight]
+) -> Counterpart | None:
+    stored, kind = stored_weights(files, rows), language_config(config).get("model_type")
+    reading = best_reading(stored, files, kind)
+    if isinstance(reading, str) or not (kind in reading.naming.row.kinds or is_wrapper(config)):
+        return None
+    row, depth, _ = reading.naming
+    naming = Naming.found_in(weights, row, depth)
+    own = restored(stored, naming, reading.settings)
+    spelled = {naming.name(spot): name for name in weights if (spot := naming.spot(name))}
+    left_out = []
+    for name in weights:
+        spot = naming.spot(name)
+        is_draft = spot is not None and spot.block >= depth + reading.settings.num_nextn_predict_layers
+        is_tower = spot is None and is_wrapper(config)
+        if is_tower or re.search(row.left_out, name) or (is_draft and language_config(config).get(_DEPTH) == depth):
+            left_out.append(name)
+    return Counterpart({spelled.get(name, name): weight for name, weight in own.items()}, left_out)

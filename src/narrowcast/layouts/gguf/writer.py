@@ -7,23 +7,38 @@ from typing import Any
 from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import InvalidValueError, naming_errors
 from narrowcast.formats.format import TENSOR
+from narrowcast.io.listing import PROJECTOR
 from narrowcast.layouts.config import WrittenModel
 from narrowcast.layouts.gguf import metadata as sizes
-from narrowcast.layouts.gguf import presets
+from narrowcast.layouts.gguf import placing, presets
+from narrowcast.layouts.gguf.blocks import Decoded
+from narrowcast.layouts.gguf.projectors import place_projector
+from narrowcast.layouts.gguf.reader import stored_weights
+from narrowcast.layouts.gguf.restoring import architecture_name, best_reading
 from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
 from narrowcast.layouts.layout import Arrangement, Placement
-from narrowcast.models import gguf_names, roles
-from narrowcast.models.families import FAMILIES, GgufArchitecture
+from narrowcast.layouts.packed import PackedWeight
+from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.families import FAMILIES
+from narrowcast.models.gguf import rope
+from narrowcast.models.gguf.architecture import Architecture
+from narrowcast.models.gguf.common import FEED_FORWARD, TOKENS
+from narrowcast.models.gguf.naming import Naming
+from narrowcast.models.gguf.settings import Settings
+from narrowcast.models.gguf.table import is_wrapper, language_config, row_for
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import MLP
-from narrowcast.weights.placed import Placed
-from narrowcast.weights.views import Reordered
-from narrowcast.weights.weight import ArrayWeight, Weight
+from narrowcast.weights.placed import Placed, origin
+from narrowcast.weights.rearranged import Combined, Recomputed
+from narrowcast.weights.views import Rows, Transposed
+from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
 # Keys that say how one file holds its tensors, or how those were rounded.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
 _LONGEST_NAME = 127  # ComfyUI-GGUF's limit
+_OF_READING = (DenseWeight, PackedWeight, Decoded, Combined, Recomputed, Rows, Transposed)
 
 
 def arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
@@ -38,68 +53,119 @@ def arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
     return arrangement
 
 
-def _architecture(source: ModelFiles) -> GgufArchitecture:
+def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]) -> Placement:
+    if sizes.ARCHITECTURE_KEY in source.metadata and any(
+        name.lower().endswith(".gguf") for name in source.weight_files
+    ):
+        return _place_again(weights, source, model, rows)
+    row = _row(source)
+    settings = row.settings(language_config(source.config), source.label)
+    naming = Naming.found_in(weights, row, settings.num_hidden_layers)
+    found = placing.sort_weights(weights, naming, settings)
+    if found.others and not is_wrapper(source.config):
+        raise placing.no_such_tensor(next(iter(found.others)), naming)
+    settings.num_nextn_predict_layers = found.drafts(naming.depth)
+    with naming_errors(source.label):
+        sizes.require_followed(row, settings)
+        factors = rope.tensors(row, settings)
+        described = {sizes.ARCHITECTURE_KEY: row.name} | sizes.to_metadata(row, settings, source.label)
+
+    tensors = placing.place_language(found.language, naming, settings, model)
+    for merge in row.merges:
+        if merge.written_for and any(merge.written_for in name for name in source.tensors):
+            tensors = placing.with_merge(tensors, merge)
+    for name, values in factors.items():
+        tensors[name] = Placed.of(name, ArrayWeight.of(name, values), [], dense_type="F32")
+    if TOKENS in tensors:
+        described[f"{row.name}.vocab_size"] = tensors[TOKENS].shape[0]
+    if row.prefix and not naming.prefix:
+        described[sizes.BARE_KEY] = True
+
+    warnings = list(_warnings(source, naming, settings, tensors, found.unused))
+    placement = Placement(list(tensors.values()), described, warnings=warnings)
+    _add_projector(placement, found.others, source)
+    return placement
+
+
+def _add_projector(placement: Placement, weights: Mapping[str, Weight], source: ModelFiles) -> None:
+    left_out = dict(weights)
+    if projector := place_projector(weights, source):
+        tensors, placement.side_files[PROJECTOR] = projector
+        placement.weights += tensors
+        for tensor in tensors:
+            for weight in tensor.sources:
+                left_out.pop(weight.name, None)
+    if left_out:
+        result = "" if projector else ", so llama.cpp can be given only text"
+        placement.warnings.append(
+            f"{len(left_out)} tensors that are not the language model's, such as {next(iter(left_out))}, "
+            f"are left out{result}."
+        )
+
+
+def _row(source: ModelFiles) -> Architecture:
+    if row := row_for(source.config, source.label):
+        return row
     kind = source.config.get("model_type") or source.config.get("_class_name")
-    for family in FAMILIES:
-        if family.llama_cpp and kind in family.kinds:  # not one inside a multimodal model
-            return family.llama_cpp
-    if kind is None and sizes.ARCHITECTURE_KEY in source.metadata:
-        kind = f"{source.metadata[sizes.ARCHITECTURE_KEY]} (with tensors that have no known names)"
     what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
-    supported = ", ".join(family.name for family in FAMILIES if family.llama_cpp or family.comfy_gguf)
+    if is_wrapper(source.config):
+        what += f" around '{language_config(source.config).get('model_type')}'"
+    diffusion = ", ".join(family.name for family in FAMILIES if family.comfy_gguf)
     raise InvalidValueError(
-        f"{source.label}: narrowcast cannot write GGUF for {what}, only for {supported}. "
-        "Choose another layout, or use llama.cpp's converter."
+        f"{source.label}: narrowcast cannot write GGUF for {what}, only for {diffusion} and the models that "
+        "'narrowcast models' lists for llama.cpp. Choose another layout, or make a BF16 file with llama.cpp's "
+        "converter and give that as the source."
     )
 
 
-def place(weights: Mapping[str, Weight], source: ModelFiles) -> Placement:
-    architecture, placed = _architecture(source), []
-    settings, rope = sizes.from_config(source.config, architecture, source.label)
-    for weight in weights.values():
-        if weight.name.endswith(roles.ROTARY_TABLE):  # follows from the metadata
-            continue
-        name = gguf_names.gguf_name(weight.name)
-        if name is None or len(weight.shape) not in (1, 2):
-            raise InvalidValueError(
-                f"{weight.name}: llama.cpp's {architecture.name} model has no such tensor. Choose another layout."
-            )
-        view = weight
-        if settings.require_heads(weight.name, name, weight.shape) and architecture.pairs_rows:
-            view = Reordered.of(name, weight, settings.head, to_gguf=True)
-        placed.append(Placed.of(name, view, [weight], dense_type="F32" if len(weight.shape) == 1 else None))
-        if name == gguf_names.TOKENS:
-            settings.vocab_size = weight.shape[0]
-    if (factors := sizes.rope_factors(settings, rope, source.label)) is not None:
-        placed.append(Placed.of(sizes.ROPE_FACTORS, ArrayWeight.of(sizes.ROPE_FACTORS, factors), [], dense_type="F32"))
-    described = {sizes.ARCHITECTURE_KEY: architecture.name} | sizes.to_metadata(settings, rope, architecture.name)
-    if f"{roles.TOKEN_TABLE}.weight" in source.tensors or source.metadata.get(sizes.BARE_KEY) is True:
-        described[sizes.BARE_KEY] = True
-    warnings = _warnings(source, architecture, settings, {weight.name for weight in placed})
-    return Placement(placed, described, warnings=list(warnings))
-
-
 def _warnings(
-    source: ModelFiles, architecture: GgufArchitecture, settings: sizes.Hyperparameters, names: set[str]
+    source: ModelFiles, naming: Naming, settings: Settings, tensors: Mapping[str, Placed], unused: Sequence[str]
 ) -> Iterator[str]:
-    config = source.config
     if not has_tokenizer(source):
         yield (
             "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
             "Give a folder with the model's tokenizer.json or tokenizer.model."
         )
-    window = (
-        config.get("sliding_window", 4096) if architecture.always_slides or config.get("use_sliding_window") else None
-    )
-    if isinstance(window, int) and window < (settings.max_position_embeddings or 0):
-        yield f"llama.cpp ignores this model's sliding window, so results differ beyond {window} tokens."
-    needed = [gguf_names.TOKENS, gguf_names.FINAL_NORM]
-    if config.get("tie_word_embeddings") is False:
-        needed.append(gguf_names.OUTPUT)
-    blocks = range(min(settings.num_hidden_layers, len(names) + 1))
-    needed += [f"blk.{number}.{layer}.weight" for number in blocks for layer in gguf_names.BLOCK.values()]
-    if missing := [name for name in needed if name not in names]:
-        yield f"The source has no {gguf_names.original_name(missing[0], False)}, so llama.cpp cannot run it rightly."
+    yield from filter(None, (caution(settings) for caution in naming.row.cautions))
+    if missing := placing.first_missing(tensors, naming, settings):
+        yield f"The source has no {missing}, so llama.cpp cannot run it rightly."
+    if unused:
+        yield f"{len(unused)} tensors that llama.cpp has no use for, such as {unused[0]}, are left out."
+
+
+def _place_again(
+    weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]
+) -> Placement:
+    """A GGUF file keeps its own tensors and keys. Only a tensor whose weights have been changed is made anew."""
+    stored = stored_weights(source, rows)
+    reading = best_reading(stored, source, source.config.get("model_type"))
+    if isinstance(reading, str):
+        made = {name: Placed.of(name, weight) for name, weight in weights.items()}
+    else:
+        naming, settings = reading.naming, reading.settings
+        language = {spot: weight for name, weight in weights.items() if (spot := naming.spot(name))}
+        made = placing.place_language(language, naming, settings, model)
+        for merge in naming.row.merges:
+            if any(name.endswith(f".{merge.name}") for name in stored):
+                made |= placing.with_merge(made, merge)
+
+    placed = []
+    for name, tensor in stored.items():
+        own = made.get(name) or Placed.of(name, tensor, [])
+        base = tensor if all(_is_as_read(weight, source) for weight in own.sources) else own.base
+        dense_type = "F32" if tensor.dtype == "F32" and placing.needs_f32(name, tensor) else None
+        options = {"dense_type": dense_type, "keeps_rows": own.keeps_rows, "columns": own.columns}
+        placed.append(Placed.of(name, base, own.sources, **options))
+    prefixes = (sizes.ARCHITECTURE_KEY, sizes.BARE_KEY, f"{architecture_name(source)}.")
+    return Placement(placed, {key: value for key, value in source.metadata.items() if key.startswith(prefixes)})
+
+
+def _is_as_read(weight: Weight, source: ModelFiles) -> bool:
+    """Whether it is still what reading the file gave, with no adapter merged into it and no new codes."""
+    for own in weight.lineage():
+        if not isinstance(own, _OF_READING):
+            return False
+    return all(source.tensors.get(entry.name) == entry for entry in weight.entries)
 
 
 def metadata(written: WrittenModel) -> dict[str, Any]:
@@ -132,20 +198,22 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
         return {sizes.ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
 
     assert written.placement is not None
-    _require_scales_applied(written, _architecture(source))
-    size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == gguf_names.TOKENS), None)
+    _require_scales_applied(written, written.placement.metadata[sizes.ARCHITECTURE_KEY])
+    size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == TOKENS), None)
     return written.placement.metadata | general | tokenizer_metadata(source, size)
 
 
-def _require_scales_applied(written: WrittenModel, architecture: GgufArchitecture) -> None:
+def _require_scales_applied(written: WrittenModel, architecture: str) -> None:
     """llama.cpp loads these files without a word, and computes something else."""
     names = {tensor.name for tensor in written.tensors}
     for layer, (scheme, _) in written.quantized.items():
-        is_scaled_mlp = scheme.format.outer == TENSOR and gguf_names.FEED_FORWARD in layer
-        if is_scaled_mlp and (f"{layer}.bias" in names or not architecture.scales_mlp):
-            fault = "applies to the bias too" if architecture.scales_mlp else f"ignores in {architecture.name} models"
+        is_scaled_mlp = scheme.format.outer == TENSOR and FEED_FORWARD in layer
+        if is_scaled_mlp and (f"{layer}.bias" in names or architecture == "qwen2"):
+            fault = "applies to the bias too" if architecture != "qwen2" else f"ignores in {architecture} models"
+            assert written.placement is not None
+            name = next(origin(weight).name for weight in written.placement.weights if weight.layer == layer)
             raise InvalidValueError(
-                f"{gguf_names.original_name(layer + '.weight', False)}: In NVFP4 this MLP layer has a tensor scale "
+                f"{name}: In NVFP4 this MLP layer has a tensor scale "
                 f"that llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with "
                 f"--skip '*.{MLP}.*'."
             )

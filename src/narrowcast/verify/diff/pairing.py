@@ -55,6 +55,10 @@ def _closest(single: Component, components: Iterable[Component]) -> Component:
 
 def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
     ours, theirs = expected.weights, _renamed(actual, expected)
+    if both := _as_counterparts(expected, actual, matching):
+        ours, theirs = both
+    elif both := _as_counterparts(actual, expected, matching):
+        theirs, ours = both
     ours, theirs = _unstacked(ours, theirs, expected), _unstacked(theirs, ours, actual)
     if any(side.layout and side.layout.rebuilds_config for side in (expected, actual)):
         ours, theirs = ({n: w for n, w in s.items() if not n.endswith(roles.ROTARY_TABLE)} for s in (ours, theirs))
@@ -67,6 +71,24 @@ def _match_components(expected: Component, actual: Component, matching: Matching
     matching.missing |= found.missing
     matching.extra |= found.extra
     matching.components.append((expected, actual))
+
+
+def _as_counterparts(
+    model: Component, placed: Component, matching: Matching
+) -> tuple[dict[str, Weight], dict[str, Weight]] | None:
+    """Both sides' weights, where the second's layout has tensors of its own and holds only a part of some models."""
+    if not placed.layout or placed.layout is model.layout:
+        return None
+    counterpart = placed.layout.read_like(placed.files, model.files.config, model.weights)
+    if counterpart is None:
+        return None
+    if left_out := counterpart.left_out:
+        matching.warnings.append(
+            f"{len(left_out)} tensors, such as {left_out[0]}, have no place in {placed.files.label}, "
+            "and are not compared."
+        )
+    absent = set(left_out)
+    return {name: weight for name, weight in model.weights.items() if name not in absent}, counterpart.weights
 
 
 def _tied_head(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:

@@ -6,28 +6,16 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast.codec.threads import Scratch
-from narrowcast.weights.views import Reordered
-from narrowcast.weights.weight import ArrayWeight
 
 from support import LAYER, decoded, llama_config, llama_tensors, save, save_llama, weight
 
 K = LAYER + "self_attn.k_proj.weight"
 
 
-@pytest.mark.parametrize("rows", [slice(0, 12), slice(1, 2), slice(5, 8)])
-def test_any_run_of_rows_can_be_read_reordered(rows):
-    base = ArrayWeight.of("a", np.arange(12, dtype=np.float32)[:, None])
-    there = Reordered.of("b", base, 6, to_gguf=True)
-    back = Reordered.of("a", there, 6, to_gguf=False)
-    assert there.read(0, rows, Scratch())[:, 0].tolist() == [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11][rows]
-    assert back.read(0, rows, Scratch())[:, 0].tolist() == list(range(12))[rows]
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3"}, "the architecture 'gemma3'"),
+        ({"model_type": "falcon"}, "the architecture 'falcon'"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' RoPE scaling"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, "beta_fast = 8"),
