@@ -30,15 +30,17 @@ name_of = operator.attrgetter("name")
 
 
 def write_model(path, architecture, depth, width, key_heads, experts, has_head):
-    """Two rows in each matrix, since the quantizer does not look at heights."""
+    """Few rows in each matrix, since the quantizer does not look at heights."""
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": depth, "context_length": 64, "embedding_length": width, "feed_forward_length": 256}
     sizes |= {"attention.head_count": 8, "attention.head_count_kv": key_heads}
+    sizes |= dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), 2)
     for key, value in (sizes | ({"expert_count": experts, "expert_used_count": 2} if experts else {})).items():
         writer.add_uint32(f"{architecture}.{key}", value)
     for key in ("layer_norm_rms_epsilon", "layer_norm_epsilon"):
         writer.add_float32(f"{architecture}.attention.{key}", 1e-5)
-    own = dict.fromkeys(["attn_qkv"] if architecture == "falcon" else ["attn_q", "attn_k", "attn_v"], (2, width))
+    own = {"attn_q": (16, width), "attn_k": (2 * key_heads, width), "attn_v": (2 * key_heads, width)}
+    own = {"attn_qkv": (2, width)} if architecture == "falcon" else own
     own |= {"attn_output": (2, width), "attn_norm": (width,)}
     if experts:
         own |= {

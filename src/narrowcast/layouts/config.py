@@ -96,6 +96,7 @@ class OutputConfig:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
     side_files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the metadata of each, by its kind
     warnings: Sequence[str] = ()
+    may_split: bool = False  # in GGUF: its runtime loads a model from several files
 
 
 def rule_patterns(rules: Sequence[tuple[str, Scheme]], subject: str) -> PatternSet:

@@ -113,13 +113,15 @@ def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -
             plan.documents[folder + name] = json_bytes(document)
 
     by_file: dict[str, _Held] = {whole: (tensors, metadata)}
-    if container is gguf.CONTAINER and planned.placement and not component.model.is_diffusion:
+    if config.may_split:
         by_file = _for_llama_cpp(planned, config, whole, metadata, shard_size)
         plan.model_file = folder + next(iter(by_file))
         if PROJECTOR in config.side_files:
             plan.projector_file = folder + listing.beside(PROJECTOR, whole)
     elif container is gguf.CONTAINER and shard_size:
-        planned = planned.with_warnings("--shard-size is not applied, since ComfyUI-GGUF loads only whole files.")
+        planned = planned.with_warnings(
+            "--shard-size is not applied, since only a language model is loaded from several GGUF files."
+        )
     elif container is not gguf.CONTAINER and not plan.destination.lone:
         sharded = (layout.shard if layout else shards.by_size)(layers, stem, shard_size or shards.USUAL_BYTES)
         by_file = {name: (held, metadata) for name, held in sharded.items()}

@@ -19,6 +19,7 @@ from narrowcast.errors import NarrowcastError, some_of
 from narrowcast.io.hub import HubFile
 from narrowcast.io.listing import STEMS
 from narrowcast.layouts.config import WrittenModel
+from narrowcast.layouts.gguf.tokenizer import fitting_name
 
 _MOST_BYTES = 1 << 20  # that are read of a card or of a list of modules
 _SNAPSHOT = re.compile(r"models--(.+?)/snapshots/[^/]+/")
@@ -93,7 +94,7 @@ def _authorship(written: WrittenModel) -> dict[str, Any]:
     stated = hub_id or source.config.get("_name_or_path")
     named = {"_name_or_path": stated} if isinstance(stated, str) and stated.strip("./ ") else {}
     found = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), _card(source), named, Path(own_name), counts[0])
-    found.name = found.name or own_name
+    found.name = fitting_name(found.name or own_name, source)
     found.size_label = found.size_label or gguf.size_label(*counts)
     collector = gguf.GGUFWriter(None, "")
     found.set_gguf_meta_model(collector)

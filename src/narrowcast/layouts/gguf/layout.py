@@ -14,6 +14,7 @@ from narrowcast.layouts.gguf import general, presets, reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
 from narrowcast.layouts.gguf.projectors import projector_warnings
+from narrowcast.layouts.gguf.tokenizer import tokenizer_warnings
 from narrowcast.layouts.layout import Arrangement, Contents, Counterpart, Layout, Placement
 from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
@@ -108,5 +109,8 @@ class Gguf(Layout):
         side_files = {
             kind: given | general.description(held_by(kind)) for kind, given in written.placement.side_files.items()
         }
-        warnings = [*general.general_warnings(own), *(projector_warnings(written.source) if side_files else ())]
-        return OutputConfig(metadata=metadata, side_files=side_files, warnings=warnings)
+        warnings = [*tokenizer_warnings(written.source, metadata), *general.general_warnings(own)]
+        warnings += projector_warnings(written.source) if side_files else ()
+        # Of a GGUF source that has no row, this key tells a language model from a diffusion model or a projector.
+        may_split = f"{written.placement.metadata['general.architecture']}.block_count" in metadata
+        return OutputConfig(metadata=metadata, side_files=side_files, warnings=warnings, may_split=may_split)

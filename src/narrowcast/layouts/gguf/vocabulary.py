@@ -1,46 +1,46 @@
-"""Reading tokenizer.json and SentencePiece's tokenizer.model, without the libraries that run them."""
+"""Reading tokenizer.json, SentencePiece's tokenizer.model and BERT's vocab.txt, without the libraries that run them."""
 
 import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import FaultError, InvalidValueError
 from narrowcast.io.file import MAX_JSON_BYTES, SourceFile
+from narrowcast.layouts.gguf.pre_tokenizers import COARSER, COVERING, PRE_TOKENIZERS, unreachable, usual_spelling
 
 # GGUF numbers the kinds of token as SentencePiece does.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+# llama.cpp's names for the algorithms.
+BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"
 SPACE = "\u2581"
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
-_BLANKS = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _CONTRACTIONS + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _BLANKS
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _BLANKS
-)
-# llama.cpp's name for each way to cut text into words: the steps, and whether a word in the vocabulary skips merging.
-PRE_TOKENIZERS = {
-    (("words",), False): "gpt-2",
-    (("digits", "words"), False): "smollm",
-    ((_LLAMA3, "bytes"), True): "llama-bpe",
-    ((_LLAMA3, "bytes"), False): "dbrx",
-    ((_QWEN2, "bytes"), False): "qwen2",
-    ((_TEKKEN, "bytes"), True): "tekken",
-}
+Decoded = TypeVar("Decoded")
 
 
 class AddedToken(msgspec.Struct):
     content: str
     id: TokenId = 0
     special: bool = False
+    lstrip: bool = False  # it takes up the blanks before it
+    rstrip: bool = False
+
+
+class Frame(NamedTuple):
+    """The tokens that a tokenizer puts around every text."""
+
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    between: tuple[str, ...] = ()  # the two texts of a pair
+
+
+class _Piece(msgspec.Struct):
+    id: str
 
 
 class _Step(msgspec.Struct):
@@ -56,30 +56,55 @@ class _Step(msgspec.Struct):
     individual_digits: bool = False
     add_prefix_space: bool | None = None
     use_regex: bool = True
-    prepend_scheme: str = "always"
+    prepend_scheme: str | None = None
     prepend: str | None = None
     content: str | None = None
-    single: list[dict[str, dict[str, Any]]] = []
+    lowercase: bool = True
+    strip_accents: bool | None = None
+    clean_text: bool = True
+    handle_chinese_chars: bool = True
+    precompiled_charsmap: bytes | None = None
+    single: list[dict[str, _Piece]] = []
+    pair: list[dict[str, _Piece]] = []
+    cls: tuple[str, int] = ("", 0)
+    sep: tuple[str, int] = ("", 0)
 
     @property
     def cut(self) -> str:
         if self.type == "ByteLevel" and not self.add_prefix_space:
             return "words" if self.use_regex else "bytes"
-        # The known patterns leave no text unmatched, so keeping only their matches is the same as isolating them.
-        if self.type == "Split" and (self.behavior, self.invert) in (("Isolated", False), ("Removed", True)):
-            return self.pattern.get("Regex", self.type)
+        if self.type == "Split" and "Regex" in self.pattern:
+            pattern, how = usual_spelling(self.pattern["Regex"]), (self.behavior, self.invert)
+            if self.behavior == "Isolated" or (how == ("Removed", True) and pattern in COVERING):
+                return pattern
         return "digits" if self.type == "Digits" and self.individual_digits else self.type
+
+    @property
+    def prepends_space(self) -> bool:
+        if self.type == "Metaspace":
+            return self.prepend_scheme != "never" and self.add_prefix_space is not False
+        return self.prepend == SPACE
 
 
 class _Model(msgspec.Struct):
-    type: str = "BPE"
-    vocab: dict[str, TokenId] | list[Any] = {}
-    merges: list[str | tuple[str, str]] = []
-    byte_fallback: bool = False
-    ignore_merges: bool = False
+    type: str | None = None
+    # These two are nearly all of the file, and are decoded only when they are needed.
+    vocab: msgspec.Raw = msgspec.Raw(b"{}")
+    merges: msgspec.Raw = msgspec.Raw(b"[]")
+    byte_fallback: bool | None = False
+    ignore_merges: bool | None = False
     unk_token: str | None = None
+    unk_id: TokenId | None = None
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
+    max_input_chars_per_word: int | None = None
+
+    @property
+    def kind(self) -> str:
+        """Older files do not say."""
+        if self.type:
+            return self.type
+        return "Unigram" if self.unk_id is not None else "WordPiece" if self.max_input_chars_per_word else "BPE"
 
 
 class _Tokenizer(msgspec.Struct):
@@ -92,14 +117,16 @@ class _Tokenizer(msgspec.Struct):
 
 @dataclass
 class Vocabulary:
+    algorithm: str
     tokens: dict[int, str]
     kinds: dict[int, int] = field(default_factory=dict)  # where not NORMAL
-    scores: dict[int, float] | None = None  # SentencePiece has scores, byte-level BPE has merges
+    scores: dict[int, float] | None = None
     merges: list[str] | None = None
     pre: str = "default"
-    space_prefix: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # by their keys under `tokenizer.ggml.`
+    unknown: str | None = None  # the token for what has no other
     added: list[AddedToken] = field(default_factory=list)
-    frame: tuple[str | None, str | None] | None = None  # the tokens put before and after every text, if the file says
+    frame: Frame | None = None  # if the file says
 
 
 def _unknown(file: SourceFile, what: str) -> InvalidValueError:
@@ -107,6 +134,10 @@ def _unknown(file: SourceFile, what: str) -> InvalidValueError:
         f"{file}: narrowcast knows no name in llama.cpp for {what}, and a guess would split text wrongly. "
         "Choose another layout, or make a BF16 GGUF with llama.cpp's converter and give that as the source."
     )
+
+
+def _invalid(file: SourceFile, error: Exception) -> FaultError:
+    return file.fault("bad-tokenizer", f"It is not a valid tokenizer ({error}).", "Download it again.")
 
 
 def contents(file: SourceFile) -> bytes:
@@ -121,54 +152,155 @@ def _flat(step: _Step | None) -> list[_Step]:
     return [leaf for inner in (*step.normalizers, *step.pretokenizers, *step.processors) for leaf in _flat(inner)]
 
 
-def read_json(file: SourceFile) -> Vocabulary:
-    try:
-        tokenizer = msgspec.json.decode(contents(file).removeprefix(b"\xef\xbb\xbf"), type=_Tokenizer)
-        steps, normalizers = _flat(tokenizer.pre_tokenizer), _flat(tokenizer.normalizer)
-        frame = _frame(_flat(tokenizer.post_processor), file)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise file.fault("bad-tokenizer", f"It is not a valid tokenizer ({error}).", "Download it again.") from None
-    model = tokenizer.model
-    if (
-        model.type != "BPE"
-        or isinstance(model.vocab, list)
-        or model.continuing_subword_prefix
-        or model.end_of_word_suffix
-    ):
-        raise _unknown(file, f"this {model.type} tokenizer")
-    tokens = {number: text for text, number in model.vocab.items()}
-    vocabulary = Vocabulary(tokens, added=tokenizer.added_tokens, frame=frame)
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.merges]
+class TokenizerJson:
+    """Opening one is cheap, since that passes over its vocabulary."""
 
-    if not model.byte_fallback or any(step.type == "ByteLevel" for step in steps):
-        pre = PRE_TOKENIZERS.get((tuple(step.cut for step in steps), model.ignore_merges))
-        if pre is None or any(step.type != "NFC" for step in normalizers):
-            raise _unknown(file, "this pre-tokenizer" if pre is None else "this normalizer")
-        vocabulary.pre, vocabulary.merges = pre, merges
+    def __init__(self, file: SourceFile) -> None:
+        self._file = file
+        document = self._decode(contents(file).removeprefix(b"\xef\xbb\xbf"), _Tokenizer)
+        try:
+            self._normalizers, self._steps = _flat(document.normalizer), _flat(document.pre_tokenizer)
+            self.frame = self._frame(_flat(document.post_processor))
+        except RecursionError as error:
+            raise _invalid(file, error) from None
+        self._model, self.added = document.model, document.added_tokens
+        self._cuts = tuple(step.cut for step in self._steps)
+
+    def _decode(self, data: bytes | msgspec.Raw, kind: type[Decoded]) -> Decoded:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise _invalid(self._file, error) from None
+
+    def _tokens(self) -> dict[int, str]:
+        return {number: text for text, number in self._decode(self._model.vocab, dict[str, TokenId]).items()}
+
+    def _merges(self) -> list[str]:
+        merges = self._decode(self._model.merges, list[str | tuple[str, str]])
+        return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+
+    def _frame(self, processors: list[_Step]) -> Frame:
+        adding = [step for step in processors if step.type != "ByteLevel"]
+        if not adding:
+            return Frame()
+        step, *others = adding
+        if others or step.type not in ("TemplateProcessing", "BertProcessing", "RobertaProcessing"):
+            raise _unknown(self._file, "this post-processor")
+        if step.type != "TemplateProcessing":
+            return Frame(step.cls[:1], step.sep[:1], step.sep[:1] * (2 if step.type == "RobertaProcessing" else 1))
+        single, pair = _between_texts(step.single), _between_texts(step.pair)
+        if len(single) != 2:
+            raise _unknown(self._file, "the tokens that this tokenizer puts around a text")
+        return Frame(single[0], single[1], pair[1] if len(pair) == 3 else ())
+
+    def vocabulary(self) -> Vocabulary:
+        model = self._model
+        if model.kind == "WordPiece":
+            vocabulary = self._wordpiece()
+        elif model.kind == "Unigram":
+            vocabulary = self._unigram()
+        elif model.kind != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
+            raise _unknown(self._file, f"this {model.kind} tokenizer")
+        elif not model.byte_fallback or any(step.type == "ByteLevel" for step in self._steps):
+            vocabulary = self._byte_level()
+        else:
+            vocabulary = self._sentencepiece()
+        for step in self._steps:
+            if step.type == "Metaspace" and step.prepend_scheme in ("never", "first", "always"):
+                vocabulary.settings["metaspace.prepend_scheme"] = step.prepend_scheme
+        vocabulary.added, vocabulary.frame = self.added, self.frame
         return vocabulary
 
-    # SentencePiece in another form. llama.cpp merges by score, so an earlier merge gets a higher one.
-    marks = [*normalizers, *steps]
-    if not marks or not all(s.type == "Metaspace" or SPACE in (s.prepend, s.content) for s in marks):
-        raise _unknown(file, "this pre-tokenizer")
-    vocabulary.space_prefix = any(
-        s.prepend or (s.type == "Metaspace" and s.prepend_scheme != "never" and s.add_prefix_space is not False)
-        for s in marks
-    )
-    ranks = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
-    vocabulary.scores = {number: -float(ranks.get(text, len(merges))) for number, text in tokens.items()}
-    special = {f"<0x{byte:02X}>": BYTE for byte in range(256)} | {model.unk_token: UNKNOWN}
-    vocabulary.kinds = {number: special[text] for number, text in tokens.items() if text in special}
-    return vocabulary
+    def _byte_level(self) -> Vocabulary:
+        skips, tokens = bool(self._model.ignore_merges), self._tokens()
+        # Where llama.cpp differs only in skipping merges, `words_cut_otherwise` says whether that matters.
+        pre = PRE_TOKENIZERS.get((self._cuts, skips)) or PRE_TOKENIZERS.get((self._cuts, not skips))
+        if (self._cuts, skips) in COARSER:
+            name, across = COARSER[self._cuts, skips]
+            pre = None if re.search(across, "\n".join(self._merged(tokens))) else name
+        if pre is None or any(step.type != "NFC" for step in self._normalizers):
+            raise _unknown(self._file, "this pre-tokenizer" if pre is None else "this normalizer")
+        settings = {"normalizer.nfc": True} if self._normalizers else {}
+        return Vocabulary(BYTE_LEVEL, tokens, merges=self._merges(), pre=pre, settings=settings)
+
+    def words_cut_otherwise(self) -> list[str]:
+        """The tokens on which llama.cpp will differ, because only one of the two takes a known word whole."""
+        skips = bool(self._model.ignore_merges)
+        if (self._cuts, skips) in PRE_TOKENIZERS or (self._cuts, not skips) not in PRE_TOKENIZERS:
+            return []
+        return unreachable(self._merged(self._tokens()), self._merges())
+
+    def _merged(self, tokens: dict[int, str]) -> list[str]:
+        added = {token.content for token in self.added}
+        return [text for text in tokens.values() if text not in added]
+
+    def _sentencepiece(self) -> Vocabulary:
+        """SentencePiece's BPE in another form. llama.cpp merges by score, so an earlier merge gets a higher one."""
+        # Gemma's cut at spaces finds none, since its normalizer has replaced them.
+        is_replaced = any(step.content == SPACE for step in self._normalizers)
+        steps = [step for step in self._steps if not (is_replaced and step.pattern == {"String": " "})]
+        marks = [*self._normalizers, *steps]
+        if not marks or not all(s.type == "Metaspace" or SPACE in (s.prepend, s.content) for s in marks):
+            raise _unknown(self._file, "this pre-tokenizer")
+        tokens, merges, unknown = self._tokens(), self._merges(), self._model.unk_token
+        ranks = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
+        scores = {number: -float(ranks.get(text, len(merges))) for number, text in tokens.items()}
+        special = {f"<0x{byte:02X}>": BYTE for byte in range(256)} | {unknown: UNKNOWN}
+        kinds = {number: special[text] for number, text in tokens.items() if text in special}
+        settings = {"add_space_prefix": any(step.prepends_space for step in marks)}
+        return Vocabulary(SENTENCEPIECE, tokens, kinds, scores, merges, settings=settings, unknown=unknown)
+
+    def _wordpiece(self) -> Vocabulary:
+        kinds = [step.type for step in (*self._normalizers, *self._steps)]
+        if kinds != ["BertNormalizer", "BertPreTokenizer"] or self._model.continuing_subword_prefix != "##":
+            raise _unknown(self._file, "this WordPiece tokenizer")
+        normalizer = self._normalizers[0]
+        if not (normalizer.clean_text and normalizer.handle_chinese_chars):
+            raise _unknown(self._file, "this normalizer")
+        settings = {"normalizer.lowercase": normalizer.lowercase}
+        if normalizer.strip_accents is not None:
+            settings["normalizer.strip_accents"] = normalizer.strip_accents
+        return Vocabulary(WORDPIECE, self._tokens(), settings=settings, unknown=self._model.unk_token)
+
+    def _unigram(self) -> Vocabulary:
+        settings: dict[str, Any] = {"remove_extra_whitespaces": False}
+        for step in (*self._normalizers, *self._steps):
+            if step.type == "Precompiled" and step.precompiled_charsmap:
+                settings["precompiled_charsmap"] = np.frombuffer(step.precompiled_charsmap, np.uint8)
+            elif step.type == "Metaspace":
+                settings["add_space_prefix"] = step.prepends_space
+            elif step.type == "WhitespaceSplit" or (step.type == "Replace" and step.pattern == {"Regex": " {2,}"}):
+                settings["remove_extra_whitespaces"] = True
+            elif step.type not in ("Precompiled", "Strip"):
+                raise _unknown(self._file, f"this Unigram tokenizer, with its step {step.type}")
+        if "add_space_prefix" not in settings or self._model.byte_fallback:
+            raise _unknown(self._file, "this Unigram tokenizer")
+        pieces = self._decode(self._model.vocab, list[tuple[str, float]])
+        tokens = {number: text for number, (text, _) in enumerate(pieces)}
+        scores = {number: score for number, (_, score) in enumerate(pieces)}
+        unknown = -1 if self._model.unk_id is None else self._model.unk_id
+        return Vocabulary(UNIGRAM, tokens, {unknown: UNKNOWN}, scores, settings=settings, unknown=tokens.get(unknown))
 
 
-def _frame(processors: list[_Step], file: SourceFile) -> tuple[str | None, str | None]:
-    if any(step.type not in ("ByteLevel", "TemplateProcessing") for step in processors):
-        raise _unknown(file, "this post-processor")
-    pieces = [piece.get("SpecialToken", {}).get("id") for step in processors for piece in step.single] or [None]
-    if pieces.count(None) != 1 or any(pieces[1:-1]) or not all(isinstance(piece, str | None) for piece in pieces):
-        raise _unknown(file, "the tokens that this tokenizer puts around a text")
-    return pieces[0], pieces[-1]
+def _between_texts(template: list[dict[str, _Piece]]) -> list[tuple[str, ...]]:
+    """A template's runs of tokens: one more than it has texts."""
+    runs: list[tuple[str, ...]] = [()]
+    for piece in template:
+        if "SpecialToken" in piece:
+            runs[-1] += (piece["SpecialToken"].id,)
+        else:
+            runs.append(())
+    return runs
+
+
+def read_word_list(file: SourceFile) -> Vocabulary:
+    """With the special tokens that transformers gives every BERT tokenizer."""
+    lines = contents(file).decode(errors="replace").removesuffix("\n").split("\n")
+    tokens = {number: line.removesuffix("\r") for number, line in enumerate(lines)}
+    special = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+    added = [AddedToken(text, number, special=True) for number, text in tokens.items() if text in special]
+    frame, settings = Frame(("[CLS]",), ("[SEP]",), ("[SEP]",)), {"normalizer.lowercase": True}
+    return Vocabulary(WORDPIECE, tokens, settings=settings, unknown="[UNK]", added=added, frame=frame)
 
 
 def read_sentencepiece(file: SourceFile) -> Vocabulary:
@@ -179,10 +311,11 @@ def read_sentencepiece(file: SourceFile) -> Vocabulary:
         pieces = [dict(_fields(value)) for number, value in fields if number == 1]
         trainer, normalizer = (dict(_fields(dict(fields).get(number, b""))) for number in (2, 3))
         vocabulary = Vocabulary(
+            SENTENCEPIECE,
             {number: piece[1].decode() for number, piece in enumerate(pieces)},
             {number: range(7).index(piece[3]) for number, piece in enumerate(pieces) if 3 in piece},
             {number: struct.unpack("<f", piece.get(2, bytes(4)))[0] for number, piece in enumerate(pieces)},
-            space_prefix=bool(normalizer.get(3, True)),
+            settings={"add_space_prefix": bool(normalizer.get(3, True))},
         )
     except (ValueError, LookupError, TypeError, AttributeError, struct.error):
         raise file.fault("bad-tokenizer", "It is not a SentencePiece model.", "Download it again.") from None
