@@ -7,17 +7,19 @@ import socket
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
 import huggingface_hub.constants as settings
 import pytest
+from gguf_judges import fields
 from huggingface_hub import file_download
 from huggingface_hub.utils import _http
 
 import narrowcast as nc
 
-from support import file_bytes, llama_config, narrowcast, save_llama
+from support import assert_same_tensors, decoded, file_bytes, llama_config, narrowcast, save_llama
 
 
 @pytest.fixture
@@ -266,3 +268,16 @@ def test_a_trial_load_downloads_no_weights(hub, tmp_path):
     hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | {"mlp_bias": True}).encode()
     hub.commit = "d" * 40
     assert "load-missing" in {finding["code"] for finding in nc.check_checkpoint("org/model", load=True)["findings"]}
+
+
+def test_a_gguf_file_is_named_for_its_repository_and_read_from_any_part(hub, tmp_path):
+    del hub.files["tokenizer.json"]
+    hub.files["README.md"] = b"---\nlicense: mit\n---\n"
+    planned = nc.quantize_checkpoint("org/model", tmp_path / "parts/a.gguf", "q8_0", shard_size="400kB", dry_run=True)
+    report = nc.quantize_checkpoint("org/model", tmp_path / "parts/a.gguf", "q8_0", shard_size="400kB")
+    found = fields(Path(report["model_file"]))
+    assert [found[f"general.{key}"] for key in ("name", "organization", "license")] == ["Model", "Org", "mit"]
+    assert planned["output_bytes"] == report["output_bytes"]
+
+    hub.files, hub.commit = {f"Q8_0/{name}": data for name, data in file_bytes(tmp_path / "parts").items()}, "d" * 40
+    assert_same_tensors(decoded(f"org/model/Q8_0/{report['files'][1]}"), decoded(report["model_file"]))
