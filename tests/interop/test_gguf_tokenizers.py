@@ -125,7 +125,7 @@ def from_the_hub(name, folder):
 
 def test_wordpiece_from_either_file(tmp_path):
     folder = from_the_hub("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "in")
-    written = assert_same_ids(folder, WITHOUT_MARKS.replace("テキスト", "") + " [MASK]")
+    written = assert_same_ids(folder, WITHOUT_MARKS + " [MASK]")
     (folder / "tokenizer.json").unlink()
     write_tokenizer(folder, tmp_path / "listed.gguf")
     assert fields(tmp_path / "listed.gguf") == written
