@@ -55,7 +55,8 @@ class _Inputs:
 class _Stream:
     """Follows the residual stream, and learns from the first blocks which layers add their output straight to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, gain: float) -> None:
+        self.gain = gain  # what an output is multiplied by as it is added
         self.states: torch.Tensor | None = None
         self.writers: set[str] = set()
         self._last: tuple[str, torch.Tensor] | None = None
@@ -73,7 +74,7 @@ class _Stream:
 
     def saw_states(self, states: torch.Tensor) -> None:
         if self._last and self.states is not None and states[:1].shape == self._last[1].shape == self.states[:1].shape:
-            adds = torch.equal(self.states[:1] + self._last[1], states[:1])
+            adds = torch.equal(self.states[:1] + self._last[1] * self.gain, states[:1])
             (self.writers.add if adds else self.writers.discard)(self.role(self._last[0]))
         self.states, self._last = states, None
 
@@ -89,7 +90,8 @@ class PairedPass:
     ) -> None:
         self._model, self._encoders, self._gradients = model, encoders, gradients
         self._observe, self._keep = observe, keep
-        self._stream, self._done = _Stream(), set[str]()
+        gain = getattr(model.model.config.get_text_config(), "residual_multiplier", None) or 1.0
+        self._stream, self._done = _Stream(gain), set[str]()
         self._inputs: _Inputs | None = None
 
     def run(self, ids: torch.Tensor) -> None:
@@ -151,7 +153,7 @@ class PairedPass:
         ):
             residual = states.reshape(-1, len(weight)).chunk(2)
             # The next norm divides a token's error by its size, and a few tokens are thousands of times the rest.
-            sizes = (residual[0] + expected).norm(dim=1, keepdim=True).float()
+            sizes = (residual[0] + expected * self._stream.gain).norm(dim=1, keepdim=True).float()
             shares = (sizes.median() / sizes).nan_to_num(1).clamp(max=1).sqrt().to(actual.dtype)
             actual_rows = actual * shares
         else:
@@ -172,6 +174,6 @@ class PairedPass:
         if shared.drift is not None:
             missing = weight @ shared.drift
             if residual is not None:  # it can also undo the error that the stream already carries
-                missing += _product(residual[0], actual_rows, residual[1], shares)
+                missing += _product(residual[0], actual_rows, residual[1], shares) / self._stream.gain
             weight = weight + _CORRECTION * metric.divide(missing)
         return round_matrix(weight, encoder, metric, self._gradients(layer))
