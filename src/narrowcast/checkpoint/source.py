@@ -72,6 +72,7 @@ class Component:
             self.is_quantized,
             is_part=bool(self.folder),
             is_whole=not any(fault.fatal for fault in self.faults),
+            metadata=self.files.metadata,
         )
 
     def names_of(self, layer: str) -> list[str]:

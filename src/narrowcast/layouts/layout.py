@@ -47,9 +47,10 @@ class Placement:
 
 
 class Counterpart(NamedTuple):
-    """A checkpoint's weights, under the names of another."""
+    """A checkpoint's weights and another's, under the same names and in the same arrangement."""
 
     weights: dict[str, Weight]
+    others: dict[str, Weight]
     left_out: list[str]  # the other's weights that such a file never holds
 
 

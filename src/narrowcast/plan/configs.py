@@ -38,10 +38,20 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
-    model = component.model
+    model, metadata = component.model, planned.placement.metadata if planned.placement else {}
     if planned.dtype and layers:
         model = ModelMap(written.documents["config.json"], component.weights)
-    return Loadable(component.files.label, model, layout, config, stored_config, weights, layers, gpu=planned.gpu)
+    return Loadable(
+        component.files.label,
+        model,
+        layout,
+        config,
+        stored_config,
+        weights,
+        layers,
+        gpu=planned.gpu,
+        metadata=metadata,
+    )
 
 
 def _written_model(planned: ComponentPlan) -> WrittenModel:

@@ -9,6 +9,7 @@ from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.rules import llama_cpp
 from narrowcast.runtimes.runtime import Runtime, is_expert
 from narrowcast.runtimes.verdicts import (
     MIXED,
@@ -34,8 +35,9 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
     model, name = subject.model, runtime.name
     if model.is_diffusion:  # its layout's rows come from reading its runtimes
         return Evidence(READ, runtime.version)
-    if runtime.runs_every_family and model.kinds[:1] in (["llama"], ["mistral"], ["qwen2"], ["qwen3"]):
-        return Evidence(RUN, runtime.version)
+    if runtime.runs_gguf_rows:
+        build = llama_cpp.build_that_ran(subject)
+        return build if isinstance(build, Finding) else Evidence(RUN, build)
     if model.kinds and model.kinds[0] in runtime.read_for and not _table_cases(subject):
         return Evidence(READ, runtime.version)
     rows = verdicts_for(model, name) if runtime.is_judged else []

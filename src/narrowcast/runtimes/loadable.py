@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from narrowcast.errors import CheckpointError
@@ -68,6 +68,7 @@ class Loadable:
     gpu: int | None = None  # the compute capability that it is meant for
     is_part: bool = False  # of a pipeline, whose dense parts a runtime loads as they are
     is_whole: bool = True  # or else layers may be absent because a file is damaged
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # in the header of its files
 
     @functools.cached_property
     def kinds(self) -> list[Layer]:

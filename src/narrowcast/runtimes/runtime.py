@@ -51,7 +51,7 @@ class Runtime:
     name: str
     rules: list[Rule | ModelRule] = field(default_factory=list)
     is_judged: bool = False  # the table of verdicts says which architectures its real loader has taken
-    runs_every_family: bool = False  # the tests run it on each family that its layout is written for
+    runs_gguf_rows: bool = False  # the table of `models.gguf.verified` says which architectures it has run
     version: str = ""  # whose source was read, if no judge runs it
     read_for: Collection[str] = ()  # the values of model_type whose loaders were read in that source
     needs: tuple[Needs, ...] = ()  # of a GPU

@@ -5,8 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 from narrowcast.errors import InvalidValueError, canonical
+from narrowcast.models.gguf.verified import all_verified
 from narrowcast.runtimes.evidence import READ, RUN
 from narrowcast.runtimes.judge import RUNTIMES
+from narrowcast.runtimes.rules import llama_cpp
 from narrowcast.runtimes.verdicts import Verdicts, all_verdicts
 
 
@@ -16,11 +18,10 @@ def list_models(model_type: str | None = None) -> list[dict[str, Any]]:
     for row in sorted(all_verdicts(), key=lambda row: list(RUNTIMES).index(row.runtime)):
         cells.setdefault(row.kind, []).append(_judged(row))
     for runtime in RUNTIMES.values():
-        kinds, how = list(runtime.read_for), READ
-        if runtime.runs_every_family:
-            kinds, how = ["llama", "mistral", "qwen2", "qwen3"], RUN
-        for kind in kinds:
-            cells.setdefault(kind, []).append(_cell(runtime.name, how, runtime.version))
+        for kind in runtime.read_for:
+            cells.setdefault(kind, []).append(_cell(runtime.name, READ, runtime.version))
+        for kind in dict.fromkeys(row.kind for row in all_verified()) if runtime.runs_gguf_rows else ():
+            cells.setdefault(kind, []).append(_judged(llama_cpp.verdicts_for(kind, runtime.name)))
     picked = sorted(cells) if model_type is None else [_known(model_type, cells)]
     return [{"model_type": kind, "runtimes": cells[kind]} for kind in picked]
 

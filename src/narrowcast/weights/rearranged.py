@@ -185,24 +185,27 @@ class Recomputed(View):
         options: dict[str, Any] = {"dtype": "F32", "decoded": base.was_quantized, "stored_bytes": base.stored_bytes}
         return Recomputed(base.name, shape, base, change, row_step=WHOLE, **options)
 
+    # A convolution is read as one matrix, not as thousands of tiny ones.
+    @property
+    def count(self) -> int:
+        return 1
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return super().matrix_shape if len(self.shape) < 3 else (self.shape[0], self.size // self.shape[0])
+
     def settings(self) -> Iterator[object]:
         yield from super().settings()
         yield self.change
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        if self.count > 1 and self.base.matrix_shape == (self.count, self.size // self.count):
-            # The filters of a convolution are thousands of tiny matrices, each of which is one row of the base.
-            values = self._changed(self.base.values(0, slice(index, index + 1), scratch))
-            return values.reshape(self.matrix_shape)[rows]
-        return np.asarray(self.load().reshape(-1, *self.matrix_shape)[index, rows])
+        return np.asarray(self.load().reshape(self.matrix_shape)[rows])
 
     def load(self) -> Array:
         values = self.base.load()
-        return self._changed(values.dequantize() if isinstance(values, QuantizedTensor) else values).reshape(self.shape)
-
-    def _changed(self, values: Array) -> Array:
+        dense = values.dequantize() if isinstance(values, QuantizedTensor) else values.astype(np.float32)
         with np.errstate(all="ignore"):
-            return CHANGES[self.change](values.astype(np.float32)).astype(np.float32)
+            return CHANGES[self.change](dense).astype(np.float32).reshape(self.shape)
 
 
 def turned(matrix: Weight) -> Weight:

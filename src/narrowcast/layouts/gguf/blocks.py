@@ -13,6 +13,7 @@ from narrowcast.errors import BadCodesError, CheckpointError
 from narrowcast.formats.bits import Array, DType, Shape, ceil_div
 from narrowcast.formats.format import Format
 from narrowcast.layouts.fields import Field
+from narrowcast.layouts.packings.basic import VECTOR, Packing
 from narrowcast.weights.weight import Weight
 
 _DECODED_AT_ONCE = 1 << 17  # values; the gguf package makes several temporary copies
@@ -67,6 +68,17 @@ class Blocks(Field):
             scales = np.where(scales == 0x7F, np.uint8(0), scales & np.uint8(0x7F))
             parts["outer_scale"] = np.ones((1, 1), np.float32)
         return parts | {"scales": scales.view(format.scale_type.dtype).reshape(rows, -1)}
+
+
+@dataclass(frozen=True)
+class MatrixScales(Field):
+    """One float32 for each matrix, which llama.cpp takes only as a vector."""
+
+    dtypes: tuple[str, ...] = ("F32",)
+    packing: Packing = VECTOR
+
+    def spec(self, layer: str, format: Format, stack: Shape, matrix_shape: tuple[int, int]) -> TensorSpec:
+        return super().spec(layer, format, stack, matrix_shape)._replace(shape=stack or (1,))
 
 
 def _halves(codes: Array, format: Format) -> tuple[Array, Array]:

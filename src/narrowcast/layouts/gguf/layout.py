@@ -9,14 +9,12 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
-from narrowcast.layouts.fields import Field
 from narrowcast.layouts.gguf import general, presets, reader, writer
-from narrowcast.layouts.gguf.blocks import Blocks
+from narrowcast.layouts.gguf.blocks import Blocks, MatrixScales
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
 from narrowcast.layouts.gguf.projectors import projector_warnings
 from narrowcast.layouts.gguf.tokenizer import tokenizer_warnings
 from narrowcast.layouts.layout import Arrangement, Contents, Counterpart, Layout, Placement
-from narrowcast.layouts.packings.basic import VECTOR
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.models.families import Family
 from narrowcast.models.model_map import ModelMap
@@ -59,8 +57,8 @@ class Gguf(Layout):
         standard(
             "nvfp4",
             Blocks(kind="NVFP4", groups=4),
-            Field(".scale", "outer_scale", ("F32",), VECTOR),
-            Field(".input_scale", "input_scale", ("F32",), VECTOR),
+            MatrixScales(".scale", "outer_scale"),
+            MatrixScales(".input_scale", "input_scale"),
             tag="NVFP4",
             activations=("none", "static"),
             multiple=(1, 64),

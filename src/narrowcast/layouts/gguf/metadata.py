@@ -52,7 +52,9 @@ def to_metadata(row: Architecture, settings: Settings, subject: str) -> dict[str
 
 def from_metadata(row: Architecture, metadata: Mapping[str, Any], subject: str) -> Config:
     """The settings that its keys tell, flat and under our names."""
-    config: Config = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, **row.rebuilt}
+    config: Config = dict(row.rebuilt)
+    if any(key.name == "rope.freq_base" for key in row.keys):
+        config["rope_theta"] = 10000.0  # llama.cpp's default, which is not that of every class
     for key in _keys(row):
         name = f"{row.name}.{key.name}"
         if name not in metadata or not (key.read or isinstance(key.write, str)):

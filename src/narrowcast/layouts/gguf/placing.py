@@ -71,7 +71,7 @@ def place_language(
     experts: dict[Spot, dict[int, tuple[Weight, Weight]]] = {}  # by stack and number: the matrix, and its source
     for spot, weight in weights.items():
         if link := (outside if spot.block == OUTSIDE else inside).get(spot.own):
-            placed += _linked(link, spot.block, weight, settings)
+            placed += linked(link, spot.block, weight, settings)
             continue
         for matrix in split_experts(weight, by_name, model) if stacked_experts(weight) else [weight]:
             expert = single_expert((naming.spot(matrix.name) or spot).own.removesuffix(".weight"))
@@ -90,7 +90,7 @@ def place_language(
     return tensors
 
 
-def _linked(link: Link, block: int, weight: Weight, settings: Settings) -> Iterator[Placed]:
+def linked(link: Link, block: int, weight: Weight, settings: Settings) -> Iterator[Placed]:
     views = [weight]
     for edit in link.edits:
         views = edit.forward(views[0], settings)

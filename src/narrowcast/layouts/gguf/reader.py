@@ -18,14 +18,16 @@ from narrowcast.formats.parts import parts_of
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.gguf.blocks import Decoded, can_decode
-from narrowcast.layouts.gguf.restoring import architecture_name, best_reading, restored
+from narrowcast.layouts.gguf.placing import linked
+from narrowcast.layouts.gguf.restoring import Interpretation, architecture_name, best_reading, restored
 from narrowcast.layouts.layout import Contents, Counterpart
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.families import FAMILIES
-from narrowcast.models.gguf.naming import Naming
+from narrowcast.models.gguf.naming import Naming, Spot
 from narrowcast.models.gguf.settings import parse
 from narrowcast.models.gguf.table import is_wrapper, language_config
+from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import DenseWeight, Weight
 
 _AGAIN = "Download the model again."
@@ -137,13 +139,30 @@ def read_like(
         return None
     row, depth, _ = reading.naming
     naming = Naming.found_in(weights, row, depth)
-    own = restored(stored, naming, reading.settings)
     spelled = {naming.name(spot): name for name in weights if (spot := naming.spot(name))}
-    left_out = []
-    for name in weights:
+    own = {spelled.get(name, name): weight for name, weight in restored(stored, naming, reading.settings).items()}
+    found = Counterpart(own, {}, [])
+    is_as_deep = language_config(config).get(_DEPTH, depth) == depth
+    for name, weight in weights.items():
         spot = naming.spot(name)
         is_draft = spot is not None and spot.block >= depth + reading.settings.num_nextn_predict_layers
-        is_tower = spot is None and is_wrapper(config)
-        if is_tower or re.search(row.left_out, name) or (is_draft and language_config(config).get(_DEPTH) == depth):
-            left_out.append(name)
-    return Counterpart({spelled.get(name, name): weight for name, weight in own.items()}, left_out)
+        if (spot is None and is_wrapper(config)) or re.search(row.left_out, name) or (is_draft and is_as_deep):
+            found.left_out.append(name)
+        elif spot and name in own and (tensors := _as_stored(weight, own[name], spot, reading, stored)):
+            del own[name]
+            own |= {tensor.name: stored[tensor.name] for tensor in tensors}
+            found.others.update({tensor.name: tensor.base for tensor in tensors})
+        else:
+            found.others[name] = weight
+    return found
+
+
+def _as_stored(
+    other: Weight, own: Weight, spot: Spot, reading: Interpretation, stored: Mapping[str, Weight]
+) -> list[Placed]:
+    """Where restoring a weight decodes it, the other one is placed instead, so that the codes can still be judged."""
+    link = next((link for link in reading.naming.row.block if link.ours == spot.own), None)
+    if not (link and link.edits and own.decoded and own.shape == other.shape):
+        return []
+    tensors = list(linked(link, spot.block, other, reading.settings))
+    return tensors if all(tensor.name in stored for tensor in tensors) else []

@@ -14,11 +14,14 @@ from narrowcast.models.gguf.architecture import Architecture, Config, Link
 from narrowcast.models.gguf.common import EXPERT_STACKS, OUTPUT, TOKENS
 from narrowcast.models.gguf.edits import mismatch
 from narrowcast.models.gguf.naming import OUTSIDE, Naming, Spot
-from narrowcast.models.gguf.settings import Settings, UnfollowedError, parse
+from narrowcast.models.gguf.settings import Count, Settings, UnfollowedError, parse
 from narrowcast.models.gguf.table import ARCHITECTURES
+from narrowcast.models.projections import DOWN, GATE_UP
 from narrowcast.weights.rearranged import Gathered
 from narrowcast.weights.views import Rows
 from narrowcast.weights.weight import Weight
+
+_ALWAYS_GIVEN = ("block_count", "embedding_length")
 
 
 class Interpretation(NamedTuple):
@@ -37,22 +40,24 @@ def architecture_name(files: ModelFiles) -> str:
 def best_reading(stored: Mapping[str, Weight], files: ModelFiles, kind: object) -> Interpretation | str:
     """By a row for that `model_type` if one fits, and else by the row that loses least. Or why there is none."""
     name = architecture_name(files)
-    why_not = f"narrowcast has no map of names for the architecture '{name}'"
-    readings: list[Interpretation] = []
-    obstacles: list[str] = []
-    damage: list[FaultError] = []
+    readings, obstacles = [], []
     for row in ARCHITECTURES:
-        if row.name == name:
-            try:
-                reading = _reading(row, stored, files)
-            except FaultError as error:
-                damage.append(error)
-            else:
-                obstacles.append(reading) if isinstance(reading, str) else readings.append(reading)
+        if row.name != name:
+            continue
+        try:
+            reading = _reading(row, stored, files)
+        except (FaultError, UnfollowedError):
+            # llama.cpp loads nothing without these. Any other key may be of a variant that the row does not know.
+            for key in _ALWAYS_GIVEN:
+                parse(files.metadata.get(f"{name}.{key}"), Count, files.label, f"{name}.{key}")
+            reading = "these settings"
+        if isinstance(reading, str):
+            obstacles.append(reading)
+        else:
+            readings.append(reading)
     if readings:
         return min(readings, key=lambda reading: (kind not in reading.naming.row.kinds, len(reading.unread)))
-    if damage:
-        raise damage[0]
+    why_not = f"narrowcast has no map of names for the architecture '{name}'"
     return f"{why_not} with {obstacles[0]}" if obstacles else why_not
 
 
@@ -70,12 +75,11 @@ def _reading(row: Architecture, stored: Mapping[str, Weight], files: ModelFiles)
         return f"a '{min(factors)}' that does not fit its other rotary settings"
     flat |= scaling | _of_tensors(row, stored, files.metadata)
     settings = row.settings(keys.as_config(row, flat), files.label)
+    flat |= row.implied(stored, settings)
+    settings = row.settings(keys.as_config(row, flat), files.label)
     if not row.when(settings):
         return "these kinds of layer"
-    try:
-        unread = keys.unread_keys(row, settings, files.metadata, files.label)
-    except UnfollowedError:
-        return "these kinds of layer"
+    unread = keys.unread_keys(row, settings, files.metadata, files.label)
     if f"{row.name}.rope.dimension_count" in unread:  # the order of rows depends on it
         return "rotary embeddings on a part of each head"
     naming = Naming(row, settings.num_hidden_layers, "" if files.metadata.get(keys.BARE_KEY) is True else row.prefix)
@@ -117,7 +121,6 @@ def _of_tensors(row: Architecture, stored: Mapping[str, Weight], metadata: Mappi
 
 
 def restored(stored: Mapping[str, Weight], naming: Naming, settings: Settings) -> dict[str, Weight]:
-    """Experts come one by one, which keeps the codes of a gate and an up projection that differ in type."""
     row, tensors = naming.row, dict(_unmerged(stored, naming.row, settings))
     weights: dict[str, Weight] = {}
     outside, inside = _links(row, OUTSIDE), _links(row, 0)
@@ -125,10 +128,8 @@ def restored(stored: Mapping[str, Weight], naming: Naming, settings: Settings) -
         if own in EXPERT_STACKS:
             if len(tensor.shape) != 3 or tensor.count != settings.num_experts or not tensor.size:
                 raise mismatch(tensor, f"{settings.num_experts} experts")
-            projection = row.expert_names[EXPERT_STACKS.index(own)]
-            for number in range(tensor.count):
-                name = naming.name(Spot(block, f"{row.experts[0]}.{number}.{projection}.weight"))
-                weights[name] = Rows.of(name, tensor, number, range(tensor.shape[1]))
+            for weight in _experts(Spot(block, own), tensors, naming):
+                weights[weight.name] = weight
         elif (link := (outside if block == OUTSIDE else inside).get(own)) and own == link.theirs[0]:
             views = [tensors[Spot(block, partner)] for partner in link.theirs]
             for edit in reversed(link.edits):
@@ -136,6 +137,23 @@ def restored(stored: Mapping[str, Weight], naming: Naming, settings: Settings) -
             name = naming.name(Spot(block, link.ours))
             weights[name] = replace(views[0], name=name)
     return weights
+
+
+def _experts(spot: Spot, tensors: Mapping[Spot, Weight], naming: Naming) -> Iterator[Weight]:
+    """One by one where that loads, since it keeps the codes of a gate and an up projection that differ in type."""
+    row, stack, (gate, up, down) = naming.row, tensors[spot], EXPERT_STACKS
+    module = naming.name(Spot(spot.block, f"{row.experts[0]}."))
+    if not row.only_stacks:
+        projection = row.expert_names[EXPERT_STACKS.index(spot.own)]
+        for number in range(stack.count):
+            yield Rows.of(f"{module}{number}.{projection}.weight", stack, number, range(stack.shape[1]))
+    elif spot.own == down:
+        yield replace(stack, name=f"{module}{DOWN}")
+    elif spot.own == gate:
+        partner = tensors.get(Spot(spot.block, up))
+        if partner is None or partner.shape != stack.shape:
+            raise mismatch(stack, "up projections of the same shape")
+        yield replace(Gathered.of([stack, partner], np.arange(2 * stack.shape[1])), name=f"{module}{GATE_UP}")
 
 
 def _unmerged(stored: Mapping[str, Weight], row: Architecture, settings: Settings) -> Iterator[tuple[Spot, Weight]]:

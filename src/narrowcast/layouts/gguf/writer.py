@@ -24,12 +24,12 @@ from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.families import FAMILIES
 from narrowcast.models.gguf import rope
 from narrowcast.models.gguf.architecture import Architecture
-from narrowcast.models.gguf.common import FEED_FORWARD, TOKENS
+from narrowcast.models.gguf.common import TOKEN_TYPES, TOKENS
 from narrowcast.models.gguf.naming import Naming
 from narrowcast.models.gguf.settings import Settings
 from narrowcast.models.gguf.table import is_wrapper, language_config, row_for
+from narrowcast.models.gguf.verified import WITH_BIAS, scale_kind, unscaled_in
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.projections import MLP
 from narrowcast.weights.placed import Placed, origin
 from narrowcast.weights.rearranged import Combined, Recomputed
 from narrowcast.weights.views import Rows, Transposed
@@ -54,9 +54,7 @@ def arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
 
 
 def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]) -> Placement:
-    if sizes.ARCHITECTURE_KEY in source.metadata and any(
-        name.lower().endswith(".gguf") for name in source.weight_files
-    ):
+    if _is_gguf(source):
         return _place_again(weights, source, model, rows)
     row = _row(source)
     settings = row.settings(language_config(source.config), source.label)
@@ -78,6 +76,8 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
         tensors[name] = Placed.of(name, ArrayWeight.of(name, values), [], dense_type="F32")
     if TOKENS in tensors:
         described[f"{row.name}.vocab_size"] = tensors[TOKENS].shape[0]
+    if TOKEN_TYPES in tensors:  # llama.cpp sizes that table by this key
+        described["tokenizer.ggml.token_type_count"] = tensors[TOKEN_TYPES].shape[0]
     if row.prefix and not naming.prefix:
         described[sizes.BARE_KEY] = True
 
@@ -101,6 +101,10 @@ def _add_projector(placement: Placement, weights: Mapping[str, Weight], source: 
             f"{len(left_out)} tensors that are not the language model's, such as {next(iter(left_out))}, "
             f"are left out{result}."
         )
+
+
+def _is_gguf(source: ModelFiles) -> bool:
+    return any(name.lower().endswith(".gguf") for name in source.weight_files)
 
 
 def _row(source: ModelFiles) -> Architecture:
@@ -156,8 +160,9 @@ def _place_again(
         dense_type = "F32" if tensor.dtype == "F32" and placing.needs_f32(name, tensor) else None
         options = {"dense_type": dense_type, "keeps_rows": own.keeps_rows, "columns": own.columns}
         placed.append(Placed.of(name, base, own.sources, **options))
-    prefixes = (sizes.ARCHITECTURE_KEY, sizes.BARE_KEY, f"{architecture_name(source)}.")
-    return Placement(placed, {key: value for key, value in source.metadata.items() if key.startswith(prefixes)})
+    name = architecture_name(source)
+    own_keys = {key: value for key, value in source.metadata.items() if key.startswith((sizes.BARE_KEY, f"{name}."))}
+    return Placement(placed, {sizes.ARCHITECTURE_KEY: name} | own_keys)
 
 
 def _is_as_read(weight: Weight, source: ModelFiles) -> bool:
@@ -198,22 +203,29 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
         return {sizes.ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
 
     assert written.placement is not None
-    _require_scales_applied(written, written.placement.metadata[sizes.ARCHITECTURE_KEY])
+    _require_scales_applied(written, written.placement)
     size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == TOKENS), None)
+    if _is_gguf(source):  # which may be a projector or an adapter
+        general["general.type"] = source.metadata.get("general.type", "model")
+    if _is_gguf(source) and not has_tokenizer(source):
+        return written.placement.metadata | general
     return written.placement.metadata | general | tokenizer_metadata(source, size)
 
 
-def _require_scales_applied(written: WrittenModel, architecture: str) -> None:
-    """llama.cpp loads these files without a word, and computes something else."""
-    names = {tensor.name for tensor in written.tensors}
+def _require_scales_applied(written: WrittenModel, placement: Placement) -> None:
+    """llama.cpp loads most of these files without a word, and computes something else."""
+    architecture, names = placement.metadata[sizes.ARCHITECTURE_KEY], {tensor.name for tensor in written.tensors}
+    unscaled, found = unscaled_in(architecture), {}
     for layer, (scheme, _) in written.quantized.items():
-        is_scaled_mlp = scheme.format.outer == TENSOR and FEED_FORWARD in layer
-        if is_scaled_mlp and (f"{layer}.bias" in names or architecture == "qwen2"):
-            fault = "applies to the bias too" if architecture != "qwen2" else f"ignores in {architecture} models"
-            assert written.placement is not None
-            name = next(origin(weight).name for weight in written.placement.weights if weight.layer == layer)
-            raise InvalidValueError(
-                f"{name}: In NVFP4 this MLP layer has a tensor scale "
-                f"that llama.cpp {fault}. Use 'narrowcast quantize' with --format q4_0 or mxfp4, or with "
-                f"--skip '*.{MLP}.*'."
-            )
+        if scheme.format.outer == TENSOR and (kind := scale_kind(layer, names)) in unscaled:
+            found[layer] = kind
+    if not found:
+        return
+    layer, kind = next(iter(found.items()))
+    name = next(origin(weight).name for weight in placement.weights if weight.layer == layer)
+    fault = "ignores or applies to the bias too" if kind.endswith(WITH_BIAS) else "rejects or ignores"
+    skips = " ".join(dict.fromkeys(f"--skip {kind.removesuffix(WITH_BIAS)}" for kind in found.values()))
+    raise InvalidValueError(
+        f"{name}: In NVFP4 this layer has a tensor scale that a tested build of llama.cpp {fault} in {architecture} "
+        f"models. Use 'narrowcast quantize' with --format Q4_K_M or mxfp4, or with {skips}."
+    )

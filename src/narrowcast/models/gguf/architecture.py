@@ -1,6 +1,6 @@
 """What a row says: the names and edits of an architecture's tensors, its keys, and what llama.cpp takes for granted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,8 +84,10 @@ class Architecture:
     rebuilt: Mapping[str, Any] = field(default_factory=dict)  # what holds in a file unless a key says otherwise
     flags: Mapping[str, str] = field(default_factory=dict)  # settings that say whether blocks have a tensor
     heights: Mapping[str, str] = field(default_factory=dict)  # settings that are the number of rows of a tensor
+    implied: Callable[[Collection[str], Settings], Config] = lambda *_: {}  # any others that its tensors' names tell
 
     scalings: tuple[str, ...] = ("linear", "yarn")  # the kinds of RoPE scaling that llama.cpp has for it
+    scaled_rows: Callable[[Settings], int] = lambda s: s.rotary_dim  # of a head, that tensors of factors cover
     follows: tuple[str, ...] = ()  # RoPE's settings that llama.cpp follows here, though not in other models
     has_local_rope: bool = False  # its configs give RoPE's parameters for each type of layer
 
@@ -93,6 +95,7 @@ class Architecture:
     blocks: str = "layers"
     experts: tuple[str, ...] = ()  # what a block calls the module of its routed experts
     expert_names: tuple[str, str, str] = (GATE, UP, DOWN)
+    only_stacks: bool = False  # transformers has no way to load its experts one by one
     merges: Sequence[Merge] = ()
     has_drafts: bool = False  # llama.cpp takes its draft (MTP) layers, as more blocks
     draft_names: Mapping[str, str] = field(default_factory=dict)  # their prefixes, and those within such a block

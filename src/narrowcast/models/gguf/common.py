@@ -11,8 +11,8 @@ from narrowcast.models.gguf.architecture import Config, Key, Link, Merge, layer,
 from narrowcast.models.gguf.edits import Change, Edit, Move, Reshape
 from narrowcast.models.gguf.settings import FULL, SLIDING, AboveZero, Count, Few, Settings, Size, UnfollowedError
 
-TOKENS, OUTPUT = "token_embd.weight", "output.weight"
-HEAD, FEED_FORWARD = "lm_head.weight", ".ffn_"
+TOKENS, OUTPUT, TOKEN_TYPES = "token_embd.weight", "output.weight", "token_types.weight"
+HEAD = "lm_head.weight"
 EXPERT_STACKS = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight")
 # Besides vectors, and tensors that are no layer's weight.
 ALWAYS_F32 = r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d|shortconv\.conv)\.weight$"
@@ -64,6 +64,8 @@ DRAFT_LAYERS = {
 }
 ROUTER = layer("mlp.gate", "ffn_gate_inp")
 BIAS_FLAGS = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
+TIED, TIED_HEAD = {"tie_word_embeddings": True}, r"^lm_head\.weight$"  # where llama.cpp has no other head
+CAUSAL = {"is_causal": True}  # without it, llama.cpp and transformers disagree on windows and convolutions
 SILU = {"hidden_act": "silu"}
 GATE_AND_UP = Merge("ffn_gate_up_exps.weight", EXPERT_STACKS[:2])
 
@@ -145,12 +147,16 @@ def read_sliding(value: Any, config: Config) -> Config:
     return {"layer_types": [SLIDING if slides else FULL for slides in value]}
 
 
-def sliding_period(usual: int) -> Key:
+def sliding_period(usual: int, *, may_have_none: bool = False) -> Key:
     """As a period, since older builds read no list, and only where it is not the one that llama.cpp assumes."""
 
     def write(s: Settings) -> int | None:
         own = sliding_layers(s, usual)
-        for period in (usual, *range(1, len(own) + 2)):
+        if not any(own) and not may_have_none:
+            raise UnfollowedError("this model without a layer of sliding attention")
+        if not any(own):
+            return None
+        for period in (usual, *range(2, len(own) + 2)):
             if own == s.every(period, True, False):
                 return None if period == usual else period
         raise UnfollowedError("layer_types whose layers of full attention are not evenly spaced")

@@ -203,7 +203,7 @@ _NEMOTRON_KEYS = (
     ),
     Key("rope.scaling.finetuned", lambda _: False),
 )
-_NEMOTRON_BLOCK = [*layer("norm", "attn_norm"), *_mamba("mixer"), *optional(*attention("mixer"))]
+_NEMOTRON_BLOCK = [*layer("norm", "attn_norm"), *_mamba("mixer"), *optional(*attention("mixer", paired=True))]
 NEMOTRON_H = Architecture(
     "nemotron_h",
     ("nemotron_h",),
@@ -297,6 +297,7 @@ LFM_2 = Architecture(
     (*_LFM_KEYS, Key("feed_forward_length", _lfm_width, read=lambda width, _: {"intermediate_size": width})),
     defaults={"max_position_embeddings": 128000, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3},
     spelling={"rms_norm_eps": "norm_eps", "intermediate_size": "block_ff_dim"},
+    assumes=common.CAUSAL,
     rebuilt={"block_auto_adjust_ff_dim": False},
 )
 LFM_2_MOE = replace(
@@ -318,7 +319,7 @@ LFM_2_MOE = replace(
         Key("leading_dense_block_count", "num_dense_layers", Size),
     ),
     spelling={"rms_norm_eps": "norm_eps"},
-    assumes={"norm_topk_prob": True, "routed_scaling_factor": 1.0, "use_expert_bias": True},
+    assumes=common.CAUSAL | {"norm_topk_prob": True, "routed_scaling_factor": 1.0, "use_expert_bias": True},
     rebuilt={"num_dense_layers": 0},
     experts=("feed_forward.experts",),
     expert_names=("w1", "w3", "w2"),

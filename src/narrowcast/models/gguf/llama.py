@@ -115,6 +115,7 @@ LLAMA_4 = Architecture(
     spelling={"num_experts": "num_local_experts"},
     assumes={
         **SILU,
+        **common.CAUSAL,
         **_EVERY_FOURTH_WITHOUT_ROPE,
         "layer_types": lambda s: s.every(4, "chunked_attention", FULL),
         "moe_layers": lambda s: list(range(s.num_hidden_layers))[

@@ -76,6 +76,20 @@ QWEN_3_MOE = replace(
     flags={},
 )
 
+
+def _no_epsilon(s: Settings) -> str:
+    return "llama.cpp takes this model's rms_norm_eps as zero, so results differ a little."
+
+
+def _still_pairs(s: Settings) -> str | None:
+    """The three axes of positions take the rotary pairs in turns. transformers gives those left over to the first."""
+    shares = [*s.mrope_section, 0, 0, 0]
+    still = [pair for pair in range(s.rotary_dim // 2) if pair >= 3 * shares[pair % 3]]
+    if not still:
+        return None
+    return f"llama.cpp does not rotate {len(still)} of this model's slowest rotary pairs, so results differ a little."
+
+
 # On text alone their three axes of positions agree, so these are read as the plain models.
 QWEN_2_VL = replace(
     QWEN_2,
@@ -84,6 +98,7 @@ QWEN_2_VL = replace(
     wrappers=("qwen2_vl", "qwen2_5_vl"),
     keys=(*USUAL, rope.SECTIONS),
     defaults=_DEFAULTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+    cautions=[common.ignored_window, _no_epsilon],
     follows=("mrope_section",),
 )
 _VL_DEFAULTS = _DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5, "mrope_section": [24, 20, 20]}
@@ -95,6 +110,7 @@ QWEN_3_VL = replace(
     wrappers=("qwen3_vl",),
     keys=(*USUAL, *_VL_KEYS),
     defaults=_VL_DEFAULTS | {"head_dim": 128, "deepstack_layers": 0},
+    cautions=[_still_pairs],
     follows=("mrope_section",),
 )
 QWEN_3_VL_MOE = replace(
@@ -104,6 +120,7 @@ QWEN_3_VL_MOE = replace(
     wrappers=("qwen3_vl_moe",),
     keys=(*USUAL, *_MOE_KEYS, *_VL_KEYS),
     defaults=_VL_DEFAULTS | {"deepstack_layers": 0},
+    cautions=[_still_pairs],
     follows=("mrope_section",),
 )
 
@@ -236,6 +253,7 @@ QWEN_3_5 = replace(
     block=_hybrid_block(_TILED_LINEAR, *mlp()),
     keys=(*_HYBRID_KEYS, rope.SECTIONS),
     defaults=_HYBRID_DEFAULTS | {"mrope_section": [11, 11, 10]},
+    cautions=[_still_pairs],
     assumes=SILU | {"linear_value_head_dim": lambda s: s.linear_key_head_dim},
     follows=("partial_rotary_factor", "mrope_section"),
     experts=(),

@@ -112,7 +112,7 @@ def tensors(row: Architecture, settings: Settings) -> dict[str, Array]:
     if kind == "llama3" and kind in row.scalings and settings.factor and is_ordered:
         return {FACTORS: _llama3_factors(settings)}
     if kind == "proportional" and kind in row.scalings and settings.factor in (0, 1):
-        pairs = settings.global_head_dim // 2
+        pairs = row.scaled_rows(settings) // 2
         return {
             FACTORS: np.where(np.arange(pairs) < int(pairs * settings.partial_rotary_factor), 1, _STILL).astype("f4")
         }
@@ -139,7 +139,7 @@ def of_tensors(row: Architecture, config: Config, stored: Mapping[str, Array], s
         return {}
     settings = row.settings(nested(row, config), subject)
     listed = {name: parse(values.tolist(), list[AboveZero], subject, name) for name, values in stored.items()}
-    pairs = (settings.global_head_dim or settings.rotary_dim) / 2
+    pairs = row.scaled_rows(settings) / 2
     if settings.factor or any(len(factors) != pairs for factors in listed.values()):
         return None
     if listed.keys() == {LONG, SHORT} and "longrope" in row.scalings:

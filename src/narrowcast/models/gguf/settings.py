@@ -57,6 +57,7 @@ class Settings(msgspec.Struct, kw_only=True):
     moe_intermediate_size: Size = 0
     interleave_moe_layer_step: Count = 1
     n_group: Size = 0
+    mlp_layer_types: list[str] = []
 
     kv_lora_rank: Size = 0
     qk_nope_head_dim: Few = 0
@@ -130,6 +131,9 @@ def flattened(config: Mapping[str, Any], subject: str) -> dict[str, Any]:
     flat["rope_type"] = _OLD_ROPE_TYPES.get(kind, kind)
     if config.get("original_max_position_embeddings"):  # transformers prefers this one to RoPE's own
         flat["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+
+    if "rope_local_base_freq" in flat:
+        flat.setdefault("local_rope_theta", flat["rope_local_base_freq"])
 
     if isinstance(letters := flat.get("hybrid_override_pattern"), str):
         flat.setdefault("layers_block_type", [_LAYER_LETTERS.get(letter, letter) for letter in letters])

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from narrowcast.models.gguf import hybrids, llama, qwen
+from narrowcast.models.gguf import deepseek, gemma, hybrids, llama, others, qwen
 from narrowcast.models.gguf.architecture import Architecture, Config
 
 # Where several fit a config or a file, the first is taken.
-ARCHITECTURES: list[Architecture] = [row for family in (llama, qwen, hybrids) for row in family.ROWS]
+ARCHITECTURES: list[Architecture] = [
+    row for family in (llama, qwen, gemma, deepseek, hybrids, others) for row in family.ROWS
+]
 
 
 def is_wrapper(config: Mapping[str, Any]) -> bool:

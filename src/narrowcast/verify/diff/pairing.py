@@ -87,8 +87,7 @@ def _as_counterparts(
             f"{len(left_out)} tensors, such as {left_out[0]}, have no place in {placed.files.label}, "
             "and are not compared."
         )
-    absent = set(left_out)
-    return {name: weight for name, weight in model.weights.items() if name not in absent}, counterpart.weights
+    return counterpart.others, counterpart.weights
 
 
 def _tied_head(weights: dict[str, Weight], other: dict[str, Weight], component: Component) -> dict[str, Weight]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from narrowcast.codec.tensor import SLAB_VALUES
 from narrowcast.verify.diff.verdicts import Kinds
+from narrowcast.weights.rearranged import Recomputed
 from narrowcast.weights.views import Transposed
 from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
@@ -20,7 +21,9 @@ class Pair(NamedTuple):
     @property
     def kinds(self) -> Kinds:
         sides = self.expected, self.actual
-        return Kinds(sum(side.dtype is None for side in sides), sum(side.decoded for side in sides))
+        kinds = Kinds(sum(side.dtype is None for side in sides), sum(side.decoded for side in sides))
+        is_recomputed = any(isinstance(side, Recomputed) and side.change != "none" for side in sides)
+        return kinds._replace(recomputed=is_recomputed and not any(kinds))
 
     @property
     def stored_bytes(self) -> int:
@@ -49,5 +52,7 @@ def in_rows(weight: Weight) -> Weight | None:
     if isinstance(weight, DenseWeight):
         return DenseWeight.of(weight.entry._replace(shape=(weight.size // cols, cols)), weight.name)
     return (
-        replace(weight, shape=(weight.size // cols, cols)) if isinstance(weight, ArrayWeight) and weight.dtype else None
+        replace(weight, shape=(weight.size // cols, cols))
+        if isinstance(weight, ArrayWeight | Recomputed) and weight.dtype
+        else None
     )

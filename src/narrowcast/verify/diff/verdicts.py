@@ -18,6 +18,7 @@ _TUNED_MOST_GAIN = 0.1
 # Against the steps' energy. Plain rounding leaves a twelfth; GPTQ on SmolLM2 left up to a third, and 8 in one row.
 _TUNED_MOST_NOISE = 1.0
 _TUNED_MOST_ROW_NOISE = 32.0
+_RECOMPUTED_ERROR = 2**-22  # adding one, or an exponential, and its inverse: a rounding or two in float32
 
 
 class Mistake(NamedTuple):
@@ -30,12 +31,16 @@ class Kinds(NamedTuple):
 
     coded: int
     decoded: int = 0
+    recomputed: bool = False  # neither was, but one is stored as a function of its values, in float32
 
 
 def verdict_of(measure: Measure, kinds: Kinds) -> str:
     tally = measure.tally
     if not tally.unequal:
         return IDENTICAL if measure.identical else SAME_VALUES
+    if kinds.recomputed:
+        is_close = not tally.not_finite and tally.largest_error <= _RECOMPUTED_ERROR * max(1, tally.peak)
+        return WITHIN_ROUNDING if is_close else DIFFERENT
     if tally.not_finite or not any(kinds) or (tally.peak**2 > 1e-30 and not tally.actual_energy):
         return DIFFERENT
     if kinds.coded and _rescaled(measure, kinds):
