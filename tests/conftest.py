@@ -8,6 +8,7 @@ from narrowcast import kernels
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.families import FAMILIES
+from narrowcast.models.gguf.table import ARCHITECTURES
 from narrowcast.runtimes.judge import RUNTIMES
 
 from support import SMOLLM2
@@ -27,7 +28,7 @@ def each_kernels(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _forget_additions_to_the_tables():
-    tables = [FORMATS, LAYOUTS, FAMILIES, RUNTIMES, *(runtime.rules for runtime in RUNTIMES.values())]
+    tables = [FORMATS, LAYOUTS, FAMILIES, ARCHITECTURES, RUNTIMES, *(runtime.rules for runtime in RUNTIMES.values())]
     lengths = [len(table) for table in tables]
     yield
     for table, length in zip(tables, lengths, strict=True):

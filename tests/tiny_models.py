@@ -190,12 +190,15 @@ def class_name(architecture):
     return OTHER_HEADS.get(architecture) or CLASSES[architecture.partition("+")[0]]
 
 
-def build(architecture):
+def build(architecture, changes=None):
     """Freshly initialised, in bfloat16. Raises if the architecture does not shrink."""
     kind = architecture.partition("+")[0]
     model_class = getattr(transformers, class_name(architecture))
     default = transformers.AutoConfig.for_model(kind)
-    config = type(default)(**shrunk(default, SPECIAL.get(architecture, {})))
+    settings = shrunk(default, SPECIAL.get(architecture, {}))
+    for key, value in (changes or {}).items():
+        settings[key] = settings[key] | value if key in default.sub_configs else value
+    config = type(default)(**settings)
     with torch.device("meta"):
         count = model_class(config).num_parameters()
     if count > MOST_PARAMETERS:

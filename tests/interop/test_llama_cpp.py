@@ -201,7 +201,8 @@ def test_logits_are_those_of_transformers(model, format, tmp_path):
     tokenizer, prompt = byte_level(), TEXT[:100]
     tokenizer.save(str(tmp_path / "in/tokenizer.json"))
     dense_mlp = format == "nvfp4" and model in ("biases", "qwen2")  # refused otherwise
-    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format, skip=["*.mlp.*"] * dense_mlp)
+    skip = ["embed_tokens", "lm_head", *["*.mlp.*"] * dense_mlp]
+    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format, skip=skip)
     rounded = {}
     if format == "nvfp4":  # fused layers share a tensor scale, so another layout supplies the values
         nc.quantize_checkpoint(tmp_path / "in", tmp_path / "modelopt", format, layout="modelopt")
