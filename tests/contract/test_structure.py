@@ -24,6 +24,7 @@ LAYER_NAME = re.compile(
 )
 # GGUF is also a kind of file and a package. A list that ends in dots is an example in the help.
 LAYOUT_NAME = re.compile(rf"^gguf$|\b({'|'.join(LAYOUTS.keys() - {'gguf'})})\b(?!\.\.\.)")
+NAMESAKES = {("models/gguf/others.py", "gpt-oss")}  # llama.cpp's name for the architecture, not the layout
 
 
 def strings(tree):
@@ -44,7 +45,7 @@ def spellings(pattern):
 def test_names_are_spelled_only_at_home(pattern, homes):
     found = spellings(pattern)
     assert {path.parts[0] for path, _ in found} >= homes
-    assert {(str(path), text) for path, text in found if path.parts[0] not in homes} == set()
+    assert {(str(path), text) for path, text in found if path.parts[0] not in homes} <= NAMESAKES
 
 
 def test_nor_is_a_layout_reached_by_its_class():
