@@ -29,7 +29,7 @@ MODELS = {
 # Every refusal that may be met: the layouts, the formats, the models, and its words.
 REFUSALS = [
     ("gpt-oss", ".*", "whole|padded|ragged", "holds only the experts"),
-    ("gguf", ".*", "stacked", "gpt_oss"),
+    ("gguf", ".*", "stacked", "missing required field `hidden_size`"),  # that model is only its experts
     (".*", "mxfp.*|nvfp4|int4|i?q._.*", "ragged", r"(height|width) \d+ is not a multiple of"),
     ("compressed-tensors|awq", "int4", "padded", "width (192|320) is not a multiple of 128"),
     ("lightx2v", "mxfp.*", "padded", r"(height|width) (192|320) is not a multiple of 128"),
