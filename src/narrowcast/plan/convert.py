@@ -19,6 +19,7 @@ from narrowcast.models.experts import split_experts
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts, stacked_experts
 from narrowcast.plan.extra_scales import maxima_for, missing_maxima
+from narrowcast.plan.placed import kept_step
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import activation_mode
@@ -39,7 +40,9 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
     steps, widened = [], []
     warnings = list(placement.warnings) if placement else []
     for weight in weights:
-        if _loads_only_dense(weight, component.model, layout):
+        if weight.decoded and (unchanged := kept_step(weight)):
+            steps.append(unchanged)
+        elif _loads_only_dense(weight, component.model, layout):
             widened.append(weight.name)
             steps.append(dense_step(weight, "same values, since loaders would not decode it", "F32"))
         elif weight.decoded:

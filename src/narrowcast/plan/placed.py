@@ -3,15 +3,20 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from narrowcast.containers.entry import TensorSpec
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.gguf import presets
+from narrowcast.layouts.gguf.blocks import Decoded
 from narrowcast.layouts.layout import Placement
+from narrowcast.layouts.packed import PackedWeight
 from narrowcast.models import gguf_roles, roles
 from narrowcast.models.model_map import ModelMap
 from narrowcast.plan.selection import Decide
+from narrowcast.plan.steps import LayerTarget, Step, quantized_step
 from narrowcast.recipes.config import Decision, LayerConfig
 from narrowcast.weights.placed import Placed, origin
+from narrowcast.weights.weight import DenseWeight, Weight
 
 
 class PlacedChoice(NamedTuple):
@@ -39,6 +44,19 @@ def choose_placed(
         else:
             choices.append(PlacedChoice(weight, decision))
     return choices
+
+
+def kept_step(weight: Weight) -> Step | None:
+    """For a tensor of blocks that goes from one GGUF file to the next: the step that keeps its bytes."""
+    stored, reason = weight.base if isinstance(weight, Placed) else None, "same codes and scales"
+    if not isinstance(stored, PackedWeight | Decoded) or stored.name != weight.name:
+        return None
+    entry = stored.entries[0]
+    if entry.block_type is None:
+        return None
+    if isinstance(stored, PackedWeight) and stored.scheme:
+        return quantized_step(weight, LayerTarget(stored.scheme, stored.row), reason)
+    return Step(DenseWeight.of(entry), "copy", reason, (TensorSpec(entry.name, "U8", entry.shape, entry.block_type),))
 
 
 def _why_dense_by_default(weight: Placed, model: ModelMap) -> str | None:

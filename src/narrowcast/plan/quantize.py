@@ -15,7 +15,7 @@ from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, single_expert, stacked_experts
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
-from narrowcast.plan.placed import choose_placed
+from narrowcast.plan.placed import choose_placed, kept_step
 from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.selection import Decide
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
@@ -82,6 +82,8 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
         elif wanted:
             reason = _reason(origin(weight))
             steps.append(quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer), component.model))
+        elif choice.dense_type is None and (unchanged := kept_step(weight)):
+            steps.append(unchanged)
         elif choice.whole not in kept:
             kept.add(choice.whole)
             dtype, cast = choice.dense_type or component.dtype, choice.dense_type is not None
