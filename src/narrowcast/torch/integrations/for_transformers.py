@@ -1,5 +1,6 @@
 """Loading a transformers model: the quantizer that the library calls, and `load_model`'s way of calling it."""
 
+import inspect
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -148,6 +149,9 @@ def load(
     kind: Any = next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise unknown_model(label, document.get("architectures") or document["model_type"], "transformers")
+    has_pooler = any(".pooler." in f".{name}" for name in component.weights)
+    if not has_pooler and "add_pooling_layer" in inspect.signature(kind.__init__).parameters:
+        options = {"add_pooling_layer": False, **options}  # an encoder in GGUF has none, and its states need none
     quantization = NarrowcastConfig(None)
     quantization.request = request
     quantization._handover = handover = Handover(component, options.get("offload_folder"))
