@@ -40,7 +40,10 @@ def against_copy(setting: Setting) -> str:
         figures = f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ratio:.2f}", f"{ours.megabytes:.0f}"
         rows.append([f"`{kind}`", label, *figures])
 
-    for format, rule in [*((name, "max") for name in FORMATS if not FORMATS[name].is_fitted), *((name, "search") for name in _SEARCHED)]:
+    for format, rule in [
+        *((name, "max") for name in FORMATS if not FORMATS[name].is_fitted),
+        *((name, "search") for name in _SEARCHED),
+    ]:
         add("quantize", f"{format}, `{rule}`", quantize(setting, out, format, rule), setting.checkpoint)
     threads = ["--threads", setting.threads]
     for format, layout in _CONVERSIONS:

@@ -34,9 +34,13 @@ def against_llama_cpp(setting: Setting) -> str:
     for preset in PRESETS:
         for has_data in (False, True):
             theirs, ours = (setting.work / f"{who}-{preset}-{has_data}.gguf" for who in ("theirs", "ours"))
-            measure(["llama-quantize", *["--imatrix", imatrix] * has_data, dense, theirs, preset, setting.threads], theirs)
+            measure(
+                ["llama-quantize", *["--imatrix", imatrix] * has_data, dense, theirs, preset, setting.threads], theirs
+            )
             data = ["--calibrate", setting.calibration_text] * has_data
-            measure([*NARROWCAST, "quantize", GRANITE, ours, "--format", preset, "--threads", setting.threads, *data], ours)
+            measure(
+                [*NARROWCAST, "quantize", GRANITE, ours, "--format", preset, "--threads", setting.threads, *data], ours
+            )
             for tool, path in ((LLAMA_CPP, theirs), (OURS, ours)):
                 scores = [divergence(path, logits) for logits in references]
                 size = path.stat().st_size / 1e6

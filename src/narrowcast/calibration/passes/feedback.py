@@ -15,6 +15,8 @@ from narrowcast.kernels.feedback import PANEL_WIDTH, ROW_MULTIPLE, Panel
 
 # As shares of the mean diagonal. They keep the rounding from fitting one text, and were chosen on others.
 DAMPING, _OUTPUT_DAMPING = 0.03, 0.5
+# And as a share of each diagonal entry, which also reaches channels far above the mean. Chosen for fitted grids alone.
+FITTED_DAMPING = 0.7
 _ROW_BANDS = 12  # rows are rounded a band at a time, and make up for earlier bands only
 _STRIP_ROWS, _STRIPS = 4096, 4
 
@@ -44,7 +46,7 @@ class Metric:
     Runs of `group` indices stay together. What matters most goes first, while most is left to make up for it.
     """
 
-    def __init__(self, matrix: torch.Tensor, group: int = 1, damping: float = DAMPING) -> None:
+    def __init__(self, matrix: torch.Tensor, group: int = 1, damping: float = DAMPING, own_damping: float = 0) -> None:
         self._unit = float(matrix.diagonal().mean()) or 1.0
         diagonal = matrix.diagonal().view(-1, group)
         within = diagonal.argsort(dim=1, descending=True, stable=True)
@@ -52,6 +54,7 @@ class Metric:
         self.order = (groups[:, None] * group + within[groups]).flatten()
         backward = self.order.flip(0)
         damped = matrix[backward][:, backward] / self._unit
+        damped.diagonal().mul_(1 + own_damping)
         while True:
             damped.diagonal().add_(damping)
             lower, failed = torch.linalg.cholesky_ex(damped)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from narrowcast.calibration.drivers.language import StreamedModel, replacing_forward, states_of
-from narrowcast.calibration.passes.feedback import DAMPING, Metric, gram, round_matrix, searched_width
+from narrowcast.calibration.passes.feedback import DAMPING, FITTED_DAMPING, Metric, gram, round_matrix, searched_width
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError, naming_errors
@@ -49,7 +49,7 @@ class _Inputs:
     tensor: torch.Tensor
     gram: torch.Tensor
     drift: torch.Tensor | None  # (original - actual)ᵀ actual
-    metrics: dict[int, Metric] = field(default_factory=dict)
+    metrics: dict[tuple[int, float], Metric] = field(default_factory=dict)
 
 
 class _Stream:
@@ -165,11 +165,12 @@ class PairedPass:
         if not shared.gram.isfinite().all():
             raise InvalidValueError("Its inputs are not finite. Check the weights before it with 'narrowcast check'.")
         group = searched_width(encoder.encoding.format, weight.shape[1])
-        if group not in shared.metrics:
+        own_damping = FITTED_DAMPING if encoder.encoding.format.is_fitted else 0
+        if (group, own_damping) not in shared.metrics:
             # An expert may have seen fewer tokens than it has inputs, and is then trusted less.
             damping = max(DAMPING, _DAMPING_PER_INPUT * weight.shape[1] / len(actual))
-            shared.metrics[group] = Metric(shared.gram, group, damping)
-        metric = shared.metrics[group]
+            shared.metrics[group, own_damping] = Metric(shared.gram, group, damping, own_damping)
+        metric = shared.metrics[group, own_damping]
 
         if shared.drift is not None:
             missing = weight @ shared.drift
