@@ -19,6 +19,7 @@ from narrowcast.io.locating import Location
 from narrowcast.layouts.layout import Placement
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models import gguf_roles
+from narrowcast.models.gguf.table import ARCHITECTURES
 from narrowcast.models.projections import stacked_experts
 from narrowcast.plan.steps import ComponentPlan, Step
 from narrowcast.runtimes.defaults import LAST_RESORT
@@ -41,6 +42,18 @@ def read_imatrix(path: Location) -> Imatrix:
     for name, values in found.items():
         if not (values.size and np.isfinite(values).all() and values.min() >= 0):
             raise InvalidValueError(f"{file}: The entry for {name} is empty, negative or not finite. {_AGAIN}")
+    return _with_joined(found)
+
+
+def _with_joined(imatrix: Imatrix) -> Imatrix:
+    """Some files join tensors that have one input, and the matrix may have been made from a file of the other kind."""
+    found = dict(imatrix)
+    groups = {(merge.name, *merge.pieces) for row in ARCHITECTURES for merge in row.merges}
+    for name, means in imatrix.items():
+        for group in groups:
+            for own in group:
+                if name.endswith(f".{own}"):
+                    found = {name.removesuffix(own) + other: means for other in group} | found
     return found
 
 

@@ -49,6 +49,12 @@ def test_bytes_do_not_depend_on_slabs(source, tmp_path, format):
     assert (tmp_path / "a/out.gguf").read_bytes() == (tmp_path / "b/out.gguf").read_bytes()
 
 
+def test_tensors_that_some_files_join_are_found_either_way(tmp_path):
+    joined, apart = "blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_up_exps.weight"
+    for given, wanted in ((joined, apart), (apart, joined)):
+        np.testing.assert_array_equal(read_imatrix(write(tmp_path / "i.gguf", {given: MEANS}))[wanted], MEANS)
+
+
 def test_the_older_form(tmp_path):
     name = STORED_UP.encode()
     data = struct.pack("<ii", 1, len(name)) + name + struct.pack("<ii", 4, 256) + (4 * MEANS).tobytes()
@@ -81,7 +87,7 @@ def test_another_models_matrix_is_refused(source, tmp_path, means, message):
         ("llama", {}, STORED_UP, 1),
         (
             "qwen3_moe",
-            {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
+            {"num_experts": 3, "norm_topk_prob": True, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
             "blk.0.ffn_up_exps.weight",
             3,
         ),
