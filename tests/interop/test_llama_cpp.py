@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 import narrowcast as nc
+from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.gguf.vocabulary import PRE_TOKENIZERS
 
 from support import decoded, llama_config, llama_tensors, relative_error, save, weight
@@ -182,6 +183,7 @@ MODELS = {
 CASES = [(model, format) for model in MODELS for format in ("q8_0", "nvfp4")] + [
     ("mistral", "q4_0"),
     ("qwen2", "mxfp4"),
+    *(("qwen3", name) for name, format in FORMATS.items() if format.is_fitted),
 ]
 
 
@@ -193,6 +195,7 @@ def test_logits_are_those_of_transformers(model, format, tmp_path):
     kind, options = MODELS[model]
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 2, "vocab_size": 1024, "max_position_embeddings": 256}
+    sizes |= {"hidden_size": 256, "intermediate_size": 256} if FORMATS[format].is_fitted else {}
     torch.manual_seed(0)
     network = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **json.loads(json.dumps(options))))
     for parameter in network.parameters():
@@ -202,7 +205,7 @@ def test_logits_are_those_of_transformers(model, format, tmp_path):
     tokenizer.save(str(tmp_path / "in/tokenizer.json"))
     dense_mlp = format == "nvfp4" and model in ("biases", "qwen2")  # refused otherwise
     skip = ["embed_tokens", "lm_head", *["*.mlp.*"] * dense_mlp]
-    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", format, skip=skip)
+    nc.quantize_checkpoint(tmp_path / "in", tmp_path / "a.gguf", {"method": format, "preset": False}, skip=skip)
     rounded = {}
     if format == "nvfp4":  # fused layers share a tensor scale, so another layout supplies the values
         nc.quantize_checkpoint(tmp_path / "in", tmp_path / "modelopt", format, layout="modelopt")

@@ -29,7 +29,10 @@ def held_bytes(layers):
     return sum(part.untyped_storage().nbytes() for layer in layers for part in layer.state_dict().values())
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "mxfp6-e3m2"])
+# At this model's widths, the one preset has three fitted formats.
+@pytest.mark.parametrize(
+    "format", [name for name in FORMATS if name != "mxfp6-e3m2" and not FORMATS[name].is_fitted] + ["q4_k"]
+)
 @pytest.mark.filterwarnings("ignore:.*cannot stay packed")
 def test_it_writes_sense_and_stays_as_small_as_on_disk(format, smollm2, tokenizer, tmp_path):
     recipe = {"method": format, "num_bf16_fallback_layers": 0} | OPTIONS.get(format, {})
