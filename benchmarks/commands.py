@@ -12,6 +12,8 @@ from narrowcast.formats.registry import FORMATS
 _FLAGS = {
     "mxfp6-e3m2": "--layout lightx2v",
     "mxfp4-dualscale": """--layout ascend --recipe {"method":"mxfp4_dualscale","num_bf16_fallback_layers":0}""",
+    # These two names are also presets, which give some tensors another format.
+    **{name: f'--recipe {{"method":"{name}","preset":false}}' for name in ("q8_0", "q4_0")},
 }
 _SEARCHED = ("mxfp4", "nvfp4", "int4")
 _CONVERSIONS = (

@@ -34,7 +34,8 @@ def layers(setting: Setting) -> str:
     torch.set_num_threads(setting.threads)
     dense = torch.nn.utils.skip_init(torch.nn.Linear, COLS, ROWS, bias=False, dtype=torch.bfloat16)
     dense.weight.data.copy_((torch.randn(ROWS // 14, COLS) * 0.02).repeat(14, 1))
-    first = {"bfloat16": dense} | {name: QuantLinear.from_linear(dense, name, scale_rule="max") for name in FORMATS}
+    names = [name for name, format in FORMATS.items() if not format.is_fitted]
+    first = {"bfloat16": dense} | {name: QuantLinear.from_linear(dense, name, scale_rule="max") for name in names}
     stacks = {name: [layer, *(copy.deepcopy(layer) for _ in range(LAYERS - 1))] for name, layer in first.items()}
     token, tokens = (torch.randn(count, COLS).bfloat16() for count in (1, MANY_TOKENS))
     one = alternate({n: functools.partial(through, own, token) for n, own in stacks.items()}, 5 * setting.rounds)
@@ -74,7 +75,7 @@ def generation(setting: Setting) -> str:
     nc.convert_checkpoint(source, files["bfloat16"], "gguf")
     models = {"bfloat16": transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)}
     for name in GGUF_FORMATS:
-        nc.quantize_checkpoint(source, files[name], name)
+        nc.quantize_checkpoint(source, files[name], recipe={"method": name, "preset": False})
         models[name] = load_model(files[name], dtype=torch.bfloat16)
     nc.quantize_checkpoint(source, fp8, "fp8")
     models["fp8, activations off"] = load_model(fp8, quantize_activations=False)

@@ -21,8 +21,9 @@ SHAPE = (28672, 4096)  # 235 MB
 
 
 def _encodings() -> list[Encoding]:
-    """Every format under `max`, and under `search` where that is its default."""
-    rules = (Encoding.of(format, rule) for format in FORMATS.values() for rule in ("max", None))
+    """Every format that has scale rules: under `max`, and under `search` where that is its default."""
+    formats = [format for format in FORMATS.values() if not format.is_fitted]
+    rules = (Encoding.of(format, rule) for format in formats for rule in ("max", None))
     return list({(encoding.format.name, encoding.scale_rule): encoding for encoding in rules}.values())
 
 
