@@ -74,7 +74,7 @@ def quantize_checkpoint(
     merged: list[Component] = []
 
     def plan(source: Source, config: QuantConfig, maxima: Mapping[str, float]) -> list[ComponentPlan]:
-        request = QuantizeRequest(config, target, skips, maxima, str(out), job.has_importance)
+        request = QuantizeRequest(config, target, skips, maxima, str(out), job.has_importance, target_bits is not None)
         plans = plan_components(source, request, merged)
         if not any(planned.quantizes or (planned.preset and not config.layer_configs) for planned in plans):
             raise _nothing_to_quantize(source, plans)

@@ -97,16 +97,16 @@ class Budget:
         counts = Counter(option.config for option in chosen.values() if option.config)
         if not counts:
             raise InvalidValueError(f"The model already fits --target-bits {self.target_bits:g}. Give fewer.")
-        usual = counts.most_common(1)[0][0]
+        usual, model = counts.most_common(1)[0][0], self.planned.component.model
         rules = [
             LayerRule(name, option.config)
             for group, option in chosen.items()
             for name in dict.fromkeys(_pattern(layer.weight.layer) for layer in self._groups[group])
-            if option.config != usual
+            if option.config != usual or model.role(self._groups[group][0].weight).is_optional
         ]
         # What the narrowest format left dense is outside the budget, and stays so.
         dense = (s.weight for s in self.planned.steps if not s.scheme)
-        rules += [LayerRule(w.layer, None) for w in dense if self.planned.component.model.role(w) is roles.LINEAR]
+        rules += [LayerRule(w.layer, None) for w in dense if model.role(w) is roles.LINEAR]
         layout = self.planned.layout.name if self.planned.layout else None
         return QuantConfig(usual, tuple(rules), layout=layout), sum(o.bits for o in chosen.values()) / self._size
 

@@ -14,7 +14,7 @@ from narrowcast.checkpoint.source import Component, Source
 from narrowcast.codec.threads import Scratch
 from narrowcast.errors import Fault, InvalidValueError
 from narrowcast.formats.bits import Array
-from narrowcast.models.names import ADAPTER_PREFIXES, DENOISERS, aliases
+from narrowcast.models.names import ADAPTER_PREFIXES, DENOISERS
 from narrowcast.weights.weight import View, Weight, common_step
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
@@ -142,7 +142,8 @@ def _spellings(source: Source) -> _Spellings:
     for own_names in (True, False):  # a weight's own name beats another's alias
         for component in source.components:
             for name in component.weights:
-                others = aliases(name, component.model.family)
+                both = component.model.spelled(name)
+                others = [both.native, *both.diffusers] if len(both.diffusers) == 1 and not both.swaps_halves else []
                 others += [name.removeprefix(prefix) for prefix in ADAPTER_PREFIXES]
                 for spelling in [name] if own_names else filter(None, others):
                     found.setdefault((component.folder, _flat(spelling)), (component, name))

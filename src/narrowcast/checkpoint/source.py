@@ -1,5 +1,6 @@
 """A source: one model, or a pipeline of them, with the files that travel along."""
 
+import copy
 import functools
 import os
 import warnings
@@ -26,7 +27,7 @@ from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import read_contents
 from narrowcast.layouts.registry import detect_layout
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.names import aliases, natural_order
+from narrowcast.models.names import natural_order
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.weights.weight import Weight
 
@@ -75,9 +76,14 @@ class Component:
             metadata=self.files.metadata,
         )
 
+    def with_native_fusions(self) -> "Component":
+        joined = copy.copy(self)
+        joined.model = self.model.with_native_fusions()
+        return joined
+
     def names_of(self, layer: str) -> list[str]:
         """What a file of measurements may call a layer."""
-        return [self.prefix + layer, layer, *aliases(layer, self.model.family)]
+        return [self.prefix + layer, layer, *self.model.aliases(layer)]
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:

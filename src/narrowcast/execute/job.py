@@ -102,6 +102,8 @@ def write_checkpoint(
         executor = stack.enter_context(dask.connect(scheduler, threads)) if scheduler else None
         if executor and source.is_remote:  # what can be known before the download
             executor.require_sight_of([], destination.staging)
+        # Only running a pipeline needs the components that a lone file leaves out.
+        source = source if refine else plan.source
         adapters = _adapters(source.fetch(plan.copies.values()), plans)
         start, paths, mark = time.perf_counter(), source.paths, fingerprint(plan)
         if executor:

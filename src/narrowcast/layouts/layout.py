@@ -61,6 +61,7 @@ class InputConvention(NamedTuple):
     mxfp4_rule: str | None = None
     mxfp4_rounding: str = "rint"
     int8_reach: float = 127.0  # the code that a token's largest magnitude is scaled to
+    fp8_scale: float | None = None  # of "dynamic" FP8 inputs, where it does not follow them at all
 
 
 class Layout(ABC):
@@ -86,12 +87,20 @@ class Layout(ABC):
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
+    holds_bundles: ClassVar[bool] = False  # a file may have a text encoder and a VAE beside its denoiser
     # Beside linear layers: the roles that a rule may quantize, and in which formats; in any, where none is listed.
     tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}
     fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
+
+    def naming_for(self, family: Family) -> str | None:
+        return self.naming_by_family.get(family.name, self.naming)
+
+    def preset_format(self, preset: str, layer: str, model: ModelMap) -> str:
+        """The format or the dense type that a preset gives a layer, where the layout places nothing."""
+        raise NotImplementedError
 
     def claims(self, config: Mapping[str, Any]) -> bool:
         """Whether a quantization config is of this layout's kind."""
@@ -137,7 +146,7 @@ class Layout(ABC):
         """For a runtime whose tensors are not the model's own. Formats are then chosen for its tensors."""
         return None
 
-    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
         """Called before anything is written, so this is also the place to refuse a model."""
         return Arrangement()
 

@@ -1,5 +1,6 @@
 """The loaders' facts, and the tables of `roles` and `families`, applied to one model: what each of its tensors is."""
 
+import copy
 import functools
 import re
 from collections.abc import Collection, Mapping
@@ -7,9 +8,10 @@ from typing import Any
 
 from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.models import roles
+from narrowcast.models.diffusion.renaming import DIFFUSERS, Spelled, naming_of, spelled
 from narrowcast.models.facts import DENSE, LINEAR, OTHER, TRANSFORMERS, VLLM, Loader
 from narrowcast.models.families import FAMILIES, GENERIC, Family
-from narrowcast.models.names import IN_BLOCK
+from narrowcast.models.names import DENOISER_PREFIX, IN_BLOCK
 from narrowcast.models.projections import (
     any_expert,
     experts_module,
@@ -41,10 +43,41 @@ class ModelMap:
         self.loaders = {runtime: Loader(runtime, self.kinds) for runtime in (TRANSFORMERS, VLLM)}
         self._roles: dict[str, Role | None] = {}
         self._built_as: dict[str, Role] = {}
+        self._spellings: dict[str, Spelled] = {}
+        self._joins = False
 
     @property
     def is_diffusion(self) -> bool:
         return bool(self.family.blocks) or "_class_name" in self.config
+
+    @functools.cached_property
+    def naming(self) -> str | None:
+        """Which of a diffusion model's two sets of names it has; None where the family has only one."""
+        return naming_of(self._denoiser_names, self.family)
+
+    def spelled(self, name: str) -> Spelled:
+        """One of its tensors or layers, under both sets of names."""
+        if name not in self._spellings:
+            self._spellings[name] = spelled(name, self.family, self.naming, self._names)
+        return self._spellings[name]
+
+    def aliases(self, name: str) -> list[str]:
+        """The names of the same tensor or layer, of the fused one that it is part of, or of its pieces."""
+        return [self.spelled(name).native, *self.spelled(name).diffusers] if self.family.blocks else []
+
+    def with_native_fusions(self) -> "ModelMap":
+        """The same model, for an output in which its layers are joined as the native names have them."""
+        joined = copy.copy(self)
+        joined._joins = self.naming == DIFFUSERS
+        return joined
+
+    def is_bundled(self, name: str) -> bool:
+        """Whether it belongs to a text encoder or a VAE that shares the denoiser's file."""
+        return bool(self.family.blocks) and name in self._names and name not in self._denoiser_names
+
+    @functools.cached_property
+    def _denoiser_names(self) -> Collection[str]:
+        return _denoiser_names(self._names)
 
     def setting(self, key: str) -> Any:
         """A value of the language model's config, which a multimodal one nests."""
@@ -58,12 +91,19 @@ class ModelMap:
             return roles.OTHER_TYPE
         if self.is_draft(weight.name):
             return roles.DRAFT
-        if role := self._role_by_name(weight.layer):
+        if self.is_bundled(weight.name):
+            is_linear = len(weight.shape) == 2 and IN_BLOCK.search(weight.name) and weight.name.endswith(".weight")
+            is_linear = is_linear and not any(role.fits(weight.layer) for role in roles.BY_NAME)
+            return roles.BUNDLED_ENCODER if is_linear and roles.BUNDLED_ENCODER.fits(weight.layer) else roles.BUNDLED
+        role = self._role_by_name(weight.layer)
+        if role and not role.is_optional:
             return role
         if len(weight.shape) > 2 and not looks_like_experts(weight):
             return roles.CONVOLUTION if weight.name.endswith(".weight") else roles.OTHER
         if len(weight.shape) == 2 and not weight.name.endswith(".weight"):
             return roles.OTHER
+        if role:
+            return role
         if len(weight.shape) > 2 and self.loaders[TRANSFORMERS].is_known and not stacked_experts(weight):
             return roles.ODD_STACK
         if self._has_blocks and not self.is_in_blocks(weight.layer):
@@ -90,6 +130,8 @@ class ModelMap:
 
     def fused_group(self, layer: str) -> str:
         """A name that is the same for layers that runtimes merge, and that so must share a tensor scale."""
+        if self._joins and len(self.spelled(layer).diffusers) > 1:
+            return self.spelled(layer).native
         parent, _, member = layer.rpartition(".")
         holder = parent.rpartition(".")[2]
         members = self.loaders[VLLM].partners.get(("*" if holder.isdecimal() else holder, member))
@@ -110,6 +152,8 @@ class ModelMap:
         key = any_expert(layer)  # thousands of experts share a few answers
         if key not in self._roles:
             role = next((role for role in (*self.family.roles, *roles.BY_NAME) if role.fits(key)), None)
+            if role is roles.MODULATION and not self.is_in_blocks(key):
+                role = roles.OUTSIDE_BLOCKS
             place = self.loaders[TRANSFORMERS].place(key)
             is_in_tower = place is not None and any(map(roles.TOWER.fits, place.modules))
             self._roles[key] = role or (roles.TOWER if is_in_tower else None)
@@ -143,15 +187,23 @@ def _kinds(config: Mapping[str, Any]) -> list[str]:
     return kinds
 
 
+def _denoiser_names(names: Collection[str]) -> Collection[str]:
+    return set(filter(DENOISER_PREFIX.match, names)) or names
+
+
 def _family(config: Mapping[str, Any], kinds: list[str], names: Collection[str]) -> Family:
     for kind in kinds:
-        for family in FAMILIES:
-            if kind in family.kinds or kind in family.diffusers_classes:
-                return family
+        if named := [family for family in FAMILIES if kind in family.kinds or kind in family.diffusers_classes]:
+            return named[0] if len(named) == 1 else _by_signature(named, names) or named[-1]
     if "_class_name" in config or "architectures" in config:
         return GENERIC
-    sample = [name for name in names if not re.search(r"(blocks|layers|h)\.[1-9]", name)]  # the first block is enough
-    for family in FAMILIES:
-        if family.signature and any(map(re.compile(family.signature).search, sample)):
+    return _by_signature(FAMILIES, names) or GENERIC
+
+
+def _by_signature(families: list[Family], names: Collection[str]) -> Family | None:
+    first_blocks = [name for name in _denoiser_names(names) if not re.search(r"(blocks|layers|h)\.[1-9]", name)]
+    lines = "\n".join(first_blocks)
+    for family in families:
+        if family.signature and re.search(family.signature, lines, re.MULTILINE):
             return family
-    return GENERIC
+    return None

@@ -1,13 +1,8 @@
-"""The names that one tensor goes by, and the block that a name lies in.
-
-A diffusion model's tensors have two sets of names: its authors' ("native") and diffusers'.
-"""
+"""The names that one tensor goes by, and the block that a name lies in."""
 
 import functools
 import re
-from collections.abc import Collection, Iterable
-
-from narrowcast.models.families import Family
+from collections.abc import Iterable
 
 # The components of a pipeline that are quantized unless a recipe says otherwise.
 DENOISERS = ("transformer", "transformer_2", "unet")
@@ -18,6 +13,7 @@ WRAPPERS = ("model", "language_model", "text_model", "transformer", "thinker", "
 # What a whole file's names may start with, in one tool's export and not in another's.
 BUNDLED_DENOISER = "model.diffusion_model."
 FILE_PREFIXES = (BUNDLED_DENOISER, "diffusion_model.", "transformer.", "model.")
+DENOISER_PREFIX = re.compile(r"^((model\.)?diffusion_model|model\.model|net)\.")
 
 # What trainers put before a layer's name, and the component that each means; None for the main model.
 ADAPTER_PREFIXES = {
@@ -41,42 +37,6 @@ IN_BLOCK = re.compile(r"\.\d+\.")
 COUNTED_BLOCK = re.compile(r"(?:^|\.)(?:(?:transformer_|double_)?blocks?|layers?|h)\.(\d{1,9})\.")
 SAVED_BLOCK = re.compile(r"(?:blocks|layers)\.(\d+)\.")
 BLOCK_OR_EXPERT = re.compile(r"(?:^|\.)\w*(?:blocks?|layers?|h|experts)\.(\d{1,6})\.")
-
-_NATIVE_PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
-
-
-def naming_of(names: Collection[str], family: Family) -> str | None:
-    """Which names a checkpoint uses; None where the family has only one set."""
-    if family.native_signature is None:
-        return None
-    return "native" if any(map(re.compile(family.native_signature).search, names)) else "diffusers"
-
-
-def rename(name: str, family: Family, naming: str) -> str | None:
-    """A tensor's name under `naming`, given its name under the other one; None if we have no map for the family."""
-    if not family.names:
-        return None
-    dotted = _NATIVE_PREFIX.sub("", name) + "."
-    for pattern, replacement in _substitutions(family, naming):
-        dotted, count = pattern.subn(replacement, dotted)
-        if count:
-            break
-    return dotted[:-1]
-
-
-def aliases(name: str, family: Family) -> list[str]:
-    """A name under both namings, where the family has a map."""
-    return [renamed for naming in ("native", "diffusers") if (renamed := rename(name, family, naming))]
-
-
-@functools.cache
-def _substitutions(family: Family, naming: str) -> list[tuple[re.Pattern[str], str]]:
-    substitutions = []
-    for pair in family.names:
-        old, new = pair if naming == "diffusers" else pair[::-1]
-        pattern = re.escape(old + ".").replace(r"\*", r"((?:vace_)?blocks\.\d+)")
-        substitutions.append((re.compile("^" + pattern), new.replace("*", r"\1") + "."))
-    return substitutions
 
 
 def as_text_only(name: str) -> str:

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Role:
-    """Only LINEAR is quantized. Roles are told apart by identity, never by their words."""
+    """Only LINEAR is always quantized. Roles are told apart by identity, never by their words."""
 
     description: str  # shown as the reason why a tensor stays dense
     pattern: str = "(?!)"  # for the roles that a name gives away
+    is_optional: bool = False  # a rule that names it quantizes it, and so may a runtime's demand
 
     def fits(self, layer: str) -> bool:
         return self._compiled.search(f".{layer}.") is not None
+
+    def telling_part(self, layer: str) -> str:
+        """What gives the role away, in the name of a layer that has it."""
+        found = self._compiled.search(f".{layer}.")
+        return found[0] if found else ""
 
     @functools.cached_property
     def _compiled(self) -> re.Pattern[str]:
@@ -50,6 +56,20 @@ SMALL_GATE = Role(
     r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj|dt_proj|x_proj|indexer\.weights_proj)\.$",
 )
 ADAPTER = Role("adapter", r"\.lora_(A|B|up|down)\.")
+
+# They turn the timestep into every block's gains, so an error there reaches all tokens alike.
+MODULATION = Role(
+    "modulation", r"\.((img|txt)_mod|modulation|adaLN_modulation|norm1?(_context)?\.linear)\.", is_optional=True
+)
+SHARED_MODULATION = Role("modulation of all blocks", r"\.\w+_stream_modulation\w*\.", is_optional=True)
+
+# What a file may hold beside its denoiser.
+BUNDLED_ENCODER = Role(
+    "text encoder, which only a rule quantizes",
+    r"^\.text_encoders\.(?!clip_)[^.]+\.transformer\.",
+    is_optional=True,
+)
+BUNDLED = Role("not part of the denoiser")
 
 # The roles that every model has. The first that fits is a layer's.
 BY_NAME = (TOWER, DRAFT, HEAD, EMBEDDING, NORM, ROUTER, CONVOLUTION, SMALL_GATE, ADAPTER)

@@ -23,6 +23,7 @@ from narrowcast.plan.placed import kept_step
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import activation_mode
+from narrowcast.runtimes.judge import demands_on
 from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import Weight
 
@@ -75,10 +76,15 @@ def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
         return True
     if isinstance(weight, Placed) and weight.decoded and not weight.keeps_rows:
         return True
+    demands = demands_on(weight.layer, model, layout, weight.scheme.format.name) if weight.scheme else ()
+    if any(not demand.is_quantized for demand in demands):
+        return True
     if layout.quantizes_any_tensor or not weight.was_quantized:
         return False
     if weight.scheme is None or weight.scheme.format.is_fitted:  # such as the K-quantized head of a Q4_0 file
         return model.role(weight) is not roles.LINEAR
+    if model.role(weight).is_optional:
+        return False
     if model.family.blocks and not model.is_in_blocks(f"{weight.layer}."):
         return True
     return any(role.fits(weight.layer) for role in _NOT_LINEAR)

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,6 +27,7 @@ from narrowcast.weights.placed import Placed
 _Held: TypeAlias = tuple[Sequence[TensorSpec], Mapping[str, Any]]  # a file's tensors and metadata
 
 _STALE_METADATA = ("narrowcast.", "_quantization_metadata", "quantization_config", "modelspec.hash")
+_ONE_FILE = "the output is a single file"
 
 
 @dataclass
@@ -67,21 +68,34 @@ def lay_out(source: Source, plans: list[ComponentPlan], destination: Destination
     plan = Plan(source, destination, left_behind=dict(source.left_behind))
     if not destination.lone:
         plan.copies |= source.side_files
-    elif source.components[0].folder:
-        raise InvalidValueError(
-            f"{source.label} is a pipeline, which one file cannot hold. Name a folder as the output, "
-            "or one component's folder as the source."
-        )
     else:
-        plan.left_behind |= dict.fromkeys(source.side_files, "the output is a single file")
+        plan.left_behind |= dict.fromkeys(source.side_files, _ONE_FILE)
+    if destination.lone and source.components[0].folder:
+        plans = _the_one_that_changes(plan, plans)
     for planned in plans:
         _add_component(plan, arrange(planned), shard_size)
     return plan
 
 
+def _the_one_that_changes(plan: Plan, plans: list[ComponentPlan]) -> list[ComponentPlan]:
+    """Of a pipeline, a lone file holds one model."""
+    changed = [planned for planned in plans if not planned.untouched]
+    if len(changed) != 1:
+        label, folders = plan.source.label, [planned.component.folder for planned in changed or plans]
+        raise InvalidValueError(
+            f"{label} is a pipeline, and one file cannot hold its {' and '.join(folders)}. Name a folder as the "
+            f"output, or one component as the source, such as {label.rstrip('/')}/{folders[0]}."
+        )
+    for planned in plans:
+        for name in planned.component.files.own_files if planned.untouched else ():
+            plan.left_behind[f"{planned.component.folder}/{name}"] = _ONE_FILE
+    plan.source = replace(plan.source, components=[changed[0].component])
+    return [replace(changed[0], source_warnings=plans[0].source_warnings)]
+
+
 def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -> None:
     component, layout, files = planned.component, planned.layout, planned.component.files
-    folder = f"{component.folder}/" if component.folder else ""
+    folder = f"{component.folder}/" if component.folder and not plan.destination.lone else ""
     if planned.untouched:
         plan.components.append((planned, OutputConfig()))
         for name in (*files.own_files, *files.quantization_files):

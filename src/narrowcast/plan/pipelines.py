@@ -29,6 +29,7 @@ class QuantizeRequest:
     input_maxima: Mapping[str, float]
     out: str  # empty where the weights stay in a running model
     has_importance: bool = False
+    has_size_target: bool = False
 
 
 def plan_components(
@@ -41,7 +42,7 @@ def plan_components(
         config = _config_for(component, request.config)
         if config and (config.layer_configs or config.preset):
             planned = _plan(component, config, request, selection, source.lone)
-            if planned.quantizes or not component.folder:
+            if planned.quantizes or planned.preset or not component.folder:
                 plans.append(planned)
                 continue
             if _is_asked_for(component, request.config):
@@ -103,7 +104,8 @@ def _plan(
 ) -> ComponentPlan:
     def plan_in(layout: Layout) -> ComponentPlan:
         decide = partial(selection.decide, config, component)
-        asked = Asked(decide, request.input_maxima, config.preset, request.has_importance, bool(request.out))
+        wishes = config.preset, request.has_importance, bool(request.out), request.has_size_target
+        asked = Asked(decide, request.input_maxima, *wishes)
         return _in_a_type_that_runs(plan_quantizing(component, layout, asked), layout)
 
     usual = request.layout or default_layout(component, config, request.out, lone)

@@ -20,7 +20,7 @@ from narrowcast.weights.weight import DenseWeight, Weight
 
 
 class PlacedChoice(NamedTuple):
-    weight: Placed
+    weight: Weight
     decision: Decision
     dense_type: str | None = None  # that a preset gives it
     keeps_codes: bool = False
@@ -38,12 +38,16 @@ def choose_placed(
         names = [weight.layer, *(gguf_roles.HEAD_NAMES if is_tied and gguf_roles.EMBEDDING.fits(weight.layer) else ())]
         decisions = [decide(source, why_dense, names, unless_named) for source in weight.sources or [weight]]
         decision = _the_same(weight, decisions)
-        is_left_open = decision.by_recipe and decision.rule is None and not decision.is_excluded
-        if preset and is_left_open:
-            choices.append(_by_preset(weight, decision, formats[weight], preset))
+        if preset and is_left_open(decision):
+            choices.append(by_preset(weight, decision, formats[weight], preset))
         else:
             choices.append(PlacedChoice(weight, decision))
     return choices
+
+
+def is_left_open(decision: Decision) -> bool:
+    """Whether no pattern of the recipe has settled it. A pipeline's key for the component is no pattern."""
+    return decision.by_recipe and decision.rule not in decision.patterns and not decision.is_excluded
 
 
 def kept_step(weight: Weight) -> Step | None:
@@ -78,7 +82,7 @@ def _the_same(weight: Placed, decisions: list[Decision]) -> Decision:
     return decisions[0]
 
 
-def _by_preset(weight: Placed, decision: Decision, format: str, preset: str) -> PlacedChoice:
+def by_preset(weight: Weight, decision: Decision, format: str, preset: str) -> PlacedChoice:
     stored = weight.scheme.format if weight.scheme else None
     # llama.cpp's converter leaves experts that were trained in MXFP4 as they are. Any type as wide would only lose.
     is_native = stored == FORMATS["mxfp4"] and gguf_roles.EXPERTS.fits(weight.layer)

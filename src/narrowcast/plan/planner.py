@@ -4,6 +4,7 @@ import itertools
 from functools import partial
 
 from narrowcast.checkpoint.source import Component
+from narrowcast.containers import gguf
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.format import Format
 from narrowcast.layouts.layout import Layout
@@ -77,7 +78,7 @@ def _one_scheme(steps: list[Step], layout: Layout) -> str | None:
 
 def _fused_schemes(steps: list[Step], layout: Layout, model: ModelMap, is_lossless: bool) -> str | None:
     # New codes treat fused layers alike even where this layout's runtime would not mind, so that the result converts.
-    if is_lossless and not layout.fuses:
+    if (is_lossless or layout.container is gguf.CONTAINER) and not layout.fuses:
         return None
     schemes = {step.weight: step.scheme for step in steps if is_matrix(step.weight)}
     clashes = unlike(schemes, partial(scheme_group, layout, model), schemes.get)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component
+from narrowcast.containers import gguf
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.format import Format
 from narrowcast.layouts.layout import Layout
@@ -14,13 +15,15 @@ from narrowcast.models import roles
 from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, single_expert, stacked_experts
+from narrowcast.plan.arrange import joins_layers
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
-from narrowcast.plan.placed import choose_placed, kept_step
+from narrowcast.plan.placed import by_preset, choose_placed, is_left_open, kept_step
 from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.selection import Decide
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
+from narrowcast.runtimes.judge import demands_on
 from narrowcast.runtimes.rules.transformers import unstacks
 from narrowcast.runtimes.rules.vllm import would_split_a_block
 from narrowcast.weights.placed import origin
@@ -35,6 +38,7 @@ class Asked(NamedTuple):
     preset: str | None = None
     has_importance: bool = False  # some presets choose other formats then
     for_files: bool = True  # or else the weights stay in a running model, under its names
+    has_size_target: bool = False  # which may quantize modulation too
 
 
 @dataclass
@@ -53,15 +57,21 @@ class _Choice:
 
 def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> ComponentPlan:
     choices: list[_Choice] = []
+    overruled: list[str] = []
+    if asked.for_files and joins_layers(component, layout):
+        component = component.with_native_fusions()
     placement = layout.place(component.weights, component.files, component.model) if asked.for_files else None
     if placement:
         for own in choose_placed(placement, component.model, asked.decide, asked.preset, asked.has_importance):
             choices.append(_Choice(own.weight, own.weight, *own[1:]))
     else:
         for weight in weights_for(component, layout):
-            choices += _choose(weight, component, layout, asked.decide)
+            choices += _choose(weight, component, layout, asked)
+        if asked.preset and asked.for_files and layout.container is gguf.CONTAINER:
+            choices = [_under_preset(choice, asked.preset, component.model, layout) for choice in choices]
+        overruled = _meet_demands(choices, component.model, layout)
     maxima = maxima_for((choice.weight for choice in choices), asked.input_maxima, component, layout.fuses)
-    warnings = [*(placement.warnings if placement else ()), *_fall_back(choices, layout)]
+    warnings = [*(placement.warnings if placement else overruled), *_fall_back(choices, layout)]
     configs = dict.fromkeys(choice.decision.layer for choice in choices)
     targets = {config: target_for(config, layout, component.dtype) for config in configs if config}
     warnings += _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
@@ -96,19 +106,22 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
             "Start from the unquantized model for the best result."
         )
     planned = plan_component(component, layout, steps, warnings)
-    return replace(planned, placement=placement, preset=asked.preset if placement else None)
+    return replace(planned, placement=placement, preset=asked.preset if layout.container is gguf.CONTAINER else None)
 
 
 def _reason(weight: Weight) -> str:
     if experts_module(weight.layer):
         return "expert"
-    return next((role for role in (roles.HEAD, roles.EMBEDDING) if role.fits(weight.layer)), roles.LINEAR).description
+    named = (roles.HEAD, roles.EMBEDDING, roles.MODULATION, roles.SHARED_MODULATION)
+    return next((role for role in named if role.fits(weight.layer)), roles.LINEAR).description
 
 
-def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide) -> list[_Choice]:
+def _choose(weight: Weight, component: Component, layout: Layout, asked: Asked) -> list[_Choice]:
     """One choice, or one for each expert of a stack that has to be taken apart."""
     role, is_stack = component.model.role(weight), looks_like_experts(weight)
-    why_dense = None
+    decide, why_dense = asked.decide, None
+    if role.is_optional:
+        return [_choose_optional(weight, role, component.model, layout, asked)]
     if role is not roles.LINEAR:
         why_dense = role.description
     elif layout.stacks_of and not is_stack:
@@ -131,6 +144,38 @@ def _choose(weight: Weight, component: Component, layout: Layout, decide: Decide
     experts = split_experts(weight, component.weights, component.model)
     pieces = [_Choice(expert, weight, decide(expert, None)) for expert in experts]
     return [whole] if decision.is_excluded else pieces
+
+
+def _choose_optional(weight: Weight, role: roles.Role, model: ModelMap, layout: Layout, asked: Asked) -> _Choice:
+    """Such a layer is quantized for a runtime that asks for that, for a size target, or by a rule that names it."""
+    decision = asked.decide(weight, None)
+    formats = decision.layer.formats if decision.layer else ()
+    format = next((format.name for format in formats if rows_for(layout, format)), "")
+    is_demanded = any(demand.is_quantized for demand in demands_on(weight.layer, model, layout, format))
+    if not is_demanded and not (asked.has_size_target and role is not roles.BUNDLED_ENCODER):
+        decision = asked.decide(weight, role.description, unless_named=True)
+    return _Choice(weight, weight, decision)
+
+
+def _under_preset(choice: _Choice, preset: str, model: ModelMap, layout: Layout) -> _Choice:
+    if not is_left_open(choice.decision):
+        return choice
+    own = by_preset(choice.weight, choice.decision, layout.preset_format(preset, choice.weight.layer, model), preset)
+    return _Choice(own.weight, own.weight, *own[1:])
+
+
+def _meet_demands(choices: list[_Choice], model: ModelMap, layout: Layout) -> list[str]:
+    """Keep dense what a runtime takes only so. Returns a warning for each rule that asked otherwise."""
+    warnings: dict[str, str] = {}
+    for choice in choices if model.is_diffusion else ():
+        layer, rule = choice.weight.layer, choice.decision.rule
+        formats = choice.decision.layer.formats if choice.decision.layer else ()
+        for format in [format for format in formats if rows_for(layout, format)][:1]:
+            for why in [own.why for own in demands_on(layer, model, layout, format.name) if not own.is_quantized][:1]:
+                if rule and rule in choice.decision.patterns:
+                    warnings.setdefault(rule, f"The recipe picks {layer} with '{rule}', but it stays dense: {why}.")
+                choice.keep_dense(why)
+    return list(warnings.values())
 
 
 def _choose_table(weight: Weight, role: roles.Role, model: ModelMap, layout: Layout, decide: Decide) -> _Choice:

@@ -6,9 +6,12 @@ from typing import Protocol
 
 from narrowcast.checkpoint.source import Component
 from narrowcast.models.projections import with_runtime_names
+from narrowcast.models.roles import Role
 from narrowcast.recipes.config import Decision, QuantConfig
 from narrowcast.recipes.patterns import Patterns
 from narrowcast.weights.weight import Weight
+
+_OF_ANY_LAYER = ("linear", "transformer")
 
 
 class Decide(Protocol):
@@ -43,6 +46,7 @@ class Selection:
         self._followed: set[str] = set()  # rules that gave some layer its format
         # By rule: the layers that stay dense in spite of it, and why.
         self._overruled: dict[str, list[tuple[str, str]]] = {}
+        self._swept: dict[str, tuple[str, Role]] = {}  # likewise a layer that it would have quantized by naming it
 
     def decide(
         self,
@@ -54,15 +58,21 @@ class Selection:
         unless_named: bool = False,
     ) -> Decision:
         layer, decision = weight.layer, Decision(None)
-        names = layer, component.prefix + layer, *other_names
+        model, role = component.model, component.model.role(weight) if unless_named else None
+        # A diffusion model's layer may be picked under either of its names.
+        both = model.spelled(layer) if model.family.names else None
+        aliases = (both.native, *(both.diffusers if len(both.diffusers) == 1 else ())) if both else ()
+        names = layer, component.prefix + layer, *other_names, *aliases
         is_skipped = self._skips.cover(*names)
         # The recipe is asked about every matrix, so that a pattern for one that is dense anyway counts as used.
         if len(weight.shape) > 1:
             decision = config.decide(*names)
             self._matched.update(decision.patterns)
-        if unless_named and decision.rule and any(_is_meant_for(decision.rule, name) for name in names):
+        if unless_named and decision.rule and any(_is_meant_for(decision.rule, name, role) for name in names):
             why_dense = None
-        if decision.rule and decision.layer and why_dense:
+        if role and role.is_optional and why_dense and decision.layer and decision.rule in decision.patterns:
+            self._swept.setdefault(str(decision.rule), (component.prefix + layer, role))
+        elif decision.rule and decision.layer and why_dense:
             self._overruled.setdefault(decision.rule, []).append((component.prefix + layer, why_dense))
         elif decision.rule:
             self._followed.add(decision.rule)
@@ -85,6 +95,12 @@ class Selection:
                 if rule not in self._followed or _spells_out(rule, layer):
                     warnings.append(f"The recipe picks {layer} with '{rule}', but it stays dense: {why}.")
                     break
+        for rule, (layer, role) in self._swept.items():
+            word = role.telling_part(layer).strip(".")
+            warnings.append(
+                f"The recipe picks {layer} with '{rule}', but it stays dense: {role.description}. "
+                f"To quantize it, name it in a rule, such as '{word}'."
+            )
         return warnings + self._skips.warnings()
 
 
@@ -92,6 +108,9 @@ def _spells_out(pattern: str, layer: str) -> bool:
     return layer.rpartition(".")[2].lower() in re.findall(r"[a-z_]\w*", pattern.lower())
 
 
-def _is_meant_for(pattern: str, layer: str) -> bool:
+def _is_meant_for(pattern: str, layer: str, role: Role | None) -> bool:
     """Whether it has a word of the layer's own name, as `*embed*` has, and does not merely sweep it up."""
-    return any(word in layer.rpartition(".")[2].lower() for word in re.findall(r"[a-z_]\w{3,}", pattern.lower()))
+    is_optional = role is not None and role.is_optional
+    own = role.telling_part(layer) if role and is_optional else layer.rpartition(".")[2]
+    words = re.findall(r"[a-z_]\w{2,}" if is_optional else r"[a-z_]\w{3,}", pattern.lower())
+    return any(word in own.lower() for word in words if word not in _OF_ANY_LAYER)

@@ -88,7 +88,7 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
     if config.preset and not config.layer_configs:
         return LAYOUTS[LAST_RESORT]
     as_one_file = lone_source or out.lower().endswith(safetensors.CONTAINER.suffix)
-    usual = usual_layouts(component.model, component.weights, as_one_file)
+    usual = usual_layouts(component.model, as_one_file)
     for layout in usual:
         if _holds(layout, config.layer_configs, component.dtype):
             return layout

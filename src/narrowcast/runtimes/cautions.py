@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from narrowcast.containers.entry import DTYPES
+from narrowcast.formats.format import TENSOR
 from narrowcast.layouts.row import MODEL
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.rules.transformers import DEQUANTIZE_ON_LOAD
@@ -19,5 +20,16 @@ def cautions(subject: Loadable, model_dtype: str, is_component: bool) -> Iterato
             yield f"Loaders of {layout.name} may round these {scales.name} scales to {model_type}."
         if narrowed and (layer.format.outer or (scales.dtype.itemsize > 1 and scales.name != narrowed)):
             yield f"{layout.name} rounds these float scales to {narrowed} as it loads them, by up to 0.4%."
+        is_cast = layer.format.block == TENSOR and layer.format.element.name != "int8"
+        if (
+            is_cast
+            and layer.row.runtimes
+            and layer.scheme.activations == "dynamic"
+            and layout.input_convention.fp8_scale
+        ):
+            yield (
+                f"On a GPU with FP8, {layer.row.runtimes[0]} casts these layers' inputs with no scale, which clips "
+                f"them at {layer.format.element.highest:g}. Choose --activations none, or static with --calibrate."
+            )
     if layout.name == "compressed-tensors" and subject.model.setting("is_encoder_decoder") and not is_component:
         yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."

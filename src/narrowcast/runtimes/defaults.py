@@ -1,13 +1,12 @@
 """The layouts that each kind of model is usually served from."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.diffusion.renaming import NATIVE
 from narrowcast.models.facts import VLLM
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.names import naming_of
 from narrowcast.runtimes.evidence import verdicts_for
 from narrowcast.runtimes.verdicts import case_of
 
@@ -16,11 +15,11 @@ LAST_RESORT = "gguf"  # chosen unasked only for the formats that nothing else ho
 _FOR_SERVING = ("fp8-channel", "fp8-block", "nvfp4")  # in these, gaining vLLM is worth losing transformers
 
 
-def usual_layouts(model: ModelMap, names: Collection[str], as_one_file: bool) -> list[Layout]:
-    """The likeliest first. `names` are those of the model's tensors."""
+def usual_layouts(model: ModelMap, as_one_file: bool) -> list[Layout]:
+    """The likeliest first."""
     if not model.is_diffusion:
         usual = [GENERAL, LAST_RESORT]
-    elif as_one_file or naming_of(names, model.family) == "native":
+    elif as_one_file or model.naming == NATIVE:
         usual = ["comfyui", "lightx2v", LAST_RESORT, "vllm-omni", GENERAL]
     else:
         usual = ["vllm-omni", "modelopt", LAST_RESORT, GENERAL, "lightx2v"]

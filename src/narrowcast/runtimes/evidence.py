@@ -8,6 +8,7 @@ from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
+from narrowcast.runtimes.diffusion.evidence import verdicts_that_cover
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.rules import llama_cpp
 from narrowcast.runtimes.runtime import Runtime, is_expert
@@ -33,8 +34,9 @@ class Evidence(NamedTuple):
 def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
     """Or the finding that there is none, or that the judge saw it fail."""
     model, name = subject.model, runtime.name
-    if model.is_diffusion:  # its layout's rows come from reading its runtimes
-        return Evidence(READ, runtime.version)
+    if runtime.has_family_table:
+        row = verdicts_that_cover(subject, name)
+        return row if isinstance(row, Finding) else Evidence(RUN, row.version)
     if runtime.runs_gguf_rows:
         build = llama_cpp.build_that_ran(subject)
         return build if isinstance(build, Finding) else Evidence(RUN, build)

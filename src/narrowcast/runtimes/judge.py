@@ -6,19 +6,23 @@ from dataclasses import dataclass, field
 from narrowcast.findings import WARNING, Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import single_expert
+from narrowcast.runtimes.diffusion.comfyui import COMFYUI, COMFYUI_GGUF
+from narrowcast.runtimes.diffusion.lightx2v import LIGHTX2V
+from narrowcast.runtimes.diffusion.vllm_omni import VLLM_OMNI
 from narrowcast.runtimes.evidence import Evidence, evidence_for
 from narrowcast.runtimes.hardware import gpus_for
 from narrowcast.runtimes.loadable import Layer, Loadable
-from narrowcast.runtimes.rules.diffusion import DIFFUSION_RUNTIMES
 from narrowcast.runtimes.rules.transformers import TRANSFORMERS
 from narrowcast.runtimes.rules.vendors import OTHER_SERVERS
 from narrowcast.runtimes.rules.vllm import VLLM
-from narrowcast.runtimes.runtime import Runtime
+from narrowcast.runtimes.runtime import Demand, Runtime
 from narrowcast.runtimes.sglang.rules import SGLANG
 from narrowcast.runtimes.skip_lists import check_skips
 
-RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *DIFFUSION_RUNTIMES)}
+_FOR_DIFFUSION = (VLLM_OMNI, COMFYUI, COMFYUI_GGUF, LIGHTX2V)
+RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *_FOR_DIFFUSION)}
 
 _NOT_KNOWN = ("runtime-unsupported", "runtime-unknown")
 
@@ -27,6 +31,12 @@ def runtime_names() -> list[str]:
     """Those that some row of some layout lists."""
     rows = (row for layout in LAYOUTS.values() for row in layout.rows)
     return list(dict.fromkeys(name for row in rows for name in row.runtimes))
+
+
+def demands_on(layer: str, model: ModelMap, layout: Layout, format: str) -> list[Demand]:
+    """Those of all runtimes, on a layer that is to have this format."""
+    demands = (demand for runtime in RUNTIMES.values() for demand in runtime.demands) if model.is_diffusion else ()
+    return [demand for demand in demands if demand.covers(layer, model, layout.name, format)]
 
 
 def assess(subject: Loadable, name: str) -> list[Finding]:
@@ -43,7 +53,7 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
         for layer in subject.kinds:
             if finding := _unloaded(subject.layout, layer, name):
                 unloaded.setdefault(finding.cause, finding)
-        for rule in runtime.rules:
+        for rule in (*runtime.rules, *runtime.demands):
             if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
                 findings.append(finding)
         findings += [*unloaded.values(), *_single_experts(subject, runtime)]

@@ -80,6 +80,11 @@ class Loadable:
         return list(kinds.values())
 
     @functools.cached_property
+    def as_stored(self) -> ModelMap:
+        """The model under the names that its weights have here, which for a plan need not be the source's."""
+        return ModelMap(self.model.config, {weight.name for weight in self.weights})
+
+    @functools.cached_property
     def other_names(self) -> set[str]:
         """What a config may name, although no tensor has that name."""
         layers = [roles.OUTPUT_HEAD, f"language_model.{roles.OUTPUT_HEAD}", *tied_heads(self.model)]

@@ -1,9 +1,11 @@
 """What is known of a runtime: the models that it serves, and the valid checkpoints that it fails on."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from narrowcast.findings import ERROR, Finding
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts, single_expert
 from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.loadable import Layer, Loadable
@@ -44,6 +46,33 @@ class ModelRule:
         return Finding.of(self.code, subject.label, f"{runtime} {self.text}.", self.severity)
 
 
+@dataclass(frozen=True)
+class Demand:
+    """Layers of a diffusion model that a runtime needs dense; or quantized, where their role leaves that open."""
+
+    layouts: tuple[str, ...]
+    pattern: str  # searched for in `.layer.name.`, under each of the layer's names
+    why: str  # shown as the reason
+    is_quantized: bool = False
+    families: tuple[str, ...] = ()  # empty for all
+    formats: tuple[str, ...] = ()  # likewise
+
+    def covers(self, layer: str, model: ModelMap, layout: str, format: str) -> bool:
+        if layout not in self.layouts or format not in (self.formats or (format,)):
+            return False
+        if not model.is_diffusion or model.family.name not in (self.families or (model.family.name,)):
+            return False
+        return any(re.search(self.pattern, f".{name}.") for name in (layer, *model.aliases(layer)))
+
+    def finding(self, subject: Loadable, runtime: str) -> Finding | None:
+        """For a layer that had to stay dense and did not."""
+        for layer in subject.kinds if subject.layout and not self.is_quantized else ():
+            name = layer.weight.layer
+            if subject.layout and self.covers(name, subject.as_stored, subject.layout.name, layer.format.name):
+                return Finding.of("runtime-caveat", name, f"{runtime} needs {name} dense: {self.why}.")
+        return None
+
+
 @dataclass
 class Runtime:
     """Which rows it loads is said by the rows themselves. One that has nothing more to say needs no record."""
@@ -59,6 +88,13 @@ class Runtime:
     serves_diffusion: bool = True
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors
+    has_family_table: bool = False  # it serves diffusion models, and `diffusion` has the verdicts of its loader
+    demands: tuple[Demand, ...] = ()  # which the planner meets, whenever it writes one of their layouts
+
+
+def only_denoisers(*layouts: str) -> ModelRule:
+    text = "is known to load only diffusion models from this layout"
+    return ModelRule(layouts, text, lambda subject: not subject.model.is_diffusion, "runtime-unknown")
 
 
 def is_expert(layer: Layer) -> bool:

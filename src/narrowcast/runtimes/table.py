@@ -6,6 +6,7 @@ from typing import Any
 
 from narrowcast.errors import InvalidValueError, canonical
 from narrowcast.models.gguf.verified import all_verified
+from narrowcast.runtimes.diffusion.evidence import family_verdicts
 from narrowcast.runtimes.evidence import READ, RUN
 from narrowcast.runtimes.judge import RUNTIMES
 from narrowcast.runtimes.rules import llama_cpp
@@ -22,6 +23,8 @@ def list_models(model_type: str | None = None) -> list[dict[str, Any]]:
             cells.setdefault(kind, []).append(_cell(runtime.name, READ, runtime.version))
         for kind in dict.fromkeys(row.kind for row in all_verified()) if runtime.runs_gguf_rows else ():
             cells.setdefault(kind, []).append(_judged(llama_cpp.verdicts_for(kind, runtime.name)))
+        for row in family_verdicts(runtime.name) if runtime.has_family_table else ():
+            cells.setdefault(row.kind, []).append(_judged(row))
     picked = sorted(cells) if model_type is None else [_known(model_type, cells)]
     return [{"model_type": kind, "runtimes": cells[kind]} for kind in picked]
 

@@ -17,13 +17,14 @@ TABLES = {roles.HEAD: "head", roles.EMBEDDING: "embedding"}
 
 
 class Verdicts(msgspec.Struct, omit_defaults=True):
-    kind: str  # `model_type`
+    kind: str  # `model_type`, or a family's key
     runtime: str
     version: str
     passed: list[str] = []  # cases
     failed: dict[str, str] = {}  # by case: what the judge saw, where no rule foresees it
     foreseen: dict[str, str] = {}  # and the words of the rule, where one does. Other variants may have passed
     unbuilt: str = ""  # why no tiny model could be judged
+    layers: list[str] = []  # for a diffusion model: the kinds of layer that were quantized in cases that passed
 
 
 def case_of(layout: str, what: str) -> str:

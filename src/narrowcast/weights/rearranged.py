@@ -77,13 +77,14 @@ class Gathered(Combined):
     level: int  # more than that of any such view below it, whose buffers are still in use while it fills its own
 
     @staticmethod
-    def of(members: Sequence[Weight], order: Array) -> Weight:
+    def of(members: Sequence[Weight], order: Array, shares_scales: bool = False) -> Weight:
+        """`shares_scales` promises that the members' tensor-wide parts are equal."""
         first, height = members[0], sum(member.matrix_shape[0] for member in members)
         if len(members) == 1 and np.array_equal(order, np.arange(height)):
             return first
         # A part that covers all the rows of a member cannot cover those of another too.
         heights = {part_block(first.scheme.format, part)[0] for part in first.parts} if first.scheme else set()
-        options = _shared_traits(members, heights <= ({1, None} if len(members) == 1 else {1}))
+        options = _shared_traits(members, heights <= ({1, None} if shares_scales or len(members) == 1 else {1}))
         options["stored_bytes"] = options["stored_bytes"] * len(order) // height
         step = WHOLE if any(member.row_step == WHOLE for member in members) else 1
         level = 1 + max((own.level for m in members for own in m.lineage() if isinstance(own, Gathered)), default=0)

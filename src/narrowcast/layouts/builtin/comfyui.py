@@ -16,7 +16,7 @@ from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.io.file import parse_json
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
-from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR, VECTOR, CodeBytes, Extent
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import DECODED, LayoutRow
@@ -95,10 +95,13 @@ class ComfyUi(Layout):
     mixes = True
     fuses = False
     quantizes_any_tensor = True
+    holds_bundles = True
+    input_convention = InputConvention(fp8_scale=1.0)
     extras = (".input_scale", ".scale_input")
     rows = (
-        *_rows("float8_e4m3fn", FORMATS["fp8-tensor"], "dynamic none static"),
-        *_rows("float8_e5m2", _E5M2, "dynamic none static"),
+        # ComfyUI has no dynamic scale for FP8 inputs: without a static one it casts them as they are.
+        *_rows("float8_e4m3fn", FORMATS["fp8-tensor"], "none dynamic static"),
+        *_rows("float8_e5m2", _E5M2, "none dynamic static"),
         *_rows("int8_tensorwise", FORMATS["int8-tensor"], "dynamic none"),
         *_rows("int8_tensorwise", FORMATS["int8-channel"], "dynamic none"),
         # ComfyUI pads other sizes, and only the model then knows the true one; we do not write what cannot be read.

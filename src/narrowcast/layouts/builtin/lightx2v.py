@@ -85,7 +85,7 @@ class LightX2V(Layout):
     is_recipe = False
     skip_list = None
     naming = "native"
-    naming_by_family: ClassVar = {"Flux": "diffusers", "Z-Image": "diffusers"}
+    naming_by_family: ClassVar = dict.fromkeys(("Flux", "Flux 2", "Z-Image"), "diffusers")
     fuses = False
     narrows_scales_to = "bfloat16"
     rows = (

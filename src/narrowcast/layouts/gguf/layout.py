@@ -9,14 +9,13 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
-from narrowcast.layouts.gguf import general, presets, reader, writer
+from narrowcast.layouts.gguf import denoisers, general, presets, reader, writer
 from narrowcast.layouts.gguf.blocks import Blocks, MatrixScales
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
 from narrowcast.layouts.gguf.projectors import projector_warnings
 from narrowcast.layouts.gguf.tokenizer import tokenizer_warnings
 from narrowcast.layouts.layout import Arrangement, Contents, Counterpart, Layout, Placement
 from narrowcast.layouts.row import RAN, standard
-from narrowcast.models.families import Family
 from narrowcast.models.model_map import ModelMap
 from narrowcast.weights.weight import Weight
 
@@ -90,8 +89,11 @@ class Gguf(Layout):
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
         return None if model.family.comfy_gguf else writer.place(weights, source, model, self.rows)
 
-    def arrange(self, weights: Sequence[Weight], source: ModelFiles, family: Family) -> Arrangement:
-        return writer.arrange_diffusion(weights) if family.comfy_gguf else Arrangement()
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
+        return denoisers.arrange(weights) if model.family.comfy_gguf else Arrangement()
+
+    def preset_format(self, preset: str, layer: str, model: ModelMap) -> str:
+        return denoisers.preset_format(preset, layer, model)
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
         if written.placement is None:

@@ -31,7 +31,7 @@ from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import DenseWeight, Weight
 
 _AGAIN = "Download the model again."
-_OTHER_DENOISERS = ("sd1", "sdxl", "sd3", "aura", "hidream", "cosmos", "ltxv")  # they keep their native names too
+_OTHER_DENOISERS = ("aura", "cosmos")  # they keep their native names too
 _DEPTH = "num_hidden_layers"
 _SPLIT = ("count", "tensors.count")
 

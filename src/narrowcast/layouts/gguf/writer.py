@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.containers.gguf import stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, naming_errors
@@ -18,10 +17,9 @@ from narrowcast.layouts.gguf.projectors import place_projector
 from narrowcast.layouts.gguf.reader import stored_weights
 from narrowcast.layouts.gguf.restoring import architecture_name, best_reading
 from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
-from narrowcast.layouts.layout import Arrangement, Placement
+from narrowcast.layouts.layout import Placement
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
-from narrowcast.models.families import FAMILIES
 from narrowcast.models.gguf import rope
 from narrowcast.models.gguf.architecture import Architecture
 from narrowcast.models.gguf.common import TOKEN_TYPES, TOKENS
@@ -37,20 +35,7 @@ from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
 # Keys that say how one file holds its tensors, or how those were rounded.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
-_LONGEST_NAME = 127  # ComfyUI-GGUF's limit
 _OF_READING = (DenseWeight, PackedWeight, Decoded, Combined, Recomputed, Rows, Transposed)
-
-
-def arrange_diffusion(weights: Sequence[Weight]) -> Arrangement:
-    arrangement = Arrangement()
-    for weight in weights:
-        if len(weight.name.encode()) > _LONGEST_NAME:
-            raise InvalidValueError(f"{weight.name}: ComfyUI-GGUF takes names of {_LONGEST_NAME} bytes. Shorten it.")
-        # ComfyUI-GGUF decodes the weights of linear and 2-D convolution layers only, and BF16 needs decoding.
-        is_layer = weight.name.endswith(".weight") and 2 <= len(weight.shape) <= 4 and weight.size > 1024
-        if not is_layer and (weight.was_quantized or weight.dtype in DENSE_DTYPES):
-            arrangement.dense_types[weight.name] = "F32"
-    return arrangement
 
 
 def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]) -> Placement:
@@ -114,10 +99,9 @@ def _row(source: ModelFiles) -> Architecture:
     what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
     if is_wrapper(source.config):
         what += f" around '{language_config(source.config).get('model_type')}'"
-    diffusion = ", ".join(family.name for family in FAMILIES if family.comfy_gguf)
     raise InvalidValueError(
-        f"{source.label}: narrowcast cannot write GGUF for {what}, only for {diffusion} and the models that "
-        "'narrowcast models' lists for llama.cpp. Choose another layout, or make a BF16 file with llama.cpp's "
+        f"{source.label}: narrowcast cannot write GGUF for {what}, only for the models that 'narrowcast models' "
+        "lists for llama.cpp or ComfyUI-GGUF. Choose another layout, or make a BF16 file with llama.cpp's "
         "converter and give that as the source."
     )
 

@@ -1,6 +1,7 @@
 """Loading a diffusers model: the quantizer that the library calls, and a loader for files that it cannot read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -12,7 +13,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
 from narrowcast.extras import require
-from narrowcast.models.names import naming_of, rename
+from narrowcast.models.diffusion.renaming import DIFFUSERS, NATIVE, translated
 from narrowcast.torch.loading.in_place import kept_in_float32
 from narrowcast.torch.loading.live_weights import read_dense
 from narrowcast.torch.loading.request import METHOD, BaseNarrowcastConfig, LoadRequest
@@ -103,10 +104,10 @@ def load(
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype if wide.isdisjoint(name.split(".")) else torch.float32)
 
-    rename = _to_diffusers(component)
-    session = LoadSession(model, component, request, lambda name: (rename(name), False))
+    component = _with_diffusers_names(component)
+    session = LoadSession(model, component, request, lambda name: (name, False))
     expected = model.state_dict()
-    dense = {rename(name): weight for name, weight in component.weights.items() if name not in session.taken}
+    dense = {name: weight for name, weight in component.weights.items() if name not in session.taken}
     packed = {slot.name for slot in session.installation.slots}
     require_complete(
         label,
@@ -131,16 +132,17 @@ def load(
     return model.eval()
 
 
-def _to_diffusers(component: Component) -> Callable[[str], str]:
+def _with_diffusers_names(component: Component) -> Component:
     family = component.model.family
-    if naming_of(component.weights, family) != "native":
-        return str
+    if component.model.naming != NATIVE:
+        return component
     if not family.names:
         raise InvalidValueError(
             f"{component.files.label}: This {family.name} model has its authors' tensor names, and narrowcast has no "
             "map from them to those of diffusers. Start from the model's diffusers checkpoint."
         )
-    return lambda name: rename(name, family, "diffusers") or name
+    weights = {own.weight.name: own.weight for own in translated(component.weights, family, DIFFUSERS)}
+    return replace(component, contents=replace(component.contents, weights=weights))
 
 
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = NarrowcastConfig

@@ -28,11 +28,15 @@ class InputRounding:
     search: ScaleSearch
     rounding: str
     static: bool  # the layer's input scale is the only scale, or the one on top
+    fixed_scale: float | None = None  # the only scale, whatever the inputs are
 
     @staticmethod
     def of(weights: Format, activations: str, layout: str | None) -> "InputRounding":
         format = _input_format(weights, activations)
         usual = LAYOUTS[layout].input_convention if layout in LAYOUTS else InputConvention()
+        if usual.fp8_scale and activations == "dynamic" and weights.block == TENSOR and format.element.name != "int8":
+            cast = replace(format, block=TENSOR)
+            return InputRounding(cast, Encoding.of(cast, "max").search, "rint", False, usual.fp8_scale)
         rule, rounding = usual.mx_rule if format.scale_type.powers_of_two else "max", "rint"
         if format == FORMATS["mxfp4"]:
             rule, rounding = usual.mxfp4_rule or rule, usual.mxfp4_rounding
@@ -59,7 +63,9 @@ class InputRounding:
     def split(self, inputs: Tensor, scale: Tensor | None, divides: bool, search: ScaleSearch) -> tuple[Tensor, Tensor]:
         """The value of each input's code, and each block's step."""
         inputs, element, block = inputs.float(), self.format.element, self.format.block_shape(*inputs.shape)
-        if scale is not None and self.format.block == TENSOR:
+        if self.fixed_scale:
+            steps = inputs.new_full((1, 1), self.fixed_scale)
+        elif scale is not None and self.format.block == TENSOR:
             steps = scale.reciprocal() if divides else scale
         else:
             steps = device_codec.choose_scales(inputs, Coding(element, block), search)[1]

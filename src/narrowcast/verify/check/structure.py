@@ -11,7 +11,6 @@ from narrowcast.findings import Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.names import naming_of
 from narrowcast.models.projections import KEY_PROJECTIONS, is_matrix
 from narrowcast.runtimes.fusing import described, tensor_scale, unequal_scales, unlike
 from narrowcast.verify.check.values import stored_name
@@ -37,9 +36,7 @@ def check_declared(component: Component) -> Iterator[Finding]:
 
 def _has_own_naming(component: Component, layout: Layout) -> bool:
     """Whether it has the names under which this layout's runtime, which reads no config, looks for it."""
-    family = component.model.family
-    wanted = layout.naming_by_family.get(family.name, layout.naming)
-    return not layout.methods and naming_of(component.weights, family) in (None, wanted)
+    return not layout.methods and component.model.naming in (None, layout.naming_for(component.model.family))
 
 
 def check_activations(component: Component) -> Iterator[Finding]:

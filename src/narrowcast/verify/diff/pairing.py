@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import InvalidValueError
 from narrowcast.models import roles
+from narrowcast.models.diffusion.renaming import DIFFUSERS, NATIVE, naming_of, translated
 from narrowcast.models.experts import split_experts
-from narrowcast.models.names import FILE_PREFIXES, naming_of, rename
+from narrowcast.models.family import Family
+from narrowcast.models.names import FILE_PREFIXES
 from narrowcast.models.projections import GATES_AND_UPS, stacked_experts
 from narrowcast.verify.diff.pairs import Pair
 from narrowcast.weights.weight import Weight
@@ -50,11 +52,16 @@ def match_sources(expected: Source, actual: Source) -> Matching:
 
 
 def _closest(single: Component, components: Iterable[Component]) -> Component:
-    return max(components, key=lambda component: len(component.weights.keys() & _renamed(single, component).keys()))
+    def shared(other: Component) -> int:
+        return max(len(b.weights.keys() & _renamed(a, b).keys()) for a, b in ((single, other), (other, single)))
+
+    return max(components, key=shared)
 
 
 def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
     ours, theirs = expected.weights, _renamed(actual, expected)
+    if (expected.model.naming, actual.model.naming) == (NATIVE, DIFFUSERS) and _has_fused_layers(expected.model.family):
+        ours, theirs = _renamed(expected, actual), actual.weights
     if both := _as_counterparts(expected, actual, matching):
         ours, theirs = both
     elif both := _as_counterparts(actual, expected, matching):
@@ -116,18 +123,33 @@ def _partner(name: str) -> str:
 
 def _renamed(component: Component, like: Component) -> dict[str, Weight]:
     """A component's weights, under the spelling that has most names in common with another's."""
-    names, wanted = list(component.weights), like.weights.keys()
-    spellings = [names]
-    if not wanted >= set(names):
-        theirs = _prefix(wanted)
-        bare = [name.removeprefix(_prefix(names)) for name in names]
-        spellings += [[theirs + name for name in names], [theirs + name for name in bare], bare]
+    weights, wanted = component.weights, like.weights.keys()
+    spellings = [weights]
+    if not wanted >= weights.keys():
+        ours, theirs = _prefix(weights), _prefix(wanted)
+        bare = {name.removeprefix(ours): weight for name, weight in weights.items()}
+        spellings += [_prefixed(theirs, weights), _prefixed(theirs, bare), bare]
         for family in dict.fromkeys(side.model.family for side in (component, like)):
             style = naming_of([name.removeprefix(theirs) for name in wanted], family)
-            if style and style != naming_of(bare, family):
-                spellings.append([theirs + (rename(name, family, style) or name) for name in bare])
-    best = max((s for s in spellings if len(set(s)) == len(s)), key=lambda spelling: len(wanted & set(spelling)))
-    return dict(zip(best, component.weights.values(), strict=True))
+            # A fused layer is cut where it can be, since its pieces may have codes that cannot be joined.
+            is_cut_there = style == NATIVE and _has_fused_layers(family)
+            if style and style != naming_of(bare, family) and not is_cut_there:
+                spellings.append(_prefixed(theirs, _translated(bare, family, style)))
+    return dict(max(spellings, key=lambda spelling: len(wanted & spelling.keys())))
+
+
+def _has_fused_layers(family: Family) -> bool:
+    return any(len(row.diffusers) > 1 for row in family.names)
+
+
+def _translated(weights: dict[str, Weight], family: Family, naming: str) -> dict[str, Weight]:
+    with contextlib.suppress(InvalidValueError):  # a damaged model stays as it is, and finds no match
+        return {own.weight.name: own.weight for own in translated(weights, family, naming)}
+    return weights
+
+
+def _prefixed(prefix: str, weights: dict[str, Weight]) -> dict[str, Weight]:
+    return {prefix + name: weight for name, weight in weights.items()}
 
 
 def _prefix(names: Collection[str]) -> str:

@@ -1,8 +1,8 @@
-"""The runtimes of diffusion models. Their rules come from reading their source."""
+"""What vllm-omni fails on."""
 
 from narrowcast.layouts.builtin.vllm_omni import is_flagged
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, only_denoisers
 
 _OMNI = ("vllm-omni",)
 _OMNI_KEYS = {
@@ -11,17 +11,12 @@ _OMNI_KEYS = {
 }
 
 
-def _only_denoisers(*layouts: str) -> ModelRule:
-    text = "is known to load only diffusion models from this layout"
-    return ModelRule(layouts, text, lambda subject: not subject.model.is_diffusion, "runtime-unknown")
-
-
 def _has_strange_keys(subject: Loadable) -> bool:
     return any(key not in _OMNI_KEYS and not key.endswith("serialized") for key in subject.config)
 
 
 _OMNI_RULES: list[Rule | ModelRule] = [
-    _only_denoisers("modelopt", "auto-round"),
+    only_denoisers("modelopt", "auto-round"),
     Rule(
         ("modelopt",),
         ("nvfp4",),
@@ -43,7 +38,4 @@ _OMNI_RULES: list[Rule | ModelRule] = [
     ),
 ]
 
-DIFFUSION_RUNTIMES = (
-    Runtime("vllm-omni", _OMNI_RULES),
-    Runtime("ComfyUI-GGUF", [_only_denoisers("gguf")], only_layout="gguf"),
-)
+VLLM_OMNI = Runtime("vllm-omni", _OMNI_RULES, has_family_table=True)

@@ -1,0 +1,1 @@
+"""Diffusion models: their families, and their two sets of names."""

@@ -1,0 +1,48 @@
+"""What ComfyUI and its ComfyUI-GGUF node need of a file, and what their users expect of one."""
+
+from narrowcast.formats.registry import FORMATS
+from narrowcast.models.diffusion.renaming import DIFFUSERS
+from narrowcast.models.roles import MODULATION
+from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.runtime import Demand, ModelRule, Runtime, only_denoisers
+
+_COMFYUI, _GGUF = ("comfyui",), ("gguf",)
+_BUT_NVFP4 = tuple(name for name in FORMATS if name != "nvfp4")
+_CUSTOM = "modulation, which is up to a third of a model"
+_WIDTH_IS_READ = "ComfyUI takes the model's sizes from this layer, whose codes would be half as wide"
+
+
+def _has_diffusers_names(subject: Loadable) -> bool:
+    return subject.model.is_diffusion and subject.as_stored.naming == DIFFUSERS
+
+
+COMFYUI = Runtime(
+    "ComfyUI",
+    [ModelRule(_COMFYUI, "drops the scales of a model that has diffusers' tensor names", _has_diffusers_names)],
+    has_family_table=True,
+    demands=(
+        # In NVFP4 the files that people use keep it wider too.
+        Demand(_COMFYUI, MODULATION.pattern, _CUSTOM, is_quantized=True, formats=_BUT_NVFP4),
+        Demand(
+            _COMFYUI,
+            r"^\.transformer_blocks\.0\.attn2\.to_k\.$",
+            _WIDTH_IS_READ,
+            families=("LTX-Video", "LTX-2"),
+            formats=("nvfp4",),
+        ),
+        Demand(
+            _COMFYUI,
+            r"^\.input_blocks\.[14]\.1\.transformer_blocks\.0\.attn2\.to_k\.$",
+            _WIDTH_IS_READ,
+            families=("SDXL", "SD 1 and 2"),
+            formats=("nvfp4",),
+        ),
+    ),
+)
+COMFYUI_GGUF = Runtime(
+    "ComfyUI-GGUF",
+    [only_denoisers("gguf"), ModelRule(_GGUF, "takes only a model's native tensor names", _has_diffusers_names)],
+    only_layout="gguf",
+    has_family_table=True,
+    demands=(Demand(_GGUF, MODULATION.pattern, _CUSTOM, is_quantized=True),),
+)

@@ -1,0 +1,1 @@
+"""ComfyUI and ComfyUI-GGUF as judges, from installations that the user has."""

@@ -1,0 +1,152 @@
+"""Quantize each tiny denoiser in every case, have ComfyUI or ComfyUI-GGUF run it, and record or check the verdicts."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import narrowcast as nc
+from narrowcast.checkpoint.source import open_source
+from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.registry import LAYOUTS, rows_for
+from narrowcast.layouts.row import by_activations
+from narrowcast.runtimes.diffusion.evidence import layer_kind
+from narrowcast.runtimes.verdicts import Verdicts, case_of, with_activations
+
+from judges import family_tables
+from judges.comfyui import runtime
+from judges.comfyui.denoisers import DENOISERS
+
+RUNTIMES = {"comfyui": "ComfyUI", "gguf": "ComfyUI-GGUF"}
+GGUF_VERSION = "795e451"  # it has no releases
+# ComfyUI-GGUF multiplies codes and scales in float16.
+TOLERANCE = {"comfyui": 1e-4, "gguf": 3e-3}
+EVERY_OPTIONAL_LAYER = "re:mod|norm1|norm\\.linear"
+
+
+def cases(layout):
+    """Each one's name, format and activations."""
+    for format in FORMATS.values():
+        rows = [row for row in rows_for(LAYOUTS[layout], format) if RUNTIMES[layout] in row.runtimes]
+        for number, mode in enumerate(by_activations(rows)):
+            yield case_of(layout, with_activations(format.name, mode) if number else format.name), format.name, mode
+
+
+def save_source(model, path, header=None, prefix=""):
+    """Random weights, of a size at which each layer shows in the output."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, held in model.state_dict().items():
+        values = torch.randn(held.shape, generator=generator)
+        if held.ndim > 1:
+            values /= held[0].numel() ** 0.5
+        else:
+            values = values / 10 + (not name.endswith("bias"))
+        tensors[prefix + name] = values.bfloat16() if held.is_floating_point() else held.clone()
+    save_file(tensors, path, {"config": json.dumps(header)} if header else None)
+    return tensors
+
+
+def result(path, tiny):
+    """The model's output, if it has inputs; its weights; and what it was detected to be."""
+    with runtime.failing_on_warnings(), torch.no_grad():
+        model, detected = runtime.load(path, tiny)
+        output = None
+        if tiny.inputs:
+            arguments, options = tiny.arguments()
+            output = model(*arguments, **options)
+            output = torch.cat([part.flatten() for part in (output if isinstance(output, list) else [output])])
+        detected.pop("dtype", None)
+        return output, runtime.weights_of(model), detected
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm().clamp(1e-30))
+
+
+def judge(source, tiny, original, layout, format, mode):
+    """Returns the kinds of layer that were quantized, and raises if the runtime gets the model wrong."""
+    out, dense = source.with_name(f"out{LAYOUTS[layout].container.suffix}"), source.with_name("dense.safetensors")
+    scheme = {"method": format, "activations": mode}
+    recipe = scheme | {"preset": False, "rules": [{"match": EVERY_OPTIONAL_LAYER, **scheme}]}
+    stats = source.with_name("maxima.json") if mode == "static" else None
+    nc.quantize_checkpoint(source, out, recipe=recipe, layout=layout, activation_stats=stats, overwrite=True, threads=1)
+    nc.dequantize_checkpoint(out, dense, dtype="float32", overwrite=True, threads=1)
+    expected, weights, _ = result(dense, tiny)
+    with runtime.as_on_a_gpu() if mode != "none" else contextlib.nullcontext():
+        output, found, detected = result(out, tiny)
+
+    for key, value in original[2].items():
+        is_forced = key in tiny.forced and tiny.header  # by the header, which GGUF files have no place for
+        assert is_forced or detected.get(key) == value, f"it takes {key} to be {detected.get(key)}, not {value}"
+    for name, weight in weights.items():
+        assert found[name].shape == weight.shape and distance(found[name], weight) < TOLERANCE[layout], (
+            f"{name} differs"
+        )
+    if expected is not None:
+        # Rounding the inputs costs about what rounding the weights does, and more where one scale serves them all.
+        bound = TOLERANCE[layout] if mode == "none" else 3 * distance(expected, original[0])
+        assert distance(output, expected) < bound, f"its output is off by {distance(output, expected):.2g}"
+    stored = open_source(out).components[0].weights.values()
+    return {(layer_kind(weight.layer), weight.scheme.format.name) for weight in stored if weight.scheme}
+
+
+def sweep(variants, layout, folder, only=None):
+    source, name = folder / "source.safetensors", RUNTIMES[layout]
+    version = runtime.VERSION if layout == "comfyui" else GGUF_VERSION
+    row, layers, passed = Verdicts("", name, version, [], {}), set(), set()
+    for tiny in variants:
+        tensors = save_source(runtime.build(tiny), source, tiny.header)
+        family = open_source(source).components[0].model.family
+        assert family.name == tiny.family, f"narrowcast takes {tiny.family} {tiny.variant} for {family.name}"
+        row.kind = family.key
+        if layout == "gguf" and not family.comfy_gguf:
+            return None
+        maxima = {name.removesuffix(".weight"): 30 for name in tensors if name.endswith(".weight")}
+        (folder / "maxima.json").write_text(json.dumps(maxima))
+        original = result(source, tiny)
+        for case, format, mode in cases(layout):
+            if only and format not in only:
+                continue
+            try:
+                quantized = judge(source, tiny, original, layout, format, mode)
+            except Exception as error:
+                row.failed.setdefault(case, f"{error}".partition("\n")[0][:200] or type(error).__name__)
+            else:
+                layers |= {layer for layer, _ in quantized}
+                passed |= {case} if format in {own for _, own in quantized} else set()
+    row.passed = [case for case, *_ in cases(layout) if case in passed and case not in row.failed]
+    row.layers = sorted(layers)
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", help="by default, all")
+    parser.add_argument("--formats", nargs="+", help="by default, all")
+    parser.add_argument("--record", action="store_true", help="rewrite the tables, in place of checking them")
+    options = parser.parse_args()
+    if options.record and options.formats:
+        parser.error("--record needs all formats")
+    broken = []
+    for family in options.families or dict.fromkeys(tiny.family for tiny in DENOISERS):
+        for layout in RUNTIMES if "NARROWCAST_COMFYUI_GGUF" in os.environ else ["comfyui"]:
+            with tempfile.TemporaryDirectory() as folder:
+                variants = [tiny for tiny in DENOISERS if tiny.family == family]
+                row = sweep(variants, layout, Path(folder), options.formats)
+            if row is None:
+                continue
+            print(f"{family} in {row.runtime}: {len(row.passed)} cases pass", *row.failed.items(), flush=True)
+            if options.record:
+                family_tables.record(row.runtime, [row])
+            broken += family_tables.broken_promises(row.runtime, [row])
+    return "\n".join(broken) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
