@@ -54,7 +54,7 @@ INLINE void choose_outers(const Plain (&plain)[kVectors], const Search& search, 
                             : Outers{splat(1), splat(1)};
 }
 
-template <int Width, bool Minima, class Codes>
+template <int Width, bool Minima, bool Weighted, class Codes>
 float fit_blocks(const Weights& weights, const Search search, const Codes coder, const float* importance,
                  uint8_t* stream, const Fitted& fitted) {
   const Grid grid = weights.grid;
@@ -76,14 +76,15 @@ float fit_blocks(const Weights& weights, const Search search, const Codes coder,
       F32 shares[Width];
       size_t places[kLanes], place = (first + v * kLanes) % grid.across;
       for (size_t& own : places) own = place, place = place + 1 < grid.across ? place + 1 : 0;
-      read_blocks<Float32, Width>(shares, [&](size_t lane) INLINED { return importance + places[lane] * Width; });
+      if constexpr (Weighted)
+        read_blocks<Float32, Width>(shares, [&](size_t lane) INLINED { return importance + places[lane] * Width; });
 
       const Stored best = best_grid<Minima>(plain[v], outers[v], search, [&](const auto& in_steps) INLINED {
         F32 sums[4] = {};
 #pragma GCC unroll 32
         for (int i = 0; i < Width; ++i) {
           const F32 units = in_steps(values[v][i]), error = units - coder.nearest(units);
-          sums[i % 4] += error * error * shares[i];
+          sums[i % 4] += Weighted ? error * error * shares[i] : error * error;
         }
         return (sums[0] + sums[2]) + (sums[1] + sums[3]);
       });
@@ -107,8 +108,13 @@ float fit_blocks(const Weights& weights, const Search search, const Codes coder,
 }
 
 float fit(const Weights& weights, const Search& search, const float* importance, uint8_t* stream, const Fitted& fitted) {
+  bool weighted = false;
+  for (size_t column = 0; column < weights.grid.across * search.width; ++column) weighted |= importance[column] != 1;
   return with_search(search, [&](auto width, auto minima, auto coder) {
-    return fit_blocks<decltype(width)::value, decltype(minima)::value>(weights, search, coder, importance, stream, fitted);
+    constexpr int kWidth = decltype(width)::value;
+    constexpr bool kMinima = decltype(minima)::value;
+    return weighted ? fit_blocks<kWidth, kMinima, true>(weights, search, coder, importance, stream, fitted)
+                    : fit_blocks<kWidth, kMinima, false>(weights, search, coder, importance, stream, fitted);
   });
 }
 
