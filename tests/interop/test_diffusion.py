@@ -57,9 +57,6 @@ def test_only_attention_and_feed_forward_layers_of_the_blocks(tmp_path, kind, wi
     names = quantized_names(tmp_path / "out")
     assert len(names) == count
     assert not [name for name in names if re.search("embed|norm|_mod|modulation|token_refiner|^proj_out|final", name)]
-    if kind != "QwenImageTransformer2DModel":  # it has one set of names
-        with pytest.raises(nc.NarrowcastError, match=r"needs the native ones.*no map"):
-            nc.quantize_checkpoint(tmp_path / "src", tmp_path / "comfy.safetensors", "fp8-tensor")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The families of models that depart from the usual names and roles, as data."""
 
 from narrowcast.models.diffusion.denoisers import DENOISER_FAMILIES
+from narrowcast.models.diffusion.other_denoisers import OTHER_DENOISERS
 from narrowcast.models.family import Family
 from narrowcast.models.roles import Role
 
@@ -11,6 +12,7 @@ FAMILIES = [
     Family("Mistral", ("mistral",)),
     Family("Qwen2", ("qwen2",)),
     Family("Qwen3", ("qwen3",)),
+    *OTHER_DENOISERS,
     *DENOISER_FAMILIES,
     Family(
         "GPT-2",

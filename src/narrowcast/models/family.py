@@ -22,6 +22,7 @@ class Family:
     kinds: tuple[str, ...] = ()  # values of `model_type` or `_class_name` in its config
     signature: str | None = None  # a tensor name that gives it away where there is no config
     roles: tuple[Role, ...] = ()  # more kinds of layer that stay dense
+    linear: str | None = None  # linear layers whose names suggest another role
     expert_names: tuple[str, str, str] = (GATE, UP, DOWN)
     stacked_experts: bool = False  # its checkpoints hold experts as stacks of [in, out] matrices
     never_single: bool = False  # and no runtime is known to load them one by one

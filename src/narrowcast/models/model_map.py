@@ -152,6 +152,8 @@ class ModelMap:
         key = any_expert(layer)  # thousands of experts share a few answers
         if key not in self._roles:
             role = next((role for role in (*self.family.roles, *roles.BY_NAME) if role.fits(key)), None)
+            if self.family.linear and re.search(self.family.linear, f".{key}."):
+                role = None
             if role is roles.MODULATION and not self.is_in_blocks(key):
                 role = roles.OUTSIDE_BLOCKS
             place = self.loaders[TRANSFORMERS].place(key)

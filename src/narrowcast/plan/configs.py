@@ -38,7 +38,7 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
-    model, metadata = component.model, planned.placement.metadata if planned.placement else {}
+    model, metadata = component.model, planned.placement.metadata if planned.placement else written.metadata
     if planned.dtype and layers:
         model = ModelMap(written.documents["config.json"], component.weights)
     return Loadable(

@@ -25,6 +25,7 @@ class Verdicts(msgspec.Struct, omit_defaults=True):
     foreseen: dict[str, str] = {}  # and the words of the rule, where one does. Other variants may have passed
     unbuilt: str = ""  # why no tiny model could be judged
     layers: list[str] = []  # for a diffusion model: the kinds of layer that were quantized in cases that passed
+    modules: list[str] = []  # and, if given, the outermost modules of all its matrices
 
 
 def case_of(layout: str, what: str) -> str:

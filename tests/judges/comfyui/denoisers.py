@@ -14,6 +14,9 @@ class Tiny:
     header: dict | None = None  # saved in the file as `config`
     inputs: dict | None = None  # the shape of each, or its value; with none, only the weights are compared
     variant: str = ""
+    prefix: str = ""  # of its published files' names
+    spelling: dict = field(default_factory=dict)  # from ComfyUI's names to theirs
+    extras: dict = field(default_factory=dict)  # tensors beside the denoiser, which make it a whole checkpoint
 
     def arguments(self):
         generator, given = torch.Generator().manual_seed(1), {"timestep": torch.tensor([0.5])} | self.inputs
@@ -46,12 +49,21 @@ _FLUX = _STREAMS | {"image_model": "flux", "theta": 10000, "patch_size": 2, "vec
 _FLUX_2 = _FLUX | {"image_model": "flux2", "axes_dim": [32] * 4, "mlp_ratio": 3, "theta": 2000, "patch_size": 1}
 _FLUX_2 |= {"in_channels": 128, "out_channels": 128, "global_modulation": True, "mlp_silu_act": True}
 _FLUX_2 |= {"qkv_bias": False, "ops_bias": False, "txt_ids_dims": [3], "vec_in_dim": None, "guidance_embed": True}
+_OVIS = _FLUX | {"guidance_embed": False, "vec_in_dim": None, "yak_mlp": True, "txt_norm": True, "txt_ids_dims": [1, 2]}
 _CHROMA = _FLUX | {"image_model": "chroma", "in_channels": 64, "out_channels": 64, "in_dim": 64, "n_layers": 5}
+_RADIANCE = {"image_model": "chroma_radiance", "in_channels": 3, "out_channels": 3, "nerf_hidden_size": 16}
+_RADIANCE |= {"nerf_mlp_ratio": 1, "nerf_depth": 1, "nerf_max_freqs": 8, "nerf_tile_size": 512, "vec_in_dim": None}
+_RADIANCE |= {"nerf_final_head_type": "conv", "nerf_embedder_dtype": torch.float32, "use_x0": False}
+_RADIANCE |= {"use_sequential_txt_ids": False}
 _HUNYUAN = _STREAMS | {"image_model": "hunyuan_video", "patch_size": [1, 2, 2], "theta": 256, "vec_in_dim": 768}
 _HUNYUAN |= dict.fromkeys(("meanflow", "meanflow_sum", "byt5", "use_cond_type_embedding"), False)
 _HUNYUAN |= {"vision_in_dim": None, "guidance_embed": True}
+_HUNYUAN_IMAGE = {"patch_size": [1, 1], "axes_dim": [64, 64], "vec_in_dim": None, "byt5": True, "meanflow": True}
 _HUNYUAN_15 = _HUNYUAN | {"depth_single_blocks": 0, "vec_in_dim": None, "guidance_embed": False, "byt5": True}
 _HUNYUAN_15 |= {"use_cond_type_embedding": True, "vision_in_dim": 1152, "meanflow_sum": True}
+
+_TENCENT = {"_attn.qkv": "_attn_qkv", "_attn.proj": "_attn_proj", "_mod.lin.": "_mod.linear."}
+_TENCENT |= {"_mlp.0.": "_mlp.fc1.", "_mlp.2.": "_mlp.fc2."}
 
 _LUMINA = {"image_model": "lumina2", "dim": 256, "n_layers": 2, "cap_feat_dim": 64, "in_channels": 16}
 _LUMINA |= {"patch_size": 2, "qk_norm": True}
@@ -96,10 +108,15 @@ DENOISERS = [
     _wan("s2v"),
     _wan("humo", in_dim=36),
     _wan("animate", in_dim=36, num_layers=5),
+    _wan("scail", in_dim=20),
+    Tiny("Flux", _OVIS, inputs=_GUIDED | {"y": None}, variant="Ovis"),
     Tiny("Flux", _FLUX | {"guidance_embed": True}, inputs=_GUIDED),
     Tiny("Flux 2", _FLUX_2, inputs=_GUIDED | {"x": (1, 128, 2, 2), "y": None}),
+    Tiny("Chroma", _CHROMA | _RADIANCE, {"out_dim": 256, "hidden_dim": 128} | _RADIANCE, variant="Radiance"),
     Tiny("Chroma", _CHROMA | {"vec_in_dim": None}, {"out_dim": 256, "hidden_dim": 128}, inputs=_GUIDED),
+    Tiny("HunyuanVideo", _HUNYUAN | _HUNYUAN_IMAGE, variant="HunyuanImage 2.1"),
     Tiny("HunyuanVideo", _HUNYUAN, inputs=_GUIDED | {"x": _VIDEO, "y": (1, 768)}),
+    Tiny("HunyuanVideo 1.5", _HUNYUAN_15 | {"meanflow": True}, variant="distilled", spelling=_TENCENT),
     Tiny("HunyuanVideo 1.5", _HUNYUAN_15, inputs={"x": _VIDEO, "context": _TEXT}),
     Tiny(
         "Qwen-Image",

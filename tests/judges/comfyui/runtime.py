@@ -56,9 +56,16 @@ def failing_on_warnings():
 
 @contextlib.contextmanager
 def as_on_a_gpu():
-    """It then rounds inputs as the file asks, and multiplies with comfy-kitchen's code for CPUs."""
+    """It then rounds inputs as the file asks. A CPU has no product for swizzled scales, so those inputs are decoded."""
+    tensor_type = importlib.import_module("comfy.quant_ops").QuantizedTensor
+    quantize = tensor_type.from_float
+
+    def rounded(values, layout, **options):
+        tensor = quantize(values, layout, **options)
+        return tensor.dequantize() if "NVFP4" in layout or "MXFP8" in layout else tensor
+
     supports = {f"supports_{kind}_compute": lambda *_: True for kind in ("fp8", "nvfp4", "mxfp8")}
-    with mock.patch.multiple(management, **supports):
+    with mock.patch.multiple(management, **supports), mock.patch.object(tensor_type, "from_float", rounded):
         yield
 
 
@@ -70,7 +77,7 @@ def build(tiny):
     return config.get_model({}, "").diffusion_model
 
 
-def load(path, tiny, is_bundle=False):
+def load(path, tiny):
     """The denoiser in a file, and what ComfyUI detected it to be."""
     detected, real = {}, detection.model_config_from_unet_config
 
@@ -85,7 +92,7 @@ def load(path, tiny, is_bundle=False):
             tensors = gguf_node("loader").gguf_sd_loader(str(path))
             patcher = sd.load_diffusion_model_state_dict(tensors, {"custom_operations": gguf_node("ops").GGMLOps()})
             assert patcher is not None, "it does not recognize the model"
-        elif is_bundle:
+        elif tiny.extras:
             patcher = sd.load_checkpoint_guess_config(str(path), output_vae=False, output_clip=False)[0]
         else:
             patcher = sd.load_diffusion_model(str(path))

@@ -16,12 +16,16 @@ from narrowcast.checkpoint.source import open_source
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 from narrowcast.layouts.row import by_activations
-from narrowcast.runtimes.diffusion.evidence import layer_kind
+from narrowcast.models.diffusion.renaming import NATIVE, translated
+from narrowcast.runtimes.diffusion.evidence import layer_kind, module_of
 from narrowcast.runtimes.verdicts import Verdicts, case_of, with_activations
 
 from judges import family_tables
 from judges.comfyui import runtime
 from judges.comfyui.denoisers import DENOISERS
+from judges.comfyui.other_denoisers import OTHERS
+from support import to_torch
+from tiny_denoisers import MAPPED, save_denoiser
 
 RUNTIMES = {"comfyui": "ComfyUI", "gguf": "ComfyUI-GGUF"}
 GGUF_VERSION = "795e451"  # it has no releases
@@ -38,7 +42,7 @@ def cases(layout):
             yield case_of(layout, with_activations(format.name, mode) if number else format.name), format.name, mode
 
 
-def save_source(model, path, header=None, prefix=""):
+def save_source(model, path, tiny):
     """Random weights, of a size at which each layer shows in the output."""
     generator, tensors = torch.Generator().manual_seed(0), {}
     for name, held in model.state_dict().items():
@@ -47,8 +51,21 @@ def save_source(model, path, header=None, prefix=""):
             values /= held[0].numel() ** 0.5
         else:
             values = values / 10 + (not name.endswith("bias"))
-        tensors[prefix + name] = values.bfloat16() if held.is_floating_point() else held.clone()
-    save_file(tensors, path, {"config": json.dumps(header)} if header else None)
+        for ours, published in tiny.spelling.items():
+            name = name.replace(ours, published)
+        tensors[tiny.prefix + name] = values.bfloat16() if held.is_floating_point() else held.clone()
+    tensors |= tiny.extras
+    save_file(tensors, path, {"config": json.dumps(tiny.header)} if tiny.header else None)
+    return tensors
+
+
+def save_translated(family, path):
+    """diffusers' own model, under the native names that narrowcast gives it."""
+    save_denoiser(family, path.with_name("diffusers"))
+    component = open_source(path.with_name("diffusers")).components[0]
+    weights = [own.weight for own in translated(component.weights, component.model.family, NATIVE)]
+    tensors = {weight.name: to_torch(weight.load()) for weight in weights}
+    save_file(tensors, path)
     return tensors
 
 
@@ -92,6 +109,7 @@ def judge(source, tiny, original, layout, format, mode):
         # Rounding the inputs costs about what rounding the weights does, and more where one scale serves them all.
         bound = TOLERANCE[layout] if mode == "none" else 3 * distance(expected, original[0])
         assert distance(output, expected) < bound, f"its output is off by {distance(output, expected):.2g}"
+        assert mode == "none" or distance(output, expected) > 1e-5, "it does not round the inputs"
     stored = open_source(out).components[0].weights.values()
     return {(layer_kind(weight.layer), weight.scheme.format.name) for weight in stored if weight.scheme}
 
@@ -99,14 +117,21 @@ def judge(source, tiny, original, layout, format, mode):
 def sweep(variants, layout, folder, only=None):
     source, name = folder / "source.safetensors", RUNTIMES[layout]
     version = runtime.VERSION if layout == "comfyui" else GGUF_VERSION
-    row, layers, passed = Verdicts("", name, version, [], {}), set(), set()
-    for tiny in variants:
-        tensors = save_source(runtime.build(tiny), source, tiny.header)
+    row, layers, modules, passed = Verdicts("", name, version, [], {}), set(), set(), set()
+    # The last variant is judged again as it comes from diffusers.
+    for number, tiny in enumerate(variants + variants[-1:] * (variants[0].family in MAPPED)):
+        if number < len(variants):
+            tensors = save_source(runtime.build(tiny), source, tiny)
+        else:
+            tensors = save_translated(tiny.family, source)
         family = open_source(source).components[0].model.family
         assert family.name == tiny.family, f"narrowcast takes {tiny.family} {tiny.variant} for {family.name}"
         row.kind = family.key
         if layout == "gguf" and not family.comfy_gguf:
             return None
+        modules |= {
+            module_of(name) for name, values in tensors.items() if values.ndim == 2 and name.endswith(".weight")
+        }
         maxima = {name.removesuffix(".weight"): 30 for name in tensors if name.endswith(".weight")}
         (folder / "maxima.json").write_text(json.dumps(maxima))
         original = result(source, tiny)
@@ -121,7 +146,7 @@ def sweep(variants, layout, folder, only=None):
                 layers |= {layer for layer, _ in quantized}
                 passed |= {case} if format in {own for _, own in quantized} else set()
     row.passed = [case for case, *_ in cases(layout) if case in passed and case not in row.failed]
-    row.layers = sorted(layers)
+    row.layers, row.modules = sorted(layers), sorted(modules)
     return row
 
 
@@ -134,11 +159,15 @@ def main():
     if options.record and options.formats:
         parser.error("--record needs all formats")
     broken = []
-    for family in options.families or dict.fromkeys(tiny.family for tiny in DENOISERS):
+    for family in options.families or dict.fromkeys(tiny.family for tiny in DENOISERS + OTHERS):
         for layout in RUNTIMES if "NARROWCAST_COMFYUI_GGUF" in os.environ else ["comfyui"]:
             with tempfile.TemporaryDirectory() as folder:
-                variants = [tiny for tiny in DENOISERS if tiny.family == family]
-                row = sweep(variants, layout, Path(folder), options.formats)
+                variants = [tiny for tiny in DENOISERS + OTHERS if tiny.family == family]
+                try:
+                    row = sweep(variants, layout, Path(folder), options.formats)
+                except Exception as error:  # the dense model fails, so the fault is the judge's
+                    broken.append(f"{family} cannot be judged: {error!r:.300}")
+                    break
             if row is None:
                 continue
             print(f"{family} in {row.runtime}: {len(row.passed)} cases pass", *row.failed.items(), flush=True)

@@ -12,6 +12,7 @@ from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import DENOISER_PREFIX
 from narrowcast.weights.weight import Weight
 
+SETTINGS_KEY = "config"  # in a file's header: what ComfyUI cannot tell from the tensors, as JSON
 _LONGEST_NAME = 127
 _SMALL = 1024  # values; up to this many are always float32
 _WIDENED = (roles.VALUES, roles.FUSED_ATTENTION, roles.DOWN)

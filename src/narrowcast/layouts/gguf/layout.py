@@ -97,7 +97,8 @@ class Gguf(Layout):
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
         if written.placement is None:
-            return OutputConfig(metadata=writer.metadata(written))
+            key, header = denoisers.SETTINGS_KEY, written.source.metadata
+            return OutputConfig(metadata=({key: header[key]} if key in header else {}) | writer.metadata(written))
         kinds = {weight.name: weight.side_file for weight in written.placement.weights}
 
         def held_by(kind: str) -> WrittenModel:

@@ -31,7 +31,6 @@ from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import DenseWeight, Weight
 
 _AGAIN = "Download the model again."
-_OTHER_DENOISERS = ("aura", "cosmos")  # they keep their native names too
 _DEPTH = "num_hidden_layers"
 _SPLIT = ("count", "tensors.count")
 
@@ -107,7 +106,7 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
 
 def _restore_model(contents: Contents, files: ModelFiles) -> None:
     name = architecture_name(files)
-    if name in _OTHER_DENOISERS or any(family.comfy_gguf == name for family in FAMILIES):
+    if any(family.comfy_gguf == name for family in FAMILIES):
         return
     kind = language_config(files.config).get("model_type")
     reading = best_reading(contents.weights, files, kind)

@@ -109,7 +109,7 @@ DENOISER_FAMILIES = (
     ),
     Family(
         "SD3",
-        signature=r"(^|\.)(joint_blocks\.0\.(x|context)_block\.|transformer_blocks\.0\.norm1_context\.linear\.)",
+        signature=r"(^|\.)(joint_blocks\.0\.(x|context)_block\.|time_text_embed\.text_embedder\.)",
         roles=(MODULATION,),
         blocks="(joint|transformer)_blocks",
         diffusers_classes=("SD3Transformer2DModel",),

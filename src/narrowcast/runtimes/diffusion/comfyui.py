@@ -1,6 +1,8 @@
 """What ComfyUI and its ComfyUI-GGUF node need of a file, and what their users expect of one."""
 
+from narrowcast.findings import WARNING
 from narrowcast.formats.registry import FORMATS
+from narrowcast.layouts.gguf.denoisers import SETTINGS_KEY
 from narrowcast.models.diffusion.renaming import DIFFUSERS
 from narrowcast.models.roles import MODULATION
 from narrowcast.runtimes.loadable import Loadable
@@ -10,6 +12,10 @@ _COMFYUI, _GGUF = ("comfyui",), ("gguf",)
 _BUT_NVFP4 = tuple(name for name in FORMATS if name != "nvfp4")
 _CUSTOM = "modulation, which is up to a third of a model"
 _WIDTH_IS_READ = "ComfyUI takes the model's sizes from this layer, whose codes would be half as wide"
+_LOST_SETTINGS = (
+    "as it was tested ignores the settings in a file's header, without which ComfyUI may build another model. "
+    "Use a version that reads them, or --layout comfyui"
+)
 
 
 def _has_diffusers_names(subject: Loadable) -> bool:
@@ -37,11 +43,18 @@ COMFYUI = Runtime(
             families=("SDXL", "SD 1 and 2"),
             formats=("nvfp4",),
         ),
+        Demand(
+            _COMFYUI, r"^\.blocks\.0\.norm1\.linear\.$", _WIDTH_IS_READ, families=("CogVideoX",), formats=("nvfp4",)
+        ),
     ),
 )
 COMFYUI_GGUF = Runtime(
     "ComfyUI-GGUF",
-    [only_denoisers("gguf"), ModelRule(_GGUF, "takes only a model's native tensor names", _has_diffusers_names)],
+    [
+        only_denoisers("gguf"),
+        ModelRule(_GGUF, "takes only a model's native tensor names", _has_diffusers_names),
+        ModelRule(_GGUF, _LOST_SETTINGS, lambda subject: SETTINGS_KEY in subject.metadata, severity=WARNING),
+    ],
     only_layout="gguf",
     has_family_table=True,
     demands=(Demand(_GGUF, MODULATION.pattern, _CUSTOM, is_quantized=True),),

@@ -25,7 +25,11 @@ def family_verdicts(runtime: str) -> Iterator[Verdicts]:
 
 def layer_kind(layer: str) -> str:
     """One name for a layer in all blocks."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", DENOISER_PREFIX.sub("", layer))
+    return re.sub(r"((?<=\.)|(?<=\.block))\d+(?=\.)", "*", DENOISER_PREFIX.sub("", layer))
+
+
+def module_of(name: str) -> str:
+    return DENOISER_PREFIX.sub("", name).partition(".")[0]
 
 
 def verdicts_that_cover(subject: Loadable, runtime: str) -> Verdicts | Finding:
@@ -50,6 +54,11 @@ def verdicts_that_cover(subject: Loadable, runtime: str) -> Verdicts | Finding:
     for layer in subject.kinds:
         if layer_kind(layer.weight.layer) not in row.layers:
             return unverified(f"a {model.family.name} model in which {layer.weight.layer} is quantized")
+    # A model that only resembles the family has parts that its loader would leave unused.
+    for weight in subject.weights if row.modules else ():
+        is_matrix = len(weight.shape) == 2 and weight.name.endswith(".weight")
+        if is_matrix and not subject.as_stored.is_bundled(weight.name) and module_of(weight.name) not in row.modules:
+            return unverified(f"a {model.family.name} model that has {weight.layer}")
     return row
 
 
