@@ -17,7 +17,7 @@ from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models.diffusion.renaming import NATIVE, translated
-from narrowcast.runtimes.diffusion.evidence import layer_kind, module_of
+from narrowcast.runtimes.diffusion.evidence import family_verdicts, layer_kind, module_of
 from narrowcast.runtimes.verdicts import Verdicts, case_of, with_activations
 
 from judges import family_tables
@@ -150,14 +150,22 @@ def sweep(variants, layout, folder, only=None):
     return row
 
 
+def with_other_cases(row):
+    """A run of some formats keeps what the table has of the rest."""
+    before = next(own for own in family_verdicts(row.runtime) if own.kind == row.kind)
+    tried = {*row.passed, *row.failed}
+    row.passed = [case for case in before.passed if case not in tried] + row.passed
+    row.failed = {case: cause for case, cause in before.failed.items() if case not in tried} | row.failed
+    row.layers = sorted({*before.layers, *row.layers})
+    return row
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="by default, all")
     parser.add_argument("--formats", nargs="+", help="by default, all")
     parser.add_argument("--record", action="store_true", help="rewrite the tables, in place of checking them")
     options = parser.parse_args()
-    if options.record and options.formats:
-        parser.error("--record needs all formats")
     broken = []
     for family in options.families or dict.fromkeys(tiny.family for tiny in DENOISERS + OTHERS):
         for layout in RUNTIMES if "NARROWCAST_COMFYUI_GGUF" in os.environ else ["comfyui"]:
@@ -172,7 +180,7 @@ def main():
                 continue
             print(f"{family} in {row.runtime}: {len(row.passed)} cases pass", *row.failed.items(), flush=True)
             if options.record:
-                family_tables.record(row.runtime, [row])
+                family_tables.record(row.runtime, [with_other_cases(row) if options.formats else row])
             broken += family_tables.broken_promises(row.runtime, [row])
     return "\n".join(broken) or 0
 

@@ -3,14 +3,12 @@
 import re
 
 from narrowcast.models.family import Family
-from narrowcast.models.roles import Role
 
 _START = r"^((model\.)?diffusion_model\.|model\.model\.|model\.|net\.)?"
 
 
-def _known_by(name: str, tensor: str, blocks: str, comfy_gguf: str | None = None, dense: str = "") -> Family:
-    roles = (Role("ComfyUI takes it only dense", dense),) if dense else ()
-    return Family(name, signature=_START + re.escape(tensor), blocks=blocks, comfy_gguf=comfy_gguf, roles=roles)
+def _known_by(name: str, tensor: str, blocks: str, comfy_gguf: str | None = None) -> Family:
+    return Family(name, signature=_START + re.escape(tensor), blocks=blocks, comfy_gguf=comfy_gguf)
 
 
 _REFINED = "layers|noise_refiner|context_refiner|ref_image_refiner"
