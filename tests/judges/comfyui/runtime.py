@@ -69,6 +69,13 @@ def as_on_a_gpu():
         yield
 
 
+def decoding_in_float32(path):
+    """An option of the GGUF node, which lets outputs be compared closely."""
+    if path.suffix != ".gguf":
+        return contextlib.nullcontext()
+    return mock.patch.object(gguf_node("ops").GGMLLayer, "dequant_dtype", torch.float32)
+
+
 def build(tiny):
     """A family's model, with weights that are not initialised."""
     config = detection.model_config_from_unet_config(tiny.config | tiny.as_if)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -29,8 +30,9 @@ from tiny_denoisers import MAPPED, save_denoiser
 
 RUNTIMES = {"comfyui": "ComfyUI", "gguf": "ComfyUI-GGUF"}
 GGUF_VERSION = "795e451"  # it has no releases
-# ComfyUI-GGUF multiplies codes and scales in float16.
-TOLERANCE = {"comfyui": 1e-4, "gguf": 3e-3}
+TOLERANCE = 1e-4
+# By default ComfyUI-GGUF multiplies codes and scales in float16.
+WEIGHT_TOLERANCE = {"comfyui": TOLERANCE, "gguf": 3e-3}
 EVERY_OPTIONAL_LAYER = "re:mod|norm1|norm\\.linear"
 
 
@@ -71,12 +73,14 @@ def save_translated(family, path):
 
 def result(path, tiny):
     """The model's output, if it has inputs; its weights; and what it was detected to be."""
+    gc.collect()  # ComfyUI's models hold cycles
     with runtime.failing_on_warnings(), torch.no_grad():
         model, detected = runtime.load(path, tiny)
         output = None
         if tiny.inputs:
             arguments, options = tiny.arguments()
-            output = model(*arguments, **options)
+            with runtime.decoding_in_float32(path):
+                output = model(*arguments, **options)
             output = torch.cat([part.flatten() for part in (output if isinstance(output, list) else [output])])
         detected.pop("dtype", None)
         return output, runtime.weights_of(model), detected
@@ -102,14 +106,14 @@ def judge(source, tiny, original, layout, format, mode):
         is_forced = key in tiny.forced and tiny.header  # by the header, which GGUF files have no place for
         assert is_forced or detected.get(key) == value, f"it takes {key} to be {detected.get(key)}, not {value}"
     for name, weight in weights.items():
-        assert found[name].shape == weight.shape and distance(found[name], weight) < TOLERANCE[layout], (
-            f"{name} differs"
-        )
+        assert found[name].shape == weight.shape, f"{name} has another shape"
+        assert distance(found[name], weight) < WEIGHT_TOLERANCE[layout], f"{name} differs"
     if expected is not None:
         # Rounding the inputs costs about what rounding the weights does, and more where one scale serves them all.
-        bound = TOLERANCE[layout] if mode == "none" else 3 * distance(expected, original[0])
+        rounds = mode != "none" or format.startswith("int8")  # its INT8 product does so whatever the file says
+        bound = 3 * distance(expected, original[0]) if rounds else TOLERANCE
         assert distance(output, expected) < bound, f"its output is off by {distance(output, expected):.2g}"
-        assert mode == "none" or distance(output, expected) > 1e-5, "it does not round the inputs"
+        assert not rounds or distance(output, expected) > 1e-5, "it does not round the inputs"
     stored = open_source(out).components[0].weights.values()
     return {(layer_kind(weight.layer), weight.scheme.format.name) for weight in stored if weight.scheme}
 
@@ -166,6 +170,7 @@ def main():
     parser.add_argument("--formats", nargs="+", help="by default, all")
     parser.add_argument("--record", action="store_true", help="rewrite the tables, in place of checking them")
     options = parser.parse_args()
+    gc.freeze()
     broken = []
     for family in options.families or dict.fromkeys(tiny.family for tiny in DENOISERS + OTHERS):
         for layout in RUNTIMES if "NARROWCAST_COMFYUI_GGUF" in os.environ else ["comfyui"]:
