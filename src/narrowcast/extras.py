@@ -6,6 +6,7 @@ from typing import Any
 from narrowcast.errors import NarrowcastError
 
 _EXTRA_OF = {
+    "PIL": "diffusers",
     "accelerate": "torch",
     "diffusers": "diffusers",
     "distributed": "dask",

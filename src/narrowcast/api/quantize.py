@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from narrowcast.calibration.budget import narrowest_format
+from narrowcast.calibration.diffusion.sampling import Sampling
 from narrowcast.calibration.job import CalibrationOptions, Job
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Component, Source
@@ -51,6 +52,11 @@ def quantize_checkpoint(
     lora: LoraSpec | Sequence[LoraSpec] = (),
     gpu: str | None = None,
     imatrix: Location | None = None,
+    calibration_samples: int | None = None,
+    calibration_steps: int | None = None,
+    calibration_size: str | None = None,
+    calibration_seed: int | None = None,
+    calibration_guidance: float | None = None,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
     """Quantize a checkpoint, and return the document that `narrowcast quantize --json` prints.
@@ -66,8 +72,16 @@ def quantize_checkpoint(
         config = replace(config, preset=None)
     skips = Skips([skip] if isinstance(skip, str) else list(skip))
     text = calibrate, calibration_level, calibration_windows, calibration_length
+    sampling = Sampling(
+        "--calibration-",
+        calibration_samples,
+        calibration_steps,
+        calibration_size,
+        calibration_seed,
+        calibration_guidance,
+    )
     settings = CalibrationOptions(
-        *text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code, imatrix
+        *text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code, imatrix, sampling
     )
     destination = Destination.of(out, options.get("overwrite", False))
     settings.check(destination)

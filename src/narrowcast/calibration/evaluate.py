@@ -1,20 +1,27 @@
-"""`narrowcast.evaluate_checkpoint`: how far quantizing moves a language model's predictions."""
+"""`narrowcast.evaluate_checkpoint`: how far quantizing moves a language model's predictions, or a denoiser's."""
 
 import math
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from narrowcast.calibration import require_torch
+from narrowcast.calibration import page, require_torch
+from narrowcast.calibration.diffusion.sampling import Sampling
+from narrowcast.calibration.figures import Pictures, estimate
 from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.threads import Progress
 from narrowcast.errors import InvalidValueError
+from narrowcast.extras import require
 from narrowcast.formats.bits import Array
 from narrowcast.io.locating import Location
+from narrowcast.verify.diff.page import destination
 
 if TYPE_CHECKING:
     from narrowcast.calibration.drivers.predicting import Logits
 
+WINDOWS, LENGTH = 32, 512
 _PASS_TOKENS = 4096  # the weights are read once for so many
 _SCORED_ROWS = 128
 _PREDICTORS = ("CausalLM", "LMHeadModel", "WithLMHead", "Generation", "GenerationDecoder", "2Text")
@@ -26,21 +33,67 @@ def evaluate_checkpoint(
     quantized: Location,
     *,
     text: Location,
-    windows: int = 32,
-    length: int = 512,
+    windows: int = WINDOWS,
+    length: int = LENGTH,
     from_layout: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
+    html: Location | None = None,
+    samples: int | None = None,
+    steps: int | None = None,
+    size: str | None = None,
+    seed: int | None = None,
+    guidance: float | None = None,
 ) -> dict[str, Any]:
-    """Return the document that `narrowcast eval --json` prints. Both models run in float32, a block at a time."""
+    """Return the document that `narrowcast eval --json` prints. Both models run in float32.
+
+    `windows` and `length` are for a language model, and `samples` to `guidance` for a diffusers pipeline.
+    """
+    sampling = Sampling("--", samples, steps, size, seed, guidance)
     require_torch("eval")
+    source, other = open_source(src).require_sound(), open_source(quantized, from_layout).require_sound()
+    target = None if html is None else _page_path(html, text, [*source.paths, *other.paths])
+    pictures: list[Pictures] = []
+    if source.components[0].folder:
+        if (windows, length) != (WINDOWS, LENGTH):
+            raise InvalidValueError(
+                f"{source.label} is a pipeline, which --windows and --length are not for. Give --samples and --steps."
+            )
+        require("diffusers", "eval on a pipeline")
+        from narrowcast.calibration.diffusion.evaluate import evaluate_pipeline
+
+        figures, pictures = evaluate_pipeline(source, other, text, sampling, trust_remote_code, progress)
+    else:
+        sampling.require_none(source.label)
+        figures = _evaluate_language_model(source, other, text, windows, length, trust_remote_code, progress)
+    document = {"command": "eval", "source": source.label, "quantized": other.label, **figures}
+    if target:
+        page.write(target, document, pictures)
+    return document
+
+
+def _page_path(html: Location, text: Location, checkpoints: list[Path]) -> Path:
+    path = destination(html, checkpoints, "eval.html")
+    if isinstance(text, str | os.PathLike) and path == Path(text).expanduser().resolve():
+        raise InvalidValueError(f"--html {html} would replace the text. Give a name such as eval.html.")
+    return path
+
+
+def _evaluate_language_model(
+    source: Source,
+    quantized: Source,
+    text: Location,
+    windows: int,
+    length: int,
+    trust_remote_code: bool,
+    progress: Progress | None,
+) -> dict[str, Any]:
     import torch
 
     from narrowcast.calibration.drivers.language import StreamedModel, load_config
     from narrowcast.calibration.drivers.predicting import way_to_predict
     from narrowcast.calibration.drivers.text import Tokens
 
-    source = open_source(src).require_sound()
     config = load_config(source, trust_remote_code)
     if config.architectures and not any(name.endswith(_PREDICTORS) for name in config.architectures):
         raise InvalidValueError(
@@ -48,12 +101,12 @@ def evaluate_checkpoint(
             "on text. Compare its weights with 'narrowcast diff'."
         )
     ids = Tokens(text, source, config, trust_remote_code).windows(windows, length, 1, ("--windows", "--length"))
-    sources = [source, open_source(quantized, from_layout).require_sound()]
-    changed = _changed_settings(config, sources[1], trust_remote_code)
+    sources = [source, quantized]
+    changed = _changed_settings(config, quantized, trust_remote_code)
     models = [StreamedModel(each, config, torch.float32, trust_remote_code) for each in sources]
     if extra := models[1].unused_matrices() - models[0].unused_matrices():
         raise InvalidValueError(
-            f"{sources[1].label}: It has {min(extra)}, which {source.label} lacks. Give its own source."
+            f"{quantized.label}: It has {min(extra)}, which {source.label} lacks. Give its own source."
         )
     for each in sources:
         each.fetch()
@@ -69,27 +122,24 @@ def evaluate_checkpoint(
             scores += _score([(model.label, predict(model, batch)) for model in models], batch)
     losses, quantized_losses, divergences, agreements = np.array(scores).T
 
-    schemes = [weight.scheme for weight in sources[1].components[0].weights.values() if weight.scheme]
+    schemes = [weight.scheme for weight in quantized.components[0].weights.values() if weight.scheme]
     warnings = [str(fault) for each in sources for fault in each.faults]
     if changed:
         warnings.append(
             f"The two configs differ in {', '.join(changed)}. Both models ran with that of {source.label}, "
-            f"so a runtime may do worse with {sources[1].label}."
+            f"so a runtime may do worse with {quantized.label}."
         )
-    if any(scheme.activations != "none" for scheme in schemes) or sources[1].components[0].contents.kv_scales:
+    if any(scheme.activations != "none" for scheme in schemes) or quantized.components[0].contents.kv_scales:
         warnings.append("These figures are for the weights. Quantized activations or KV caches will lose more.")
     return {
-        "command": "eval",
-        "source": source.label,
-        "quantized": sources[1].label,
-        "layout": sources[1].components[0].layout_name,
+        "layout": quantized.components[0].layout_name,
         "windows": ids.shape[0],
         "length": ids.shape[1],
         "source_perplexity": _perplexity(losses),
         "perplexity": _perplexity(quantized_losses),
         "perplexity_ratio": _perplexity(quantized_losses - losses),
-        "kl": _estimate(divergences),
-        "top1_agreement": _estimate(agreements),
+        "kl": estimate(divergences),
+        "top1_agreement": estimate(agreements),
         "warnings": warnings,
     }
 
@@ -128,13 +178,7 @@ def _score(models: "list[tuple[str, Logits]]", batch: Any) -> list[list[float]]:
     return scores
 
 
-def _estimate(by_window: Array) -> dict[str, Any]:
-    """Tokens of one window are not independent, so the error is that of the windows' means."""
-    error = float(by_window.std(ddof=1)) / math.sqrt(len(by_window)) if len(by_window) > 1 else None
-    return {"value": float(by_window.mean()), "standard_error": error}
-
-
 def _perplexity(losses: Array) -> dict[str, Any]:
-    loss = _estimate(losses)
+    loss = estimate(losses)
     value = math.exp(min(loss["value"], 700))
     return {"value": value, "standard_error": loss["standard_error"] and value * loss["standard_error"]}

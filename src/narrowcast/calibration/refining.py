@@ -22,7 +22,7 @@ from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models import roles
 from narrowcast.models.experts import split_experts, stack_experts
 from narrowcast.models.projections import SELF_ATTENTION, attention_module, stacked_experts
-from narrowcast.plan.extra_scales import KV_SCALE, PENDING
+from narrowcast.plan.extra_scales import KV_SCALE, PENDING, maxima_for
 from narrowcast.plan.steps import ComponentPlan, Step, dense_step
 from narrowcast.weights.placed import Placed, origin
 from narrowcast.weights.spilled import Spilled
@@ -118,16 +118,19 @@ class Refinement:
         unreached = [name for name, found in zip(left, measured, strict=True) if not found]
         weights = self._placed_again() if self._planned.placement else self._stacked_again()
 
+        component, layout = self._planned.component, self._planned.layout
+        maxima = maxima_for(weights.values(), statistics.maxima, component, bool(layout and layout.fuses))
+
         def refined(step: Step) -> Step:
             step = replace(step, weight=weights[step], action="repack", encoding=None, scale_group=None)
             if step.input_maximum != PENDING:
                 return step
-            if (layer := origin(step.weight).layer) not in statistics.maxima:
+            if step.weight.layer not in maxima:
                 raise InvalidValueError(
-                    f"{layer}: No token reached it, so its static activation scale is unknown. "
+                    f"{origin(step.weight).layer}: No token reached it, so its static activation scale is unknown. "
                     "Leave it dense with --skip, or choose other --activations."
                 )
-            return replace(step, input_maximum=statistics.maxima[layer])
+            return replace(step, input_maximum=maxima[step.weight.layer])
 
         steps = [refined(step) if step in weights else step for step in self._planned.steps]
         return replace(self._planned, steps=steps), unreached

@@ -14,6 +14,7 @@ from narrowcast.formats.bits import Array
 from narrowcast.io.disk import replace_file
 from narrowcast.io.file import SourceFile
 from narrowcast.io.locating import Location
+from narrowcast.models.names import DENOISERS
 from narrowcast.models.projections import single_expert
 from narrowcast.plan.extra_scales import MAXIMUM_SUFFIX, read_input_maxima
 
@@ -37,6 +38,23 @@ class Statistics:
         for layer in layers:
             if (expert := single_expert(layer)) and expert[::2] in siblings:
                 self.maxima.setdefault(layer, siblings[expert[::2]])
+
+    @property
+    def denoisers(self) -> list[str]:
+        """The folders that start the layers' names, if a pipeline was measured."""
+        starts = {layer.partition(".")[0] for layer in self.maxima}
+        return sorted(starts) if starts <= set(DENOISERS) else []
+
+    def within(self, folder: str) -> "Statistics":
+        """Those of one of a pipeline's models, under the names that it has alone."""
+        prefix, own = f"{folder}.", Statistics()
+        for layer, maximum in self.maxima.items():
+            if layer.startswith(prefix):
+                own.maxima[layer.removeprefix(prefix)] = maximum
+        for layer, squares in self.mean_squares.items():
+            if layer.startswith(prefix):
+                own.mean_squares[layer.removeprefix(prefix)] = squares
+        return own
 
     def save(self, path: Location, announce: Callable[[bytes], object] | None = None) -> None:
         if not self.maxima:

@@ -26,6 +26,10 @@ FromLayout = Annotated[str | None, option("LAYOUT", "The source's layout, where 
 Gpu = Annotated[str | None, option("NAME", "Apply the servers' kernel limits on this GPU: h100, sm90...")]
 Lora = Annotated[list[str] | None, option("PATH[:STRENGTH]", "Merge an adapter into the weights. Repeatable.")]
 ActivationStats = Annotated[str | None, option("FILE", "Measured input maxima, for static activations.")]
+Steps = Annotated[int | None, option("N", "A pipeline's denoising steps. Default: its own.")]
+Size = Annotated[str | None, option("WxH[xFRAMES]", "The size of a pipeline's pictures. Default: its own.")]
+Seed = Annotated[int | None, option("N", "Of a pipeline's noise for the first prompt. Default: 0.")]
+Guidance = Annotated[float | None, option("SCALE", "A pipeline's guidance scale. Default: its own.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT, and keep any other files.")

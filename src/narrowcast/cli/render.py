@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from narrowcast.cli.terminal import table
-from narrowcast.errors import some_of
+from narrowcast.errors import counted, some_of
 
 Document = dict[str, Any]
 
@@ -56,6 +56,7 @@ def written(document: Document) -> list[str]:
         rows.append(("Quantized", f"{document['quantized_layers']} layers, {share}"))
     if calibration := document.get("calibration"):
         text = "{windows} x {length} tokens" if "windows" in calibration else "saved statistics"
+        text = counted(calibration["samples"], "prompt") if "samples" in calibration else text
         rows.append(("Calibrated", ("level {level}, on " + text).format_map(calibration)))
     if budget := document.get("target_bits"):
         rows.append(("Target bits", f"{budget['chosen']:.2f} of {budget['asked']:g}; --json shows the recipe"))

@@ -24,7 +24,7 @@ _ANSWER_KEYS = (
 _DOCUMENT_KEYS = ("content", "raw_content", "body", "article", "document", "passage", "story", "sentence", "code")
 _ID_KEYS = ("input_ids", "attention_mask", "labels")
 WORDED_KEYS = ("text", *_PROMPT_KEYS, *_ANSWER_KEYS, *_DOCUMENT_KEYS)
-_KNOWN_KEYS = frozenset((*WORDED_KEYS, *CHAT_KEYS, *_SYSTEM_KEYS, *_ID_KEYS, "history"))
+_KNOWN_KEYS = frozenset((*WORDED_KEYS, *CHAT_KEYS, *_SYSTEM_KEYS, *_ID_KEYS, "history", "caption"))
 _SERIALIZED_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _PRINTED_TURNS = re.compile(r"\[\{'(role|content|from|value)': .*\}\]", re.DOTALL)  # by NumPy, with no commas
 

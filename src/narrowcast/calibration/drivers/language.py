@@ -55,7 +55,8 @@ def load_config(source: Source, trust_remote_code: bool) -> Any:
     kind = settings.get("model_type")
     if source.components[0].folder or not isinstance(kind, str):
         raise InvalidValueError(
-            f"{source.label}: This is no transformers language model, so it cannot be run on text. {_OTHERWISE}"
+            f"{source.label}: This is no transformers language model, so it cannot be run on text. "
+            f"Of a diffusion model, give the whole pipeline's folder. {_OTHERWISE}"
         )
     with refusing(source.label):
         if trust_remote_code and "auto_map" in settings:

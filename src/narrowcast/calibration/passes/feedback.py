@@ -9,6 +9,7 @@ import torch
 from narrowcast.calibration.passes.rounders import FittedRounder, Rounder, ScaledRounder
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array, ceil_div, round_up
 from narrowcast.formats.format import TENSOR, Format
 from narrowcast.kernels.feedback import PANEL_WIDTH, ROW_MULTIPLE, Panel
@@ -17,6 +18,7 @@ from narrowcast.kernels.feedback import PANEL_WIDTH, ROW_MULTIPLE, Panel
 DAMPING, _OUTPUT_DAMPING = 0.03, 0.5
 # And as a share of each diagonal entry, which also reaches channels far above the mean. Chosen for fitted grids alone.
 FITTED_DAMPING = 0.7
+_DAMPING_PER_INPUT = 0.2
 _ROW_BANDS = 12  # rows are rounded a band at a time, and make up for earlier bands only
 _STRIP_ROWS, _STRIPS = 4096, 4
 
@@ -71,6 +73,15 @@ class Metric:
         """`rows` times the matrix's inverse."""
         quotient: torch.Tensor = (rows[:, self.order] / self._unit) @ self._factor.T @ self._factor
         return quotient[:, self.order.argsort()]
+
+
+def input_metric(matrix: torch.Tensor, rows: int, format: Format) -> Metric:
+    """For rounding to `format`, given the Gram matrix of so many `rows` of inputs."""
+    if not matrix.isfinite().all():
+        raise InvalidValueError("Its inputs are not finite. Check the weights before it with 'narrowcast check'.")
+    # A layer may have seen fewer tokens than it has inputs, as an expert does, and is then trusted less.
+    damping = max(DAMPING, _DAMPING_PER_INPUT * len(matrix) / rows)
+    return Metric(matrix, searched_width(format, len(matrix)), damping, FITTED_DAMPING if format.is_fitted else 0)
 
 
 def round_matrix(

@@ -14,15 +14,14 @@ import torch
 from torch import nn
 
 from narrowcast.calibration.drivers.language import StreamedModel, replacing_forward, states_of
-from narrowcast.calibration.passes.feedback import DAMPING, FITTED_DAMPING, Metric, gram, round_matrix, searched_width
+from narrowcast.calibration.passes.feedback import Metric, gram, input_metric, round_matrix, searched_width
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.errors import InvalidValueError, naming_errors
+from narrowcast.errors import naming_errors
 from narrowcast.models.projections import single_expert
 
 # The share of the error from earlier layers that a layer tries to undo. All of it would fit the text too closely.
 _CORRECTION = 0.5
-_DAMPING_PER_INPUT = 0.2
 _CHUNK_ROWS = 2048
 
 
@@ -49,7 +48,7 @@ class _Inputs:
     tensor: torch.Tensor
     gram: torch.Tensor
     drift: torch.Tensor | None  # (original - actual)ᵀ actual
-    metrics: dict[tuple[int, float], Metric] = field(default_factory=dict)
+    metrics: dict[tuple[int, bool], Metric] = field(default_factory=dict)
 
 
 class _Stream:
@@ -162,15 +161,11 @@ class PairedPass:
             drift = None if original is actual else _product(original, actual_rows, actual, shares)
             self._inputs = _Inputs(inputs, gram(actual_rows), drift)
         shared, encoder = self._inputs, self._encoders[layer]
-        if not shared.gram.isfinite().all():
-            raise InvalidValueError("Its inputs are not finite. Check the weights before it with 'narrowcast check'.")
-        group = searched_width(encoder.encoding.format, weight.shape[1])
-        own_damping = FITTED_DAMPING if encoder.encoding.format.is_fitted else 0
-        if (group, own_damping) not in shared.metrics:
-            # An expert may have seen fewer tokens than it has inputs, and is then trusted less.
-            damping = max(DAMPING, _DAMPING_PER_INPUT * weight.shape[1] / len(actual))
-            shared.metrics[group, own_damping] = Metric(shared.gram, group, damping, own_damping)
-        metric = shared.metrics[group, own_damping]
+        format = encoder.encoding.format
+        kind = searched_width(format, weight.shape[1]), format.is_fitted
+        if kind not in shared.metrics:
+            shared.metrics[kind] = input_metric(shared.gram, len(actual), format)
+        metric = shared.metrics[kind]
 
         if shared.drift is not None:
             missing = weight @ shared.drift

@@ -25,10 +25,17 @@ def quantize(
     rounding: Annotated[str | None, option("MODE", "rint (the default), round or floor.")] = None,
     activations: Annotated[str | None, option("MODE", "none, dynamic, static or a format.")] = None,
     target_bits: Annotated[float | None, option("BITS", "Mix formats to lose least within this average.")] = None,
-    calibrate: Annotated[str | None, option("FILE", "Run the model on this text or data set, to lose less.")] = None,
+    calibrate: Annotated[
+        str | None, option("FILE", "Run the model on this text or these prompts, to lose less.")
+    ] = None,
     calibration_level: Annotated[str | None, option("LEVEL", "feedback (the default), or the quicker search.")] = None,
     calibration_windows: Annotated[int, option("N", "Windows of text to calibrate on.")] = 32,
     calibration_length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,
+    calibration_samples: Annotated[int | None, option("N", "The most prompts for a pipeline. Default: 16.")] = None,
+    calibration_steps: options.Steps = None,
+    calibration_size: options.Size = None,
+    calibration_seed: options.Seed = None,
+    calibration_guidance: options.Guidance = None,
     kv_cache: Annotated[str | None, option("TYPE", "fp8 writes measured KV-cache scales.")] = None,
     save_stats: Annotated[
         str | None, option("FILE", "Keep what --calibrate measured: .safetensors, or a .gguf imatrix.")

@@ -104,7 +104,7 @@ def load(
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype if wide.isdisjoint(name.split(".")) else torch.float32)
 
-    component = _with_diffusers_names(component)
+    component = with_diffusers_names(component)
     session = LoadSession(model, component, request, lambda name: (name, False))
     expected = model.state_dict()
     dense = {name: weight for name, weight in component.weights.items() if name not in session.taken}
@@ -132,7 +132,7 @@ def load(
     return model.eval()
 
 
-def _with_diffusers_names(component: Component) -> Component:
+def with_diffusers_names(component: Component) -> Component:
     family = component.model.family
     if component.model.naming != NATIVE:
         return component

@@ -77,6 +77,12 @@ def load_model(
     return model
 
 
+def load_component(component: Component, dtype: torch.dtype) -> Any:
+    """One model of a source that is open already, with its inputs unrounded."""
+    request = replace(LoadRequest(None), quantize_activations=False)
+    return _model(component, _known_config(component, None), dtype, None, request, {})
+
+
 def _pipeline(source: Source, dtype: torch.dtype | None, device: Any, request: LoadRequest, options: Any) -> Any:
     # Given to DiffusionPipeline itself, optional components would be ignored.
     name = source.side_files["model_index.json"].read_json().get("_class_name")

@@ -29,15 +29,15 @@ _FIGURES = {
 }
 
 
-def destination(file: Location, sources: Iterable[Path]) -> Path:
+def destination(file: Location, sources: Iterable[Path], example: str = "diff.html") -> Path:
     """Refuses now what could not be written after the comparison."""
     path = Path(os.path.realpath(Path(file).expanduser()))
     with file_errors(path, "write"):
         if path.is_dir() or not path.parent.is_dir():
-            raise InvalidValueError(f"--html {file} is no file in an existing folder. Give a name such as diff.html.")
+            raise InvalidValueError(f"--html {file} is no file in an existing folder. Give a name such as {example}.")
         is_source = path.exists() and any(source.exists() and path.samefile(source) for source in sources)
     if is_source or path.suffix.lower() in (".safetensors", ".gguf"):
-        raise InvalidValueError(f"--html {file} names a checkpoint's file. Give a name such as diff.html.")
+        raise InvalidValueError(f"--html {file} names a checkpoint's file. Give a name such as {example}.")
     return path
 
 

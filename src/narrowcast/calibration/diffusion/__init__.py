@@ -1,0 +1,1 @@
+"""Running a diffusers pipeline on prompts, to calibrate its denoisers or to judge them."""
