@@ -168,7 +168,7 @@ def input_maxima(path, source, value=3.0):
 
 
 def whole_blocks(format, cols):
-    """The next width that a format holds. Only those with fitted grids have no partial blocks."""
+    """The next width that a format holds. Only those with fitted grids or a rotation have no partial blocks."""
     format = FORMATS[format]
-    unit = format.super_block or format.block[1]
-    return -(-cols // unit) * unit if format.is_fitted else cols
+    unit = format.rotation or format.super_block or format.block[1]
+    return -(-cols // unit) * unit if format.is_fitted or format.rotation else cols

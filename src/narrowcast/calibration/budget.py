@@ -145,6 +145,8 @@ def _candidates(narrowest: LayerConfig, layout: Layout, dtype: str) -> Iterator[
         rows = rows_for(layout, format)
         if not rows or format.element.bits <= first.scheme.format.element.bits or format.granularity == "tensor":
             continue
+        if format.rotation:  # only when asked for: a loader too old to know of it would skip it without a word
+            continue
         # The losses are those of the weights, so activations are left alone where the layout allows it.
         offered = by_activations(rows)
         mode = next((mode for mode in (narrowest.activations, "none", "dynamic") if mode in offered), None)

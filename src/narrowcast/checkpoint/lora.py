@@ -1,103 +1,125 @@
-"""Merging low-rank adapters into a source's weights as they are read."""
+"""Merging adapters into a source's weights: which change goes where, and what is reported or refused."""
 
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from numbers import Real
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from narrowcast.checkpoint.lora_files import Adapter, Delta, read_adapter
+from narrowcast.checkpoint.lora_files import Adapter, read_adapter
+from narrowcast.checkpoint.lora_kinds import Delta, unmergeable
+from narrowcast.checkpoint.lora_merging import Merged, Patch
+from narrowcast.checkpoint.lora_targets import Adapted, Targets
+from narrowcast.checkpoint.lora_terms import LowRank
 from narrowcast.checkpoint.source import Component, Source
-from narrowcast.codec.threads import Scratch
 from narrowcast.errors import Fault, InvalidValueError
-from narrowcast.formats.bits import Array
-from narrowcast.models.names import ADAPTER_PREFIXES, DENOISERS
-from narrowcast.weights.weight import View, Weight, common_step
+from narrowcast.formats.bits import Shape
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 
-_Place: TypeAlias = tuple[Component, str]  # a weight, by its name there
-_Spellings: TypeAlias = dict[tuple[str | None, str], _Place]
-
-_STRIP_ROWS = 64  # products are taken over fixed strips, so that their rounding does not depend on the slab
-
-
-@dataclass(frozen=True, eq=False)
-class Merged(View):
-    """A weight plus its adapters' changes, in float32. Anything but a matrix is read as one row per output."""
-
-    deltas: tuple[Delta, ...]
-
-    @staticmethod
-    def of(base: Weight, deltas: Sequence[Delta]) -> "Merged":
-        step = common_step([base.row_step, _STRIP_ROWS])
-        return Merged(
-            base.name,
-            base.shape,
-            base,
-            tuple(deltas),
-            dtype="F32",
-            decoded=base.was_quantized,
-            row_step=step,
-            stored_bytes=base.stored_bytes,
-        )
-
-    @property
-    def count(self) -> int:
-        return 1
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return (self.shape[0], self.size // self.shape[0]) if len(self.shape) > 1 else (1, self.size)
-
-    @property
-    def unedited(self) -> Weight:
-        return self.base
-
-    def settings(self) -> Iterator[object]:
-        yield from super().settings()
-        yield [(delta.up.file.location, delta.key, delta.scale) for delta in self.deltas]
-        yield from (delta.key for delta in self.deltas if delta.transposed)
-
-    def original(self, rows: slice, scratch: Scratch) -> Array:
-        if len(self.shape) > 2:
-            return np.asarray(self.base.load()).reshape(self.matrix_shape)[rows]
-        return self.base.values(0, rows, scratch)
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        values = self.original(rows, scratch)
-        out = scratch.array("merged", values.shape, np.float32)
-        out[:] = values
-        for delta in self.deltas:
-            delta.add_to(out, rows.start, _STRIP_ROWS)
-        return out
+_SAME_MODEL = "Check that the adapter was trained on this model."
 
 
 def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | None) -> list[Component]:
     """Replace the weights that the adapters change, and return the components that hold them."""
-    specs = _listed(adapters)
-    names = _spellings(source) if specs else {}
-    changes: dict[_Place, list[Delta]] = {}
-    for path, strength in map(_path_and_strength, specs):
+    specs = [_path_and_strength(spec) for spec in _listed(adapters)]
+    if not specs:
+        return []
+    targets, faults = Targets(source), source.components[0].files.faults
+    patches: dict[tuple[Component, str], list[Patch]] = {}
+    for path, strength in specs:
         adapter = read_adapter(path, strength)
         source.adapter_paths += adapter.paths
-        places = {delta: place for delta in adapter.deltas if (place := _target(delta, names))}
-        if lost := [delta.key for delta in adapter.deltas if delta not in places]:
+        placed = _placed(adapter, targets, path)
+        if not placed:
             raise InvalidValueError(
-                f"{path}: {len(lost)} of its {len(adapter.deltas)} changes match no weight of {source.label}, such as "
-                f"'{lost[0]}'. Check that the adapter was trained on this model, or remove those keys."
+                f"{path}: Its {len(adapter.deltas)} changes match no weight of {source.label}, such as "
+                f"'{adapter.deltas[0].key}'. {_SAME_MODEL}"
             )
-        for delta, (component, name) in places.items():
-            delta.require_fit(component.weights[name], path)
-            changes.setdefault((component, name), []).append(delta)
-        changed = {component.folder for component, _ in places.values()}
-        source.components[0].files.faults += _doubts(path, adapter, changed, source)
-    for (component, name), deltas in changes.items():
-        component.weights[name] = Merged.of(component.weights[name], deltas)
-    return list(dict.fromkeys(component for component, _ in changes))
+        for delta, target in placed.items():
+            fitted = _fitted(delta, target, path)
+            for name in dict.fromkeys(span.name for span in target.spans):
+                spans = tuple(span for span in target.spans if span.name == name)
+                patches.setdefault((target.component, name), []).append(Patch(fitted, spans))
+        faults += _left_out(path, adapter, placed, source)
+        faults += _doubts(path, adapter, {target.component.folder for target in placed.values()}, source)
+    for (component, name), own in patches.items():
+        component.weights[name] = _merged(component, name, own)
+    return list(dict.fromkeys(component for component, _ in patches))
+
+
+def _placed(adapter: Adapter, targets: Targets, path: str) -> dict[Delta, Adapted]:
+    for key in adapter.spare:
+        target = targets.find(key)
+        # Loaders of diffusion models pass over such a tensor, but PEFT puts it in the weight's place.
+        if target and not target.component.model.is_diffusion:
+            raise unmergeable(path, f"the key '{key}', which is no part of a LoRA but a whole new weight")
+    placed: dict[Delta, Adapted] = {}
+    spellings: dict[Adapted, str] = {}
+    for delta in adapter.deltas:
+        target = targets.find(delta.target)
+        # A file that spells each layer twice, to suit two loaders, means its change once.
+        if target and spellings.setdefault(target, delta.target) == delta.target:
+            placed[delta] = target
+    return placed
+
+
+def _fitted(delta: Delta, target: Adapted, path: str) -> Delta:
+    """The change as the target takes it."""
+    weight, shape, term = target.component.weights[target.spans[0].name], target.shape, delta.term
+    is_turned = target.transposed or getattr(term, "transposed", False)
+    if target.transposed and isinstance(term, LowRank) and not delta.magnitudes:
+        delta = replace(delta, term=replace(term, transposed=True))
+    elif target.transposed or (is_turned and delta.magnitudes):
+        raise unmergeable(path, f"more than a plain LoRA ('{delta.key}') on {weight.name}, which is stored transposed")
+    if delta.widens and len(shape) == len(term.shape) == 2 and term.shape[1] > shape[1]:
+        if target.component.files.config:
+            raise InvalidValueError(
+                f"{path}: '{delta.key}' gives {weight.name} more inputs, which its config.json would not declare. "
+                "Merge it into the model's single file."
+            )
+        shape = term.shape
+    if not delta.term.fits(shape) or weight.size == 0 or (len(shape) > 2 and weight.scheme):
+        raise _misfit(path, delta.key, delta.term.shape, weight.name, shape)
+
+    by_column = delta.magnitudes is not None and delta.magnitudes.by_column
+    if delta.magnitudes and math.prod(delta.magnitudes.entry.shape) != shape[by_column]:
+        raise _misfit(path, delta.magnitudes.entry.name, delta.magnitudes.entry.shape, weight.name, shape)
+    is_split = len({span.name for span in target.spans}) > 1
+    if (by_column and is_split) or (term.mixed_rows > 1 and len(target.spans) > 1):
+        raise InvalidValueError(
+            f"{path}: '{delta.key}' joins rows that {weight.name} holds apart or in another order. "
+            "Merge it into a checkpoint that has the adapter's own layer names."
+        )
+    return delta
+
+
+def _misfit(path: str, key: str, own: Shape, name: str, shape: Shape) -> InvalidValueError:
+    return InvalidValueError(
+        f"{path}: '{key}' changes a {list(own)} tensor, but what it names in {name} is {list(shape)}. {_SAME_MODEL}"
+    )
+
+
+def _merged(component: Component, name: str, patches: list[Patch]) -> Merged:
+    merged = Merged.of(component.weights[name], patches)
+    for delta, _ in patches if merged.shape != merged.base.shape else ():
+        if not delta.term.fits(merged.shape):  # another adapter has widened it
+            raise _misfit(str(delta.entry.file), delta.key, delta.term.shape, name, merged.shape)
+    return merged
+
+
+def _left_out(path: str, adapter: Adapter, placed: dict[Delta, Adapted], source: Source) -> Iterator[Fault]:
+    if lost := [delta.key for delta in adapter.deltas if delta not in placed]:
+        cause = (
+            f"{len(lost)} of its {len(adapter.deltas)} changes are left out, such as '{lost[0]}': they match no weight "
+            f"of {source.label}, or repeat another under a second name."
+        )
+        remedy = "If they are for a text encoder that has a file of its own, merge the adapter into that too."
+        yield Fault("adapter", path, cause, remedy, fatal=False)
+    if adapter.spare:
+        cause = f"{len(adapter.spare)} keys that are no part of a LoRA are left out, such as '{adapter.spare[0]}'."
+        yield Fault("adapter", path, cause, "If they matter, merge it with the tool that made it.", fatal=False)
 
 
 def _doubts(path: str, adapter: Adapter, changed: set[str], source: Source) -> Iterator[Fault]:
@@ -128,37 +150,3 @@ def _path_and_strength(spec: Any) -> tuple[str, float]:
     if not (isinstance(path, str | os.PathLike) and path and isinstance(strength, Real) and math.isfinite(strength)):
         raise InvalidValueError(f"--lora {spec!r} is not a path with a number as its strength. Write it as PATH:0.8.")
     return os.fspath(path), float(strength)
-
-
-def _flat(name: str) -> str:
-    """kohya writes underscores for dots, so names are compared that way."""
-    return name.replace(".", "_")
-
-
-def _spellings(source: Source) -> _Spellings:
-    """Each weight under every name that an adapter may know it by, with the component's folder or None."""
-    main = next((part for name in ("", *DENOISERS) for part in source.components if part.folder == name), None)
-    found: _Spellings = {}
-    for own_names in (True, False):  # a weight's own name beats another's alias
-        for component in source.components:
-            for name in component.weights:
-                both = component.model.spelled(name)
-                others = [both.native, *both.diffusers] if len(both.diffusers) == 1 and not both.swaps_halves else []
-                others += [name.removeprefix(prefix) for prefix in ADAPTER_PREFIXES]
-                for spelling in [name] if own_names else filter(None, others):
-                    found.setdefault((component.folder, _flat(spelling)), (component, name))
-                    if component.folder:
-                        found.setdefault((None, _flat(component.prefix + spelling)), (component, name))
-                    if component is main:
-                        found.setdefault((None, _flat(spelling)), (component, name))
-    return found
-
-
-def _target(delta: Delta, names: _Spellings) -> _Place | None:
-    keys = [(None, delta.target)]
-    stripped = [
-        (part, delta.target.removeprefix(text))
-        for text, part in ADAPTER_PREFIXES.items()
-        if delta.target.startswith(text)
-    ]
-    return next((names[part, _flat(name)] for part, name in (*keys, *stripped) if (part, _flat(name)) in names), None)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from narrowcast import kernels
 from narrowcast.codec import fitting
+from narrowcast.codec.rotation import rotated
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.weighted import search_weighted
@@ -79,6 +81,8 @@ def encode_rows(
 
     `importance` says what each column's squared error costs, to a search for the blocks' scales.
     """
+    if encoding.format.rotation:
+        return _rotate_rows(values, encoding, codes, scales, importance)
     if encoding.format.is_fitted:
         return _fit_rows(values, encoding, codes, scales, importance)
     if importance is not None and encoding.search.offsets and encoding.format.block != TENSOR:
@@ -108,6 +112,27 @@ def encode_rows(
         require_scale_range(largest, encoding)
     divisors = frozenset(["outer_scale"] if outer is not None and outer_divides else [])
     return QuantizedTensor(format, values.shape, codes, scales, outer, divisors=divisors)
+
+
+def _rotate_rows(
+    values: Array, encoding: Encoding, codes: Array, scales: Array, importance: Array | None
+) -> QuantizedTensor:
+    size = encoding.format.rotation
+    turned = rotated(values, size)
+    if importance is not None:  # a rotated column's error falls evenly on all the columns of its group
+        importance = importance.reshape(-1, size).mean(axis=1).repeat(size)
+    try:
+        tensor = encode_rows(turned, encoding.unrotated, codes, scales, importance=importance)
+    except NotFiniteError:
+        raise rotation_error(values) from None
+    return replace(tensor, format=encoding.format)
+
+
+def rotation_error(values: Array) -> InvalidValueError:
+    """Why the rotated values are not finite."""
+    if not np.isfinite(values.astype(np.float32)).all():
+        return NotFiniteError(values)
+    return InvalidValueError("Its values overflow float32 when they are rotated. Choose int8-channel, or skip it.")
 
 
 def _fit_rows(

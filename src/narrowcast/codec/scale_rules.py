@@ -59,6 +59,11 @@ class Encoding:
         plain = "floor" if self.format.scale_type.powers_of_two else "max"
         return replace(self, scale_rule=plain) if self.scale_rule == "search" else self
 
+    @property
+    def unrotated(self) -> "Encoding":
+        """For values that have been rotated already."""
+        return replace(self, format=self.format.unrotated)
+
     @functools.cached_property
     def search(self) -> ScaleSearch:
         element, scale_type = self.format.element, self.format.scale_type

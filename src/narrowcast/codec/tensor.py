@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast import kernels
+from narrowcast.codec.rotation import rotated
 from narrowcast.codec.threads import Scratch, row_ranges, run_all, thread_count
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.bits import DENSE_TYPES, Array, DType, Shape, ceil_div, round_up
@@ -109,7 +110,7 @@ class QuantizedTensor:
         coding = Coding(self.format.element, self.format.block_shape(*self.matrix_shape))
         codes, steps = np.ascontiguousarray(self.codes), self.steps()
         zero_points = None if self.zero_points is None else np.ascontiguousarray(self.zero_points)
-        if self.group_index is None and self.smoothing is None:
+        if self.group_index is None and self.smoothing is None and not self.format.rotation:
             largest = kernels.active().decode(codes, coding, steps, zero_points, out, self.offsets())
         else:
             values = np.empty(out.shape, np.float32)
@@ -120,6 +121,8 @@ class QuantizedTensor:
                     kernels.active().decode(codes, coding, np.ones_like(steps), None, values)
                     values -= 0 if zero_points is None else zero_points[:, self.group_index[0]]
                     values *= steps[:, self.group_index[0]]
+                if self.format.rotation:
+                    values = rotated(values, self.format.rotation)
                 values *= 1 if self.smoothing is None else self.smoothing
                 out[:] = values
             largest = float(np.abs(values).max())

@@ -14,6 +14,7 @@ BlockSize: TypeAlias = int | str | tuple[int, int]
 
 TENSOR: Block = (None, None)
 CHANNEL: Block = (1, None)
+ROTATIONS = tuple(4**power for power in range(1, 9))
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Format:
     signed_scale: bool = field(default=False, compare=False)  # encoding gives the extreme the negative end
     fixed: bool = field(default=False, compare=False)  # a standard sets the block and the scale type
     minima: bool = False  # each block has one, of its scale's type; and each outer block an outer one
+    rotation: int = 0  # codes and scales stand for the weight with each run of this many columns rotated
 
     def __hash__(self) -> int:
         """Plans hash a format for every tensor, and its fields' own hashes are slow."""
@@ -66,6 +68,11 @@ class Format:
         return self.outer[1] if self.outer else None
 
     @property
+    def unrotated(self) -> "Format":
+        """The format of the rotated values."""
+        return replace(self, rotation=0) if self.rotation else self
+
+    @property
     def is_fitted(self) -> bool:
         """Whether `kernels.grids` encodes it, and not the kernels that serve any block and scale type."""
         return self.fixed and (self.scale_type.integer or self.minima or not self.element.writable)
@@ -90,6 +97,7 @@ class Format:
         """The name, with the block size where there is a choice."""
         rows, cols = self.block
         size = "" if self.fixed or cols is None else f" {cols}" if rows == 1 else f" {rows}x{cols}"
+        size += f" in groups of {self.rotation}" if self.rotation else ""
         return self.name + size + (" with zero points" if self.zero_point else "")
 
     def with_options(self, block_size: BlockSize | None = None, scale_type: str | None = None) -> "Format":

@@ -22,6 +22,7 @@ FORMATS = {
     for format in (
         _row("int8-channel", "int8", CHANNEL),
         _row("int8-tensor", "int8", TENSOR),
+        replace(_row("int8-convrot", "int8", CHANNEL), rotation=256),
         _row("fp8-channel", "e4m3", CHANNEL),
         _row("fp8-tensor", "e4m3", TENSOR),
         _row("fp8-block", "e4m3", (128, 128)),
@@ -82,14 +83,14 @@ def get_format(name: str | Format) -> Format:
 
 @functools.cache
 def format_of(
-    element: str, block: Block, scale_type: str, outer: Block | None = None, zero_point: bool = False
+    element: str, block: Block, scale_type: str, outer: Block | None = None, zero_point: bool = False, rotation: int = 0
 ) -> Format:
     """The format that a checkpoint describes, under a standard's name where it is one."""
-    format = Format("", ELEMENTS[element], block, SCALE_TYPES[scale_type], outer, zero_point)
+    format = Format("", ELEMENTS[element], block, SCALE_TYPES[scale_type], outer, zero_point, rotation=rotation)
     for known in FORMATS.values():
         if known == format and known.fixed and known.scale_type.dtype.itemsize == 1:
             return known
-    name = f"{'fp8' if element == 'e4m3' else element}-{format.granularity}"
+    name = f"{'fp8' if element == 'e4m3' else element}-{'convrot' if rotation else format.granularity}"
     return replace(format, name={"int4-group": "int4", "fp8-group": "fp8-block"}.get(name, name))
 
 
@@ -119,6 +120,6 @@ def register_format(
 
 def as_it_is_read(format: Format) -> Format:
     """Under the name that a reader gives it, which for a registered format is not its own."""
-    if format.is_fitted:
+    if format.is_fitted or format.rotation:
         return format
     return format_of(format.element.name, format.block, format.scale_type.name, format.outer, format.zero_point)

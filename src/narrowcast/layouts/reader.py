@@ -201,7 +201,12 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
         if field.part != "note":
             _require_fit(field, entry, format, stack, (rows, cols))
         if field.part == "scales" and (kind := scale_type_of(entry.dtype, format)) != format.scale_type.name:
-            format = format_of(format.element.name, format.block, kind, format.outer, format.zero_point)
+            format = format_of(
+                format.element.name, format.block, kind, format.outer, format.zero_point, format.rotation
+            )
+    if format.rotation and cols % format.rotation:
+        cause = f"Its width {cols} is not a multiple of {format.rotation}, the columns that are rotated together."
+        raise FaultError(Fault("bad-shape", codes.name, cause, _REPAIR))
 
     return PackedWeight(
         layer + row.weight_suffix,

@@ -50,6 +50,7 @@ class LayoutRow:
     bias_suffix: str = ".bias"  # turns a layer's name into its bias's
     weight_suffix: str = ".weight"  # turns a layer's name into its dense weight's
     transposed: bool = False  # the dense weight is [in, out]
+    rotates: bool = False  # it holds formats with a rotation, and no others
 
     def has_part(self, part: str) -> bool:
         return any(field.part == part for field in self.fields)
@@ -60,6 +61,7 @@ class LayoutRow:
             format.element.name == self.element
             and (format.granularity in self.blocks or format.block in self.blocks)
             and format.outer == self.outer
+            and bool(format.rotation) == self.rotates
             and (format.is_fitted or self.tag.lower() not in _FITTED)
             and (not format.zero_point or self.has_part("zero_points"))
         )
@@ -81,6 +83,8 @@ class LayoutRow:
             for unit in units:
                 if unit and size % unit:
                     return Misfit(axis, size, unit)
+        if format.rotation and cols % format.rotation:
+            return Misfit("width", cols, format.rotation)
         return None
 
     def fields_for(self, scheme: Scheme, parts: frozenset[str] = frozenset()) -> tuple[Field, ...]:

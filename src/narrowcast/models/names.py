@@ -15,23 +15,6 @@ BUNDLED_DENOISER = "model.diffusion_model."
 FILE_PREFIXES = (BUNDLED_DENOISER, "diffusion_model.", "transformer.", "model.")
 DENOISER_PREFIX = re.compile(r"^((model\.)?diffusion_model|model\.model|net)\.")
 
-# What trainers put before a layer's name, and the component that each means; None for the main model.
-ADAPTER_PREFIXES = {
-    "base_model.model.": None,
-    BUNDLED_DENOISER: None,
-    "diffusion_model.": None,
-    "transformer.": None,
-    "unet.": None,
-    "model.": None,
-    "lora_unet_": None,
-    "lora_transformer_": None,
-    "lycoris_": None,
-    "lora_te_": "text_encoder",
-    "lora_te1_": "text_encoder",
-    "lora_te2_": "text_encoder_2",
-    "lora_te3_": "text_encoder_3",
-}
-
 # A block of any list; of a list that is counted from the input; of those that are saved apart; or an expert.
 IN_BLOCK = re.compile(r"\.\d+\.")
 COUNTED_BLOCK = re.compile(r"(?:^|\.)(?:(?:transformer_|double_)?blocks?|layers?|h)\.(\d{1,9})\.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowcast.checkpoint.lora import Merged
+from narrowcast.checkpoint.lora_merging import Merged
 from narrowcast.codec.quantize import empty_tensor, quantize_into
 from narrowcast.codec.threads import Scratch
 from narrowcast.containers.entry import DTYPES

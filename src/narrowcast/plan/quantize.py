@@ -199,7 +199,11 @@ def _fall_back(choices: list[_Choice], layout: Layout) -> list[str]:
     for choice in choices if layout.fallbacks else ():
         wanted = choice.decision.layer
         other = wanted and layout.fallbacks.get(wanted.format_name)
-        if wanted and other and choice.weight.matrix_shape[1] % (wanted.format.super_block or 1):
+        if (
+            wanted
+            and other
+            and choice.weight.matrix_shape[1] % (wanted.format.super_block or wanted.format.rotation or 1)
+        ):
             choice.decision = choice.decision._replace(layer=replace(wanted, format_name=other))
             changed.setdefault((wanted.format_name, other), []).append(choice.weight.layer)
     cause = "their width is not a multiple of 256"

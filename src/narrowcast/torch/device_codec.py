@@ -7,13 +7,15 @@ every divisor is a tensor, because CUDA multiplies by the reciprocal of a plain 
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from narrowcast.codec.encode import NotFiniteError, outer_scale_for, require_scale_range
+from narrowcast.codec.encode import NotFiniteError, outer_scale_for, require_scale_range, rotation_error
+from narrowcast.codec.rotation import require_whole_groups
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.threads import row_ranges
 from narrowcast.formats.bits import ceil_div, round_up
@@ -44,7 +46,21 @@ def decode(packed: Packed) -> Tensor:
     values *= per_value(steps_of(packed))
     if "minima" in packed.parts:
         values -= per_value(steps_of(packed, "minima", "outer_minimum"))
+    if format.rotation:
+        values = rotated(values, format.rotation)
     return values * packed.floats("smoothing") if "smoothing" in packed.parts else values
+
+
+def rotated(values: Tensor, size: int) -> Tensor:
+    """The twin of `codec.rotation.rotated`. float64 stays as it is."""
+    require_whole_groups(values.shape[1], size)
+    turned, stride = values.to(torch.promote_types(values.dtype, torch.float32)), 1
+    while stride < size:
+        fours = turned.reshape(-1, 4, stride)
+        half_sum = (fours[:, 0] + fours[:, 1] + fours[:, 2] + fours[:, 3]) * 0.5
+        turned = half_sum[:, None] - fours.flip(1)
+        stride *= 4
+    return turned.reshape(values.shape)
 
 
 def steps_of(packed: Packed, part: str = "scales", outer_part: str = "outer_scale") -> Tensor:
@@ -76,6 +92,11 @@ def differences(expected: Packed | Tensor, actual: Packed | Tensor) -> Iterator[
 def quantize(values: Tensor, encoding: Encoding, tensor_scale: float | None, outer_divides: bool = False) -> Packed:
     """The twin of `codec.encode.encode_rows`, for a whole matrix."""
     format, search, (rows, cols) = encoding.format, encoding.search, values.shape
+    if format.rotation:
+        try:
+            return replace(quantize(rotated(values, format.rotation), encoding.unrotated, None), format=format)
+        except NotFiniteError:
+            raise rotation_error(to_numpy(values)) from None
     if not math.isfinite(largest := float(values.abs().amax())):
         raise NotFiniteError(to_numpy(values))
     coding = Coding(format.element, format.block_shape(rows, cols), encoding.rounding)

@@ -3,6 +3,8 @@
 The loss is `trace(G E H Eᵀ)`, for the error `E`, the inputs' Gram matrix `H` and that of the output's gradients `G`.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -13,6 +15,7 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array, ceil_div, round_up
 from narrowcast.formats.format import TENSOR, Format
 from narrowcast.kernels.feedback import PANEL_WIDTH, ROW_MULTIPLE, Panel
+from narrowcast.torch.device_codec import rotated
 
 # As shares of the mean diagonal. They keep the rounding from fitting one text, and were chosen on others.
 DAMPING, _OUTPUT_DAMPING = 0.03, 0.5
@@ -69,6 +72,12 @@ class Metric:
         self.importance = self._factor.diagonal() ** -2
         self.spread = (self._factor / self._factor.diagonal()[:, None]).contiguous()
 
+    def rotated(self, size: int) -> "Metric":
+        """That of the same inputs once they are rotated. The damping that is in it already survives a rotation."""
+        back = self.order.argsort()
+        matrix = torch.cholesky_inverse(self._factor, upper=True)[back][:, back]
+        return Metric(rotated(rotated(matrix, size).T, size), damping=DAMPING / 100)
+
     def divide(self, rows: torch.Tensor) -> torch.Tensor:
         """`rows` times the matrix's inverse."""
         quotient: torch.Tensor = (rows[:, self.order] / self._unit) @ self._factor.T @ self._factor
@@ -88,6 +97,10 @@ def round_matrix(
     target: torch.Tensor, encoder: SharedEncoder, inputs: Metric, gradients: torch.Tensor | None = None
 ) -> QuantizedTensor:
     """`inputs` must have the groups that `searched_width` gives."""
+    if size := encoder.encoding.format.rotation:
+        plain = replace(encoder, encoding=encoder.encoding.unrotated)
+        tensor = round_matrix(rotated(target, size), plain, inputs.rotated(size), gradients)
+        return replace(tensor, format=encoder.encoding.format)
     rows, kind = len(target), FittedRounder if encoder.encoding.format.is_fitted else ScaledRounder
     columns = inputs.order.cpu().numpy()
     group = searched_width(encoder.encoding.format, len(columns))

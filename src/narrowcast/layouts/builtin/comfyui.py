@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.containers.entry import Entry, TensorSpec
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.bits import Array, Shape
-from narrowcast.formats.format import CHANNEL, TENSOR, Format, Scheme
+from narrowcast.formats.format import CHANNEL, ROTATIONS, TENSOR, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.io.file import parse_json
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
@@ -29,13 +29,22 @@ _MAX_MARKER_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class _Marker(Note):
-    text: bytes = b""
+    tag: str = ""
+    rounds_inputs: bool = True
+
+    def text(self, format: Format) -> bytes:
+        settings: dict[str, Any] = {"format": self.tag}
+        if not self.rounds_inputs:
+            settings["full_precision_matrix_mult"] = True
+        if format.rotation:
+            settings |= {"convrot": True, "convrot_groupsize": format.rotation}
+        return json.dumps(settings).encode()
 
     def shape(self, format: Format, rows: int, cols: int) -> Shape:
-        return (len(self.text),)
+        return (len(self.text(format)),)
 
     def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
-        return np.frombuffer(self.text, np.uint8)
+        return np.frombuffer(self.text(tensor.format), np.uint8)
 
 
 class _HighNibbleFirst(CodeBytes):
@@ -51,6 +60,7 @@ class _HighNibbleFirst(CodeBytes):
         return self.pack(super().unpack(stored, extent), extent)
 
 
+_CONVROT = FORMATS["int8-convrot"]
 _E5M2 = format_of("e5m2", TENSOR, "float32")
 _FORMATS = {
     "float8_e4m3fn": [FORMATS["fp8-tensor"], FORMATS["fp8-channel"]],
@@ -72,8 +82,7 @@ def _rows(tag: str, format: Format, activations: str, *fields: Field, **options:
     options |= {"tag": tag, "runtimes": ("ComfyUI",), "evidence": DECODED.format("comfy-kitchen")}
     rows = []
     for mode in activations.split():
-        settings = {"format": tag} | ({"full_precision_matrix_mult": True} if mode == "none" else {})
-        held = (*fields, _Marker(_MARKER, dtypes=("U8",), text=json.dumps(settings).encode()))
+        held = (*fields, _Marker(_MARKER, dtypes=("U8",), tag=tag, rounds_inputs=mode != "none"))
         scale_types = (format.scale_type.name,)
         rows.append(
             LayoutRow(format.element.name, (format.block,), scale_types, held, format.outer, (mode,), **options)
@@ -97,6 +106,7 @@ class ComfyUi(Layout):
     quantizes_any_tensor = True
     holds_bundles = True
     input_convention = InputConvention(fp8_scale=1.0)
+    fallbacks: ClassVar[Mapping[str, str]] = {_CONVROT.name: "int8-channel"}
     extras = (".input_scale", ".scale_input")
     rows = (
         # ComfyUI has no dynamic scale for FP8 inputs: without a static one it casts them as they are.
@@ -104,6 +114,7 @@ class ComfyUi(Layout):
         *_rows("float8_e5m2", _E5M2, "none dynamic static"),
         *_rows("int8_tensorwise", FORMATS["int8-tensor"], "dynamic none"),
         *_rows("int8_tensorwise", FORMATS["int8-channel"], "dynamic none"),
+        *_rows("int8_tensorwise", _CONVROT, "dynamic none", rotates=True),
         # ComfyUI pads other sizes, and only the model then knows the true one; we do not write what cannot be read.
         *_rows(
             "nvfp4",
@@ -193,9 +204,15 @@ def _layers(document: Mapping[str, Any], subject: str) -> dict[str, dict[str, An
 
 def _schemes(marker: dict[str, Any], static: bool, subject: str) -> list[Scheme]:
     tag, params = str(marker.get("format")).lower(), marker.get("params")
-    if marker.get("convrot") or (isinstance(params, dict) and params.get("convrot")):
-        raise unsupported(subject, "ComfyUI's convrot rotation")
     if tag not in _FORMATS:
         raise unsupported(subject, f"the ComfyUI format '{tag}'")
     mode = "static" if static else "none" if marker.get("full_precision_matrix_mult") else "dynamic"
-    return [Scheme(format, mode) for format in _FORMATS[tag]]
+    settings = (params if isinstance(params, dict) else {}) | marker
+    if not settings.get("convrot"):
+        return [Scheme(format, mode) for format in _FORMATS[tag]]
+    if tag != "int8_tensorwise":
+        raise unsupported(subject, f"ComfyUI's convrot rotation in the format '{tag}'")
+    size = settings.get("convrot_groupsize", _CONVROT.rotation)
+    if size not in ROTATIONS:
+        raise bad_config(subject, f"its convrot_groupsize {size!r} is not a power of 4, from 4 to {ROTATIONS[-1]}")
+    return [Scheme(replace(_CONVROT, rotation=int(size)), mode)]

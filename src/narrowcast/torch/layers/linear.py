@@ -1,6 +1,7 @@
 """A linear layer whose weights stay packed."""
 
 import math
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import torch
@@ -13,6 +14,7 @@ from narrowcast.formats.format import Format
 from narrowcast.formats.parts import PARTS
 from narrowcast.formats.registry import FORMATS, SHORT_NAMES
 from narrowcast.kernels import linear
+from narrowcast.torch import device_codec
 from narrowcast.torch.layers import matmul
 from narrowcast.torch.layers.input_rounding import SWITCH_OFF, InputRounding
 from narrowcast.torch.layers.lazy_weight import LazyWeight, inference_only
@@ -150,6 +152,8 @@ class QuantLinear(nn.Module):
             packed = packed.to(where)
         if "smoothing" in packed.parts:
             inputs, packed = inputs * packed.floats("smoothing"), packed.without("smoothing")
+        if size := packed.format.rotation:  # the inputs are rotated as the weights were, and only then rounded
+            inputs, packed = device_codec.rotated(inputs, size), replace(packed, format=packed.format.unrotated)
         if rounding := self._prepare_rounding():
             scale, divides = packed.floats("input_scale") if rounding.static else None, "input_scale" in self._divisors
             is_fp8 = rounding.format.element.name == "e4m3" and rounding.format.block[1] is None
@@ -179,7 +183,8 @@ class QuantLinear(nn.Module):
     def _signature(self) -> bytes:
         format = self.format
         facts = format.element.name, format.block, format.scale_type.name, format.outer, sorted(self._divisors)
-        return f"v1 {' '.join(map(str, facts))}".encode()
+        rotation = f" rotated {format.rotation}" if format.rotation else ""
+        return f"v1 {' '.join(map(str, facts))}{rotation}".encode()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

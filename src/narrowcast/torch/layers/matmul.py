@@ -61,7 +61,8 @@ def tiles(form: linear.Form | None, packed: Packed, dtype: torch.dtype) -> Itera
     """Decoded runs of rows. Each is valid until the next is asked for."""
     (rows, cols), target, codes = packed.shape, linear.active(), packed.parts["codes"]
     height = min(rows, round_up(round_up(ceil_div(_TILE_VALUES, cols), 64), packed.format.block[0] or 1))
-    if target is None or form is None or not codes.is_cpu or dtype not in TYPE_INDEX or "smoothing" in packed.parts:
+    edits_columns = "smoothing" in packed.parts or packed.format.rotation
+    if target is None or form is None or not codes.is_cpu or dtype not in TYPE_INDEX or edits_columns:
         for start, stop in row_ranges(rows, height):
             yield slice(start, stop), device_codec.decode(packed.rows(start, stop)).to(dtype)
         return

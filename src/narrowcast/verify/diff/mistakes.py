@@ -12,6 +12,7 @@ from narrowcast.formats.bits import Array, pack_bits, unpack_bits
 from narrowcast.formats.elements import ELEMENTS
 from narrowcast.kernels.compare import BF16_SLACK, Side, tally_rows, values_of
 from narrowcast.layouts.packings.swizzle import swizzle, unswizzle
+from narrowcast.verify.diff.rotations import as_coded, in_one_basis, rotation_of
 from narrowcast.verify.diff.statistics import Measure, Slab, per_value, side_of
 from narrowcast.verify.diff.verdicts import TUNED, Kinds, Mistake, passes, verdict_of
 
@@ -24,6 +25,7 @@ INVERTED = Mistake("scale-inverted", "A scale holds its reciprocal: it divides w
 NOT_APPLIED = Mistake("scale-not-applied", "The values are bare codes: a scale was never applied, or is stored as 1.")
 TRANSPOSED = Mistake("transposed", "Rows and columns are exchanged.")
 FNUZ = Mistake("fnuz", "The values are off by exactly 2, as when E4M3 is taken for E4M3-FNUZ or the reverse.")
+ROTATION = Mistake("rotation-ignored", "One side is the other's rotated values: the rotation was never undone.")
 GATE_UP = Mistake("gate-up-exchanged", "The gate and up projections are exchanged.")
 
 _NARROW = 64  # columns enough to tell one order of values from another
@@ -40,6 +42,8 @@ class Attempt(NamedTuple):
 @np.errstate(all="ignore")
 def name_mistake(expected: Slab, actual: Slab, kinds: Kinds, partner: Slab | None = None) -> Mistake | None:
     """The mistake that explains some rows of two matrices. `partner` is those rows of `Pair.partner`."""
+    if (rotation_of(expected) or rotation_of(actual)) and (mistake := _name_rotated(expected, actual, kinds)):
+        return mistake
     ours, theirs = side_of(expected, CORNER_COLS), side_of(actual, CORNER_COLS)
     before = _measure(ours, theirs)
     verdict = verdict_of(before, kinds)
@@ -72,6 +76,16 @@ def name_mistake(expected: Slab, actual: Slab, kinds: Kinds, partner: Slab | Non
     if before.likeness > 0.9 and not 0.8 < before.gain < 1.25:
         return _factor_mistake(before.gain, "about ")
     return None
+
+
+def _name_rotated(expected: Slab, actual: Slab, kinds: Kinds) -> Mistake | None:
+    """The mistakes that show in the codes and scales. Those that move values show once they are decoded."""
+    if rotation_of(expected) != rotation_of(actual):
+        plain = (as_coded(slab) if isinstance(slab, QuantizedTensor) else slab for slab in (expected, actual))
+        if _measure(*(side_of(slab, CORNER_COLS) for slab in plain)).relative_error < 0.3:
+            return ROTATION
+    slabs = in_one_basis(expected, actual)
+    return name_mistake(slabs[0], slabs[1], kinds) if slabs else None
 
 
 def is_transposed(expected: Slab, actual: Slab) -> bool:

@@ -11,6 +11,7 @@ from narrowcast import kernels
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.formats.bits import DENSE_TYPES, Array, ceil_div
 from narrowcast.kernels.compare import SUMS, Side, Tally, spread, tally_rows
+from narrowcast.verify.diff.rotations import as_coded, in_one_basis, rotation_of
 
 Slab: TypeAlias = Array | QuantizedTensor
 
@@ -98,7 +99,8 @@ def measure_slabs(expected: Slab, actual: Slab, first_row: int = 0) -> Measure:
     unusual = next((slab for slab in dense if slab.dtype not in DENSE_TYPES.values()), None)
     if unusual is not None and (len(dense) == 2 or unusual.dtype.kind == "c"):
         return Measure.of(_exact_rows(_values(expected), _values(actual)), cols, identical, first_row)
-    rows = _rounded_rows(expected, actual)
+    is_rotated = rotation_of(expected) or rotation_of(actual)
+    rows = _rotated_rows(expected, actual) if is_rotated else _rounded_rows(expected, actual)
     if unusual is not None:  # the kernel saw it as float32, and no code decodes to what float32 cannot hold
         lost = (side_of(unusual).data != unusual).sum(axis=1)
         rows[:, _COLUMN["unequal"]] = np.maximum(rows[:, _COLUMN["unequal"]], lost)
@@ -124,6 +126,32 @@ def _rounded_rows(expected: Slab, actual: Slab) -> Array:
 
 
 @np.errstate(all="ignore")
+def _rotated_rows(expected: Slab, actual: Slab) -> Array:
+    """The errors are those of the weights. Whether rounding explains them is judged where it was done."""
+    ours, theirs = (side_of(_values(slab)) for slab in (expected, actual))
+    rows = tally_rows(ours, theirs)
+    if slabs := in_one_basis(expected, actual):
+        judged = [_COLUMN[name] for name in ("exceeding", "clipped", "off_nearest", "off_floor", "step_energy")]
+        rows[:, judged] = _rounded_rows(*slabs)[:, judged]
+        return rows
+    # The two were rounded along different axes, and all that a rotation keeps of an error is its length in each row.
+    reach = np.zeros(len(rows))
+    for slab in (expected, actual):
+        if isinstance(slab, QuantizedTensor):
+            side = side_of(as_coded(slab), strict=True)
+            energy = tally_rows(side, side)[:, _COLUMN["step_energy"]] / 2
+            if slab.format.rotation and slab.smoothing is not None:
+                energy *= np.square(slab.smoothing, dtype=np.float64).mean()
+            reach += np.sqrt(energy) + side.underflow * math.sqrt(side.cols)
+            rows[:, _COLUMN["step_energy"]] += energy
+    errors = np.abs(ours.data.astype(np.float32) - theirs.data.astype(np.float32))
+    beyond = (errors > reach[:, None] / math.sqrt(ours.cols)).sum(axis=1)
+    rows[:, _COLUMN["exceeding"]] = np.where(rows[:, _COLUMN["noise"]] > reach**2, beyond, 0)
+    rows[:, [_COLUMN["off_nearest"], _COLUMN["off_floor"]]] = 0
+    return rows
+
+
+@np.errstate(all="ignore")
 def _has_idle_step(side: Side, rows: Array) -> bool:
     """Whether a row that differs has a step so large that a whole block could have vanished within it."""
     if side.steps is None:
@@ -145,6 +173,7 @@ def _earned_steps(slab: QuantizedTensor) -> Array:
 @np.errstate(all="ignore")
 def side_of(slab: Slab, cols: int | None = None, strict: bool = False) -> Side:
     """A slab as the kernel takes it, or its first `cols` columns. `strict` costs a decoding: see `_earned_steps`."""
+    slab = _values(slab) if rotation_of(slab) else slab  # its steps say nothing of single values
     rows, cols = slab.shape[0], min(cols or slab.shape[1], slab.shape[1])
     if not isinstance(slab, QuantizedTensor):
         values = slab[:, :cols]
