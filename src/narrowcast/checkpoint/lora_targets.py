@@ -1,6 +1,7 @@
 """Finding the rows that an adapter's key means, which may be part of a fused weight or lie in several weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component, Source
@@ -31,6 +32,27 @@ class Adapted(NamedTuple):
     def shape(self) -> Shape:
         own = self.component.weights[self.spans[0].name].shape
         return (sum(len(span.rows) for span in self.spans), *own[1:])
+
+    def piece(self, rows: range, first: int = 0) -> "Adapted":
+        """Some of its rows, counted from `first`."""
+        spans = []
+        for span in self.spans:
+            start = max(rows.start - span.first, 0)
+            if kept := span.rows[start : max(rows.stop - span.first, 0)]:
+                spans.append(Span(span.name, kept, first + span.first + start - rows.start))
+        return self._replace(spans=tuple(spans))
+
+    def cut(self, count: int) -> list["Adapted"]:
+        """The layers that it fuses."""
+        weights, family = self.component.weights, self.component.model.family
+        if count == 1:
+            return [self]
+        fused = replace(weights[self.spans[0].name], shape=self.shape)
+        return [self.piece(rows) for rows in adapter_names.rows_of_pieces(fused, weights, count, family)]
+
+    def with_halves_swapped(self) -> "Adapted":
+        half = self.shape[0] // 2
+        return self._replace(spans=self.piece(range(half, 2 * half)).spans + self.piece(range(half), half).spans)
 
 
 class Targets:
@@ -97,61 +119,48 @@ def _other_names(component: Component) -> Iterator[tuple[str, Adapted]]:
         for prefix in ADAPTER_PREFIXES:
             if name.startswith(prefix):
                 yield name.removeprefix(prefix), whole
-        if model.family.blocks and weight.shape:
+        if model.family.blocks and weight.shape and weight.size:
             yield from _denoiser_names(component, weight)
 
 
 def _denoiser_names(component: Component, weight: Weight) -> Iterator[tuple[str, Adapted]]:
-    weights, bare = component.weights, DENOISER_PREFIX.sub("", weight.name)
-    natives, both = adapter_names.denoiser_names(component.model, weight.name)
-    own: tuple[Span, ...] = (_all_of(weight),)
-    other = own
-    if both.swaps_halves and is_shift_and_scale(weight, weights):
-        half = weight.shape[0] // 2
-        other = (Span(weight.name, range(half), half), Span(weight.name, range(half, 2 * half)))
-    yield bare, Adapted(component, own)
-
-    if component.model.naming != DIFFUSERS:
-        fused = own
-        pieces = [other] if len(both.diffusers) == 1 else _cut(weight, component, len(both.diffusers))
-        for name, spans in zip(both.diffusers, pieces, strict=False):
-            yield name, Adapted(component, spans)
-    elif len(both.diffusers) == 1:
-        fused = other
-    else:
-        fused = _joined([weights.get(weight.name.removesuffix(bare) + name) for name in both.diffusers])
-    for name in natives if fused else ():
-        yield name, Adapted(component, fused)
+    yield DENOISER_PREFIX.sub("", weight.name), Adapted(component, (_all_of(weight),))
+    if not (spans := _as_native(component, weight)):
+        return
+    native = Adapted(component, spans)
+    known = adapter_names.denoiser_names(component.model, weight.name)
+    for name in known.natives:
+        yield name, native
         if attention := adapter_names.attention_rows_name(name):
-            yield attention, Adapted(component, _first_rows(fused, 3 * weight.shape[-1]))
+            yield attention, native.piece(range(3 * weight.shape[-1]))
+    for both in known.spellings:
+        if both.swaps_halves and is_shift_and_scale(weight, component.weights):
+            yield both.diffusers[0], native.with_halves_swapped()
+        else:
+            yield from zip(both.diffusers, native.cut(len(both.diffusers)), strict=False)
 
 
-def _cut(weight: Weight, component: Component, count: int) -> list[tuple[Span, ...]]:
-    pieces = adapter_names.rows_of_pieces(weight, component.weights, count, component.model.family)
-    return [(Span(weight.name, rows),) for rows in pieces]
-
-
-def _joined(members: Sequence[Weight | None]) -> tuple[Span, ...]:
-    """Empty unless they are all there, and make one tensor."""
-    present = [member for member in members if member and member.shape]
-    if len(present) < len(members) or len({member.shape[1:] for member in present}) > 1:
-        return ()
-    spans, first = [], 0
-    for member in present:
+def _as_native(component: Component, weight: Weight) -> tuple[Span, ...]:
+    """The rows of the native tensor that a weight is, or is part of. Empty if the other parts do not fit it."""
+    both, own = component.model.spelled(weight.name), Adapted(component, (_all_of(weight),))
+    if component.model.naming != DIFFUSERS:
+        return own.spans
+    if len(both.diffusers) == 1:
+        is_swapped = both.swaps_halves and is_shift_and_scale(weight, component.weights)
+        return own.with_halves_swapped().spans if is_swapped else own.spans
+    prefix, spans, first = weight.name.removesuffix(DENOISER_PREFIX.sub("", weight.name)), [], 0
+    for name in both.diffusers:
+        member = component.weights.get(prefix + name)
+        if member is None or not member.shape or member.shape[1:] != weight.shape[1:]:
+            return ()
         spans.append(_all_of(member, first))
         first += member.shape[0]
     return tuple(spans)
 
 
-def _first_rows(spans: Sequence[Span], count: int) -> tuple[Span, ...]:
-    return tuple(span._replace(rows=span.rows[: count - span.first]) for span in spans if span.first < count)
-
-
 def _encoder_names(component: Component) -> Iterator[tuple[str, str, Adapted]]:
     for tensor in adapter_names.encoder_tensors(component.weights, component.model, component.folder):
-        weight, count = component.weights[tensor.name], len(tensor.pieces)
-        pieces = [(_all_of(weight),)] if count == 1 else _cut(weight, component, count)
-        for name, spans in zip(tensor.pieces, pieces, strict=False):
-            target = Adapted(component, spans, tensor.transposed)
+        whole = Adapted(component, (_all_of(component.weights[tensor.name]),), tensor.transposed)
+        for name, target in zip(tensor.pieces, whole.cut(len(tensor.pieces)), strict=False):
             for slot in tensor.slots:
                 yield slot, name, target

@@ -14,8 +14,9 @@ from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.fields import Field, scale_type_of
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.packed import PackedWeight
+from narrowcast.layouts.plain_casts import CAST_TYPES, is_plain_cast, lost_scales, widened
 from narrowcast.layouts.row import LayoutRow
-from narrowcast.weights.weight import DenseWeight, UnscaledWeight, common_step
+from narrowcast.weights.weight import DenseWeight, common_step
 
 # Tensors that only a quantized layer has, in any layout that we know of.
 _QUANTIZATION_TENSOR = re.compile(
@@ -43,9 +44,13 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
         for name in [name for name in rest if name.endswith(stored_kv)]:
             ours, theirs = next(pair for pair in layout.kv_scales.items() if name.endswith(pair[1]))
             contents.kv_scales[name.removesuffix(theirs) + ours] = rest.pop(name)
+    is_cast = layout is None and not any(map(_QUANTIZATION_TENSOR.search, rest)) and is_plain_cast(rest)
+    is_readable = not any(fault.fatal for fault in files.faults)
+    if is_cast and is_readable and (lost := lost_scales(rest.values())):
+        contents.faults.append(lost)
     for name, entry in rest.items():
-        if stored_config and _is_unscaled(entry, stored_config):
-            contents.weights[name] = UnscaledWeight.of(entry)
+        if entry.dtype in CAST_TYPES and (is_cast or (stored_config and _is_unscaled(name, stored_config))):
+            contents.weights[name] = widened(entry)
         elif fault := _stray(entry, layout):
             contents.faults.append(fault)
         elif name in contents.weights:
@@ -237,10 +242,9 @@ def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _is_unscaled(entry: Entry, stored_config: StoredConfig) -> bool:
-    marked = stored_config.rules and entry.name.endswith(".weight") and stored_config.schemes(entry.name[:-7])
-    is_fp8 = entry.dtype in ("F8_E4M3", "F8_E5M2") and not _QUANTIZATION_TENSOR.search(entry.name)
-    return stored_config.unscaled_fp8 and is_fp8 and not marked
+def _is_unscaled(name: str, stored_config: StoredConfig) -> bool:
+    marked = stored_config.rules and name.endswith(".weight") and stored_config.schemes(name[:-7])
+    return stored_config.unscaled_fp8 and not marked and not _QUANTIZATION_TENSOR.search(name)
 
 
 def _stray(entry: Entry, layout: Layout | None) -> Fault | None:

@@ -1,4 +1,4 @@
-"""diffusers' names for the layers of families whose whole files narrowcast does not rename. Adapters use them."""
+"""Names that adapters give to a family's layers, besides those in the map by which its whole files are renamed."""
 
 from collections.abc import Iterator
 
@@ -73,22 +73,28 @@ _KREA_ENDS = {
     "txtfusion.projector": "text_fusion.projector",
     "last.linear": "final_layer.linear",
 }
-_KREA_2 = (
-    *_rows(_KREA_BLOCK, "blocks.*.", "transformer_blocks.*."),
-    *_rows(_KREA_BLOCK, "txtfusion.layerwise_blocks.*.", "text_fusion.layerwise_blocks.*."),
-    *_rows(_KREA_BLOCK, "txtfusion.refiner_blocks.*.", "text_fusion.refiner_blocks.*."),
-    *_rows(_KREA_ENDS),
-)
 
-ADAPTER_MAPS = {
-    name: Family(name, names=rows)
-    for name, rows in {
-        "AuraFlow": _AURA_FLOW,
-        "HunyuanVideo 1.5": name_maps.HUNYUAN_VIDEO,
-        "Krea 2": _KREA_2,
-        "Lumina 2": name_maps.Z_IMAGE,
-        "PixArt": _PIXART,
-    }.items()
+
+def _in_krea_blocks(names: dict[str, str]) -> Iterator[Renaming]:
+    yield from _rows(names, "blocks.*.", "transformer_blocks.*.")
+    for blocks in ("layerwise_blocks", "refiner_blocks"):
+        yield from _rows(names, f"txtfusion.{blocks}.*.", f"text_fusion.{blocks}.*.")
+
+
+_KREA_2 = (*_in_krea_blocks(_KREA_BLOCK), *_rows(_KREA_ENDS))
+_UNET_CLASSES = tuple(_rows({"0": "linear_1", "2": "linear_2"}, "label_emb.0.", "class_embedding."))
+
+_MAPS = {
+    "AuraFlow": (_AURA_FLOW,),
+    "HunyuanVideo 1.5": (name_maps.HUNYUAN_VIDEO,),
+    "Krea 2": (_KREA_2, tuple(_in_krea_blocks({"attn.wo": "attn.to_out"}))),
+    "Lumina 2": (name_maps.Z_IMAGE,),
+    "PixArt": (_PIXART,),
+    "SDXL": (_UNET_CLASSES,),
+    # ComfyUI takes the names of either generation for all of these.
+    **dict.fromkeys(("Flux", "Flux 2", "Chroma"), (name_maps.FLUX, name_maps.FLUX_2)),
 }
+ADAPTER_MAPS = {name: [Family(name, names=rows) for rows in maps] for name, maps in _MAPS.items()}
 GROUPED_QUERIES = ("Lumina 2",)  # their fused layers may have fewer rows of keys and values than of queries
-TRAINED_PARTS = {"ACE-Step 1.5": "decoder."}  # trainers see only this module, and so leave its name out
+# Trainers see only this module, and so leave its name out.
+TRAINED_PARTS = {"ACE-Step 1.5": "decoder.", "PixelDiT": "core."}

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.models.diffusion.adapter_maps import ADAPTER_MAPS, GROUPED_QUERIES, TRAINED_PARTS
-from narrowcast.models.diffusion.renaming import DIFFUSERS, NATIVE, Spelled, piece_rows, spelled
+from narrowcast.models.diffusion.renaming import NATIVE, Spelled, piece_rows, spelled
 from narrowcast.models.family import Family, Renaming
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import BUNDLED_DENOISER
 from narrowcast.weights.weight import Weight
 
-FIRST, SECOND, THIRD, ONLY = "text_encoder", "text_encoder_2", "text_encoder_3", "the only text encoder"
+FIRST, SECOND, THIRD = "text_encoder", "text_encoder_2", "text_encoder_3"
+ONLY, PRIORS = "the only text encoder", "Stable Cascade's text encoder"
 
 # What trainers put before a layer's name, and the component that each means; None for the main model.
 ADAPTER_PREFIXES = {
@@ -30,7 +31,7 @@ ADAPTER_PREFIXES = {
     "lora_transformer_": None,
     "lycoris_": None,
     "lora_te_": ONLY,
-    "lora_prior_te_": ONLY,
+    "lora_prior_te_": PRIORS,
     "lora_te1_": FIRST,
     "lora_te2_": SECOND,
     "lora_te3_": THIRD,
@@ -105,19 +106,18 @@ class Known(NamedTuple):
     """A denoiser's tensor, or the fused one that it is part of, under every name."""
 
     natives: list[str]
-    both: Spelled
+    spellings: list[Spelled]
 
 
 def denoiser_names(model: ModelMap, name: str) -> Known:
-    family, both = model.family, model.spelled(name)
-    if family.name in ADAPTER_MAPS and model.naming != DIFFUSERS:
-        family = ADAPTER_MAPS[family.name]
-        both = spelled(name, family, NATIVE)
-    natives = [both.native, both.native.removeprefix(TRAINED_PARTS.get(family.name, ""))]
-    for row, pattern in _first_pieces(family):
-        if found := pattern.fullmatch(both.diffusers[0]):
-            natives.append(row.native.replace("*", found.groupdict().get("number") or "") + found["rest"])
-    return Known(list(dict.fromkeys(natives)), both)
+    own, others = model.spelled(name), ADAPTER_MAPS.get(model.family.name, [])
+    spellings = [own, *(spelled(own.native, family, NATIVE) for family in others)]
+    natives = [own.native, own.native.removeprefix(TRAINED_PARTS.get(model.family.name, ""))]
+    for family, both in zip([model.family, *others], spellings, strict=True):
+        for row, pattern in _first_pieces(family):
+            if found := pattern.fullmatch(both.diffusers[0]):
+                natives.append(row.native.replace("*", found.groupdict().get("number") or "") + found["rest"])
+    return Known(list(dict.fromkeys(natives)), list(dict.fromkeys(spellings)))
 
 
 def rows_of_pieces(fused: Weight, weights: Mapping[str, Weight], count: int, family: Family) -> list[range]:
@@ -184,10 +184,10 @@ def _slots(prefix: str, depths: dict[str, int], folder: str) -> tuple[str, ...]:
     if not depths[prefix]:
         return (ONLY, FIRST, SECOND, THIRD)
     if folder:
-        return (ONLY, FIRST) if folder == FIRST else (folder,)
+        return (ONLY, FIRST, PRIORS) if folder == FIRST else (folder,)
     if not (".clip_g." in prefix or ".embedders.1." in prefix or depths[prefix] >= _CLIP_G_DEPTH):
         return (ONLY, FIRST)
-    return (SECOND,) if sum(map(bool, depths.values())) > 1 else (ONLY, SECOND)
+    return (SECOND, PRIORS) if sum(map(bool, depths.values())) > 1 else (ONLY, SECOND, PRIORS)
 
 
 def _clip_names(name: str) -> tuple[str, ...]:
