@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes an environment for vLLM's judge in the given folder. It borrows torch and narrowcast from the active one.
+# Makes an environment for the judges of vLLM and vllm-omni in the given folder.
+# It borrows torch and narrowcast from the active one.
 set -euo pipefail
 
 folder=$1
@@ -12,3 +13,6 @@ python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitep
 "$folder/bin/pip" install --quiet --no-deps 'vllm==0.35.*' torchvision==0.28.0 llguidance xgrammar apache-tvm-ffi \
     partial-json-parser mistral_common pydantic-extra-types jsonschema jsonschema-specifications referencing rpds-py \
     tiktoken pycountry
+# Apart from the rest, so that vLLM's own judge does not find it as a plugin.
+"$folder/bin/pip" install --quiet --no-deps --target "$folder/omni" 'vllm-omni==0.30.*' aenum cache-dit==1.5.0 \
+    prettytable wcwidth janus

@@ -9,6 +9,7 @@ from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import single_expert
 from narrowcast.runtimes.diffusion.comfyui import COMFYUI, COMFYUI_GGUF
+from narrowcast.runtimes.diffusion.diffusers import DIFFUSERS, Offer, offer_for
 from narrowcast.runtimes.diffusion.lightx2v import LIGHTX2V
 from narrowcast.runtimes.diffusion.vllm_omni import VLLM_OMNI
 from narrowcast.runtimes.evidence import Evidence, evidence_for
@@ -20,8 +21,9 @@ from narrowcast.runtimes.rules.vllm import VLLM
 from narrowcast.runtimes.runtime import Demand, Runtime
 from narrowcast.runtimes.sglang.rules import SGLANG
 from narrowcast.runtimes.skip_lists import check_skips
+from narrowcast.weights.weight import Weight
 
-_FOR_DIFFUSION = (VLLM_OMNI, COMFYUI, COMFYUI_GGUF, LIGHTX2V)
+_FOR_DIFFUSION = (DIFFUSERS, VLLM_OMNI, COMFYUI, COMFYUI_GGUF, LIGHTX2V)
 RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, SGLANG, *OTHER_SERVERS, *_FOR_DIFFUSION)}
 
 _NOT_KNOWN = ("runtime-unsupported", "runtime-unknown")
@@ -39,6 +41,11 @@ def demands_on(layer: str, model: ModelMap, layout: Layout, format: str) -> list
     return [demand for demand in demands if demand.covers(layer, model, layout.name, format)]
 
 
+def needs_codes(weight: Weight, model: ModelMap, layout: Layout) -> bool:
+    """Whether a runtime takes this matrix only quantized, in whichever format."""
+    return len(weight.shape) == 2 and any(demand.is_required for demand in demands_on(weight.layer, model, layout, ""))
+
+
 def assess(subject: Loadable, name: str) -> list[Finding]:
     """All that speaks against the runtime loading it: nothing, if it is known to."""
     return _judged(subject, name)[0]
@@ -46,11 +53,13 @@ def assess(subject: Loadable, name: str) -> list[Finding]:
 
 def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Finding], Evidence | None]:
     runtime, findings = RUNTIMES.get(name, Runtime(name)), []
+    if runtime.leaves_encoders_to and subject.is_part and not subject.model.is_diffusion:
+        return _judged(subject, runtime.leaves_encoders_to, in_full)
     if cause := _wrong_kind(subject, runtime):
         findings.append(Finding.of("runtime-unsupported", subject.label, cause))
     elif subject.layout and subject.layers:
         unloaded: dict[str, Finding] = {}  # each cause once, with its first tensor
-        for layer in subject.kinds:
+        for layer in () if subject.layout.name in runtime.borrows else subject.kinds:
             if finding := _unloaded(subject.layout, layer, name):
                 unloaded.setdefault(finding.cause, finding)
         for rule in (*runtime.rules, *runtime.demands):
@@ -89,6 +98,7 @@ class Outlook:
     gpus: dict[str, str] = field(default_factory=dict)  # that those need
     unverified: dict[str, str] = field(default_factory=dict)  # those that may load it, and what has not been tried
     warnings: list[str] = field(default_factory=list)  # of those that a user might try in vain
+    offers: list[Offer] = field(default_factory=list)  # for a runtime that does not load this output
 
 
 def loads_in(subject: Loadable) -> Outlook:
@@ -102,7 +112,7 @@ def loads_in(subject: Loadable) -> Outlook:
             outlook.verified[name] = evidence
             if name in RUNTIMES and (gpus := gpus_for(subject, RUNTIMES[name].needs)):
                 outlook.gpus[name] = str(gpus)
-        for finding in findings:
+        for finding in () if _only_borrows(name, subject) else findings:
             if finding.code in _NOT_KNOWN:
                 break
             if finding.code == "runtime-unverified":
@@ -119,7 +129,14 @@ def loads_in(subject: Loadable) -> Outlook:
         for finding in check_skips(subject, None):
             warnings.setdefault(finding.code, f"{finding.tensor}: {finding.cause}")
     outlook.warnings += warnings.values()
+    if DIFFUSERS.name not in outlook.verified and (offer := offer_for(subject)):
+        outlook.offers.append(offer)
     return outlook
+
+
+def _only_borrows(name: str, subject: Loadable) -> bool:
+    """Then the output is meant for another runtime, and what this one cannot load is no news."""
+    return name in RUNTIMES and subject.layout is not None and subject.layout.name in RUNTIMES[name].borrows
 
 
 def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:

@@ -24,6 +24,7 @@ from narrowcast.models.declaring import every_name, looked_up_as
 from narrowcast.models.facts import DENSE, EXPERTS, OTHER, TRANSFORMERS, VLLM
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import DOWN, omni_name, single_expert, stacked_experts
+from narrowcast.runtimes.diffusion.diffusers import DIFFUSERS
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.runtime import is_expert
 from narrowcast.weights.weight import Weight
@@ -106,6 +107,9 @@ def _names(
     """Those under which the runtime looks up each layer that has others. Without one, any excuses a dense layer."""
     model, found = subject.model, {}
     is_literal = runtime == TRANSFORMERS and subject.layout is not None and not subject.layout.entries_are_renamed
+    if model.is_diffusion:
+        renamed = () if runtime == DIFFUSERS.name else layers
+        return {layer: [layer, omni_name(layer)] for layer in renamed if omni_name(layer) != layer}
     for layer in layers if model.kinds else ():
         expert = single_expert(layer) if "experts." in layer else None
         if expert and expert[1]:
@@ -202,7 +206,7 @@ def _without_excuse(entries: list[str], kind: SkipList, subject: Loadable, layer
     entries = [entry for entry in entries if not (entry.isidentifier() and entry[0].isupper())]
     if not entries:
         return set()
-    unstored = subject.other_names
+    unstored = subject.other_names.union(map(omni_name, layers) if subject.model.is_diffusion else ())
     entries = [entry for entry in entries if entry not in unstored and entry not in layers]
     for syntax in (kind.syntax, *kind.by_runtime.values()):
         for names in (unstored, layers):
@@ -218,7 +222,7 @@ def _severity(subject: Loadable, weight: Weight, kind: SkipList, runtime: str | 
         return None
     if role is roles.LINEAR:
         return ERROR
-    is_outside = kind.blocks_only and not IN_BLOCK.search(f".{weight.name}")
+    is_outside = (kind.blocks_only or subject.model.is_diffusion) and not IN_BLOCK.search(f".{weight.name}")
     if is_outside or any(other.fits(weight.layer) for other in _NO_LINEAR):
         return None
     if role in kind.spared:  # but transformers spares the head only if there is no list

@@ -22,6 +22,7 @@ from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
 from narrowcast.models.declaring import every_name
 from narrowcast.models.names import IN_BLOCK
+from narrowcast.models.projections import omni_name
 
 
 class _LayerSettings(msgspec.Struct):
@@ -48,7 +49,7 @@ _PACKING_NAMES = (
     *(f"{maker}:{kernel}" for maker in ("gptq", "auto_gptq", "gptqmodel") for kernel in ("exllamav2", "tritonv2")),
 )
 _DECODED = DECODED.format("auto-round")
-_SHOWN: dict[str, Any] = {"runtimes": ("transformers", *SERVERS, "vllm-omni"), "evidence": _DECODED}
+_SHOWN: dict[str, Any] = {"runtimes": ("transformers", *SERVERS, "diffusers", "vllm-omni"), "evidence": _DECODED}
 
 
 def _mx(name: str, stored: Field, *runtimes: str) -> LayoutRow:
@@ -64,8 +65,8 @@ class AutoRound(Layout):
         *gptq_rows(_GPTQ, 1, False, writes_zero_points=False, **_SHOWN),
         awq_row(_AWQ, **_SHOWN),
         *gptq_rows(_TRUE_ZEROS, 0, False, writes=False),
-        _mx("mxfp8", codes(".weight", "F8_E4M3"), "transformers", "vLLM", "vllm-omni"),
-        _mx("mxfp4", codes(".weight_packed", "U8"), "transformers", "vLLM"),
+        _mx("mxfp8", codes(".weight", "F8_E4M3"), "transformers", "vLLM", "diffusers", "vllm-omni"),
+        _mx("mxfp4", codes(".weight_packed", "U8"), "transformers", "vLLM", "diffusers"),
     )
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
@@ -111,8 +112,17 @@ class AutoRound(Layout):
             inputs = {"bits": format.element.bits, "data_type": "mx_fp", "group_size": 32, "dynamic": True, "sym": True}
             config |= {f"act_{key}": value for key, value in inputs.items()}
         if inside := [layer for layer in written.dense if layer.startswith(blocks)]:
+            if written.model.is_diffusion:
+                inside += _omni_keys(inside, written)
             config["extra_config"] = {layer: {"bits": 16, "act_bits": 16, "data_type": "float"} for layer in inside}
         return OutputConfig(config, {"quantization_config.json": config})
+
+
+def _omni_keys(dense: list[str], written: WrittenModel) -> list[str]:
+    """vllm-omni's names for these layers. diffusers has no such layers, and so takes each key for an expression."""
+    quantized = "\n".join(written.quantized)
+    names = [omni_name(layer) for layer in dense if omni_name(layer) != layer]
+    return [f"^{re.escape(name)}$" if name in quantized else name for name in names]
 
 
 def _scheme(own: _LayerSettings, usual: _LayerSettings, subject: str) -> Scheme:

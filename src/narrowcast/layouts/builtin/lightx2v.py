@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,13 +15,16 @@ from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
-from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.layout import Arrangement, Layout
 from narrowcast.layouts.packings.basic import SCALAR
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import LayoutRow, standard
-from narrowcast.models.names import SAVED_BLOCK
+from narrowcast.models.model_map import ModelMap
+from narrowcast.models.names import BUNDLED_DENOISER, DENOISER_PREFIX, SAVED_BLOCK
+from narrowcast.weights.weight import Weight
 
 _SCHEME_KEY = metadata_key("dit_quant_scheme")
+_PREFIXES = {"LTX-2": BUNDLED_DENOISER}  # by family; it reads the others with none
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,13 @@ class LightX2V(Layout):
         remedy = 'Put a config.json beside it that names the scheme, such as {"dit_quant_scheme": "mxfp4"}.'
         return StoredConfig.of(files.label, [_SCHEMES[tag] for tag in tags or _SCHEMES], way_to_choose=remedy)
 
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
+        arrangement = Arrangement()
+        for weight in weights:
+            if (name := stored_name(weight.name, model)) != weight.name:
+                arrangement.views[weight.name] = replace(weight, name=name)
+        return arrangement
+
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
         files: dict[str, list[TensorSpec]] = {}
         for tensors in layers:
@@ -147,6 +157,12 @@ class LightX2V(Layout):
     def write_config(self, written: WrittenModel) -> OutputConfig:
         ((_, row),) = written.groups
         return OutputConfig(metadata={_SCHEME_KEY: row.tag})
+
+
+def stored_name(name: str, model: ModelMap) -> str:
+    if not model.family.blocks:
+        return name
+    return _PREFIXES.get(model.family.name, "") + DENOISER_PREFIX.sub("", name)
 
 
 def _named_scheme(files: ModelFiles) -> str | None:

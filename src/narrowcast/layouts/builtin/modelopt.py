@@ -18,7 +18,7 @@ from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, contained_or_glob, glob
 from narrowcast.models.declaring import every_name, found_only_by_pattern, is_asked_about, towers_of
 from narrowcast.models.names import IN_BLOCK
-from narrowcast.models.projections import KEY, VALUE
+from narrowcast.models.projections import KEY, VALUE, omni_name
 from narrowcast.models.roles import HEAD
 
 
@@ -79,7 +79,7 @@ class ModelOpt(Layout):
     tables = MappingProxyType({HEAD: ()})
     methods = tuple(_IMPLIED)
     rank = 30
-    skip_list = SkipList(glob, {"vLLM": contained_or_glob}, EVERY_LINEAR)
+    skip_list = SkipList(glob, dict.fromkeys(("vLLM", "vllm-omni"), contained_or_glob), EVERY_LINEAR)
     config_file = "hf_quant_config.json"
     mixes = True
     kv_scales: ClassVar = {".k_scale": f".{KEY}.k_scale", ".v_scale": f".{VALUE}.v_scale"}
@@ -122,7 +122,7 @@ class ModelOpt(Layout):
         for layer in written.dense:
             if IN_BLOCK.search(layer) and not towers_of([layer]):
                 excluded += [f"*{name}" for name in found_only_by_pattern(written.model, layer)]
-        excluded = list(dict.fromkeys(excluded))
+        excluded = _for_a_denoiser(written) if written.model.is_diffusion else list(dict.fromkeys(excluded))
         # Loaders recognise the layout by this name; `by` says who really wrote it.
         producer = {"name": "modelopt", "by": "narrowcast"}
         config = {"quant_method": self.name, **settings, "ignore": excluded, "producer": producer}
@@ -131,6 +131,18 @@ class ModelOpt(Layout):
         kv_cache = "FP8" if written.kv_cache else None
         nested = {**settings, "kv_cache_quant_algo": kv_cache, "exclude_modules": excluded}
         return OutputConfig(config, {self.config_file: {"producer": producer, "quantization": nested}})
+
+
+def _for_a_denoiser(written: WrittenModel) -> list[str]:
+    """vllm-omni looks for an entry anywhere in its own name for a layer, so `proj_out` would hit the blocks' too."""
+    quantized = "\n".join(name for layer in written.quantized for name in (layer, omni_name(layer)))
+    entries = []
+    for name in dict.fromkeys(name for layer in written.dense for name in (layer, omni_name(layer))):
+        if name not in quantized:
+            entries.append(name)
+        elif written.model.is_in_blocks(name):  # it quantizes nothing outside them
+            entries.append(f"[{name[0]}]{name[1:]}")  # as a glob, it has to match the whole name
+    return entries
 
 
 def _under_every_name(layers: Mapping[str, Any], written: WrittenModel) -> dict[str, Any]:
