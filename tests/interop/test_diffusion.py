@@ -32,7 +32,7 @@ SMALL = {"num_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2}
 MODELS = {
     "FluxTransformer2DModel": (
         SMALL | {"num_single_layers": 1, "joint_attention_dim": 32, "pooled_projection_dim": 32},
-        17,
+        5,  # vllm-omni takes the two-stream blocks only dense
     ),
     "QwenImageTransformer2DModel": (SMALL | {"joint_attention_dim": 32}, 12),
     "HunyuanVideoTransformer3DModel": (

@@ -115,6 +115,8 @@ def _runtimes(component: Document) -> list[tuple[str, str]]:
         if "transformers" in names:
             way = "'narrowcast check --load' tries transformers"
         rows.append(("Not verified", f"{', '.join(names)}; {way}"))
+    for offer in component["offers"]:
+        rows.append((f"For {offer['runtime']}", f"give --layout {offer['layout']} --format {offer['format']}"))
     return rows
 
 

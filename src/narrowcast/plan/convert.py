@@ -23,7 +23,7 @@ from narrowcast.plan.placed import kept_step
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import activation_mode
-from narrowcast.runtimes.judge import demands_on
+from narrowcast.runtimes.judge import demands_on, needs_codes
 from narrowcast.weights.placed import Placed
 from narrowcast.weights.weight import Weight
 
@@ -83,7 +83,7 @@ def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
         return False
     if weight.scheme is None or weight.scheme.format.is_fitted:  # such as the K-quantized head of a Q4_0 file
         return model.role(weight) is not roles.LINEAR
-    if model.role(weight).is_optional:
+    if model.role(weight).is_optional or needs_codes(weight, model, layout):
         return False
     if model.family.blocks and not model.is_in_blocks(f"{weight.layer}."):
         return True

@@ -23,7 +23,7 @@ from narrowcast.plan.selection import Decide
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
-from narrowcast.runtimes.judge import demands_on
+from narrowcast.runtimes.judge import demands_on, needs_codes
 from narrowcast.runtimes.rules.transformers import unstacks
 from narrowcast.runtimes.rules.vllm import would_split_a_block
 from narrowcast.weights.placed import origin
@@ -120,7 +120,7 @@ def _choose(weight: Weight, component: Component, layout: Layout, asked: Asked) 
     """One choice, or one for each expert of a stack that has to be taken apart."""
     role, is_stack = component.model.role(weight), looks_like_experts(weight)
     decide, why_dense = asked.decide, None
-    if role.is_optional:
+    if role.is_optional or needs_codes(weight, component.model, layout):
         return [_choose_optional(weight, role, component.model, layout, asked)]
     if role is not roles.LINEAR:
         why_dense = role.description

@@ -18,7 +18,7 @@ def distance(found, expected):
 
 @contextlib.contextmanager
 def failing_on_warnings(*loggers, but=()):
-    """These loaders only log a tensor that they miss, or that they have no place for. `but` has words of harmless notices."""
+    """These loaders only log a tensor that they miss or have no place for. `but` has words of harmless notices."""
     logged = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: logged.append(record.getMessage())
