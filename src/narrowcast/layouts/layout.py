@@ -33,6 +33,7 @@ class Arrangement:
 
     views: dict[str, Weight] = field(default_factory=dict)  # what is stored instead: renamed, reordered or reshaped
     dense_types: dict[str, str] = field(default_factory=dict)  # the type it must have if it is stored dense
+    added: list[Weight] = field(default_factory=list)  # dense tensors that its runtime needs beside them
     warnings: list[str] = field(default_factory=list)
 
 

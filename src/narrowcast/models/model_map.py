@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowcast.containers.entry import DENSE_DTYPES
 from narrowcast.models import roles
+from narrowcast.models.diffusion.encoders import is_clip
 from narrowcast.models.diffusion.renaming import DIFFUSERS, Spelled, naming_of, spelled
 from narrowcast.models.facts import DENSE, LINEAR, OTHER, TRANSFORMERS, VLLM, Loader
 from narrowcast.models.families import FAMILIES, GENERIC, Family
@@ -49,6 +50,11 @@ class ModelMap:
     @property
     def is_diffusion(self) -> bool:
         return bool(self.family.blocks) or "_class_name" in self.config
+
+    @functools.cached_property
+    def has_demands(self) -> bool:
+        """Whether a runtime may need some of its layers dense, or quantized."""
+        return self.is_diffusion or is_clip(self._names)
 
     @functools.cached_property
     def naming(self) -> str | None:

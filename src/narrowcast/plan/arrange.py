@@ -119,6 +119,7 @@ def _biases(steps: Sequence[Step], bias_type: str) -> Arrangement:
 
 def _apply(arrangement: Arrangement, planned: ComponentPlan) -> ComponentPlan:
     steps = [_arranged(step, arrangement) for step in planned.steps]
+    steps += [dense_step(weight, "added for the runtime", weight.dtype or "") for weight in arrangement.added]
     return replace(planned, steps=steps).with_warnings(*arrangement.warnings)
 
 

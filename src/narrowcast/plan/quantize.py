@@ -167,7 +167,7 @@ def _under_preset(choice: _Choice, preset: str, model: ModelMap, layout: Layout)
 def _meet_demands(choices: list[_Choice], model: ModelMap, layout: Layout) -> list[str]:
     """Keep dense what a runtime takes only so. Returns a warning for each rule that asked otherwise."""
     warnings: dict[str, str] = {}
-    for choice in choices if model.is_diffusion else ():
+    for choice in choices if model.has_demands else ():
         layer, rule = choice.weight.layer, choice.decision.rule
         formats = choice.decision.layer.formats if choice.decision.layer else ()
         for format in [format for format in formats if rows_for(layout, format)][:1]:

@@ -14,6 +14,7 @@ from narrowcast.formats.registry import FORMATS, meanings
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
+from narrowcast.models.diffusion.encoders import is_lone_encoder
 from narrowcast.plan.steps import LayerTarget
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
 from narrowcast.runtimes.defaults import GENERAL, LAST_RESORT, trade_for, usual_layouts
@@ -88,7 +89,7 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
     if config.preset and not config.layer_configs:
         return LAYOUTS[LAST_RESORT]
     as_one_file = lone_source or out.lower().endswith(safetensors.CONTAINER.suffix)
-    usual = usual_layouts(component.model, as_one_file)
+    usual = usual_layouts(component.model, as_one_file, is_lone_encoder(component.files.config, component.weights))
     for layout in usual:
         if _holds(layout, config.layer_configs, component.dtype):
             return layout

@@ -15,9 +15,11 @@ LAST_RESORT = "gguf"  # chosen unasked only for the formats that nothing else ho
 _FOR_SERVING = ("fp8-channel", "fp8-block", "nvfp4")  # in these, gaining vLLM is worth losing transformers
 
 
-def usual_layouts(model: ModelMap, as_one_file: bool) -> list[Layout]:
+def usual_layouts(model: ModelMap, as_one_file: bool, is_lone_encoder: bool = False) -> list[Layout]:
     """The likeliest first."""
-    if not model.is_diffusion:
+    if as_one_file and is_lone_encoder:
+        usual = ["comfyui", LAST_RESORT]  # from any other, ComfyUI would compute noise
+    elif not model.is_diffusion:
         usual = [GENERAL, LAST_RESORT]
     elif as_one_file or model.naming == NATIVE:
         usual = ["comfyui", "lightx2v", LAST_RESORT, "vllm-omni", GENERAL]

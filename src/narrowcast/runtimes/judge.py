@@ -37,7 +37,7 @@ def runtime_names() -> list[str]:
 
 def demands_on(layer: str, model: ModelMap, layout: Layout, format: str) -> list[Demand]:
     """Those of all runtimes, on a layer that is to have this format."""
-    demands = (demand for runtime in RUNTIMES.values() for demand in runtime.demands) if model.is_diffusion else ()
+    demands = (demand for runtime in RUNTIMES.values() for demand in runtime.demands) if model.has_demands else ()
     return [demand for demand in demands if demand.covers(layer, model, layout.name, format)]
 
 

@@ -81,7 +81,7 @@ class Demand:
     def covers(self, layer: str, model: ModelMap, layout: str, format: str) -> bool:
         if layout not in self.layouts or format not in (self.formats or (format,)):
             return False
-        if not model.is_diffusion or model.family.name not in (self.families or (model.family.name,)):
+        if not model.has_demands or model.family.name not in (self.families or (model.family.name,)):
             return False
         return any(re.search(self.pattern, f".{name}.") for name in (layer, *model.aliases(layer)))
 

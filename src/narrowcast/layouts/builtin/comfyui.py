@@ -16,12 +16,16 @@ from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.io.file import parse_json
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
-from narrowcast.layouts.layout import InputConvention, Layout
+from narrowcast.layouts.layout import Arrangement, InputConvention, Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR, VECTOR, CodeBytes, Extent
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.row import DECODED, LayoutRow
 from narrowcast.layouts.skip_syntax import SkipList, exact
+from narrowcast.models.diffusion.encoder_files import for_comfyui
+from narrowcast.models.diffusion.encoders import recognize
+from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import BUNDLED_DENOISER
+from narrowcast.weights.weight import Weight
 
 _MARKER, _HEADER_KEY, _LEGACY_MARKER = ".comfy_quant", "_quantization_metadata", "scaled_fp8"
 _MAX_MARKER_BYTES = 1 << 16
@@ -181,6 +185,12 @@ class ComfyUi(Layout):
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         rules = [(name, _schemes(marker, False, name)[0]) for name, marker in _layers(given, subject).items()]
         return StoredConfig.of(subject, [], rules)
+
+    def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
+        by_name, arrangement = {weight.name: weight for weight in weights}, Arrangement()
+        if found := recognize(by_name):
+            arrangement.views, arrangement.added = for_comfyui(found, by_name, source)
+        return arrangement
 
     def shard(self, layers: Sequence[Sequence[TensorSpec]], stem: str, limit: int) -> dict[str, list[TensorSpec]]:
         return {f"{stem}.safetensors": [tensor for tensors in layers for tensor in tensors]}  # it loads no shards

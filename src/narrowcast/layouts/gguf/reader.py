@@ -23,6 +23,7 @@ from narrowcast.layouts.gguf.restoring import Interpretation, architecture_name,
 from narrowcast.layouts.layout import Contents, Counterpart
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.diffusion.encoder_files import TOKENIZERS, implied_config
 from narrowcast.models.families import FAMILIES
 from narrowcast.models.gguf.naming import Naming, Spot
 from narrowcast.models.gguf.settings import parse
@@ -132,6 +133,7 @@ def _restore_model(contents: Contents, files: ModelFiles) -> None:
 def read_like(
     files: ModelFiles, rows: Sequence[LayoutRow], config: Mapping[str, Any], weights: Mapping[str, Weight]
 ) -> Counterpart | None:
+    config = config or implied_config(weights)
     stored, kind = stored_weights(files, rows), language_config(config).get("model_type")
     reading = best_reading(stored, files, kind)
     if isinstance(reading, str) or not (kind in reading.naming.row.kinds or is_wrapper(config)):
@@ -145,7 +147,8 @@ def read_like(
     for name, weight in weights.items():
         spot = naming.spot(name)
         is_draft = spot is not None and spot.block >= depth + reading.settings.num_nextn_predict_layers
-        if (spot is None and is_wrapper(config)) or re.search(row.left_out, name) or (is_draft and is_as_deep):
+        is_unused = name in TOKENIZERS or re.search(row.left_out, name)
+        if (spot is None and is_wrapper(config)) or is_unused or (is_draft and is_as_deep):
             found.left_out.append(name)
         elif spot and name in own and (tensors := _as_stored(weight, own[name], spot, reading, stored)):
             del own[name]

@@ -14,9 +14,11 @@ from narrowcast.layouts.gguf import vocabulary as words
 from narrowcast.layouts.gguf.metadata import parse
 from narrowcast.layouts.gguf.pre_tokenizers import name_for
 from narrowcast.layouts.gguf.vocabulary import AddedToken, Frame, TokenId, TokenizerJson, Vocabulary
+from narrowcast.models.diffusion.encoder_files import tokenizer_bytes
+from narrowcast.models.diffusion.encoders import SENTENCEPIECE
 
 _PREFIX = "tokenizer.ggml."
-_MODEL_KEY = f"{_PREFIX}model"
+MODEL_KEY = f"{_PREFIX}model"
 _CONFIG, _JSON, _PROTO, _WORD_LIST = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.txt"
 # transformers' name for each role, and llama.cpp's, in its spelling.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
@@ -67,7 +69,7 @@ class _TokenizerConfig(msgspec.Struct):
 
 def _inherited(source: ModelFiles) -> dict[str, Any]:
     """The tokenizer of a source that is itself GGUF."""
-    model = source.metadata.get(_MODEL_KEY)
+    model = source.metadata.get(MODEL_KEY)
     if not isinstance(model, str) or model in ("none", "no_vocab"):
         return {}
     return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
@@ -95,7 +97,7 @@ def has_tokenizer(source: ModelFiles) -> bool:
 def tokenizer_metadata(source: ModelFiles, size: int | None) -> dict[str, Any]:
     """`size` is the height of the embedding, which the list of tokens must match."""
     if not has_tokenizer(source):
-        return {_MODEL_KEY: "none"}
+        return {MODEL_KEY: "none"}
     if inherited := _inherited(source):
         return inherited
     config = _config(source)
@@ -118,6 +120,30 @@ def tokenizer_metadata(source: ModelFiles, size: int | None) -> dict[str, Any]:
         if banned := (source.document("generation_config.json") or {}).get("suppress_tokens"):
             values["suppress_tokens"] = np.array(parse(banned, list[TokenId], source.label), "i4")
     return {_PREFIX + key: value for key, value in values.items()} | _chat_templates(source, config)
+
+
+def t5_tokenizer(source: ModelFiles, size: int) -> tuple[dict[str, Any], list[str]]:
+    """The keys and the warnings, from SentencePiece's own file. ComfyUI-GGUF makes that again, so no piece changes."""
+    found = tokenizer_bytes(source, SENTENCEPIECE)
+    if found is None:
+        return {}, []
+    vocabulary = words.read_unigram(*found)
+    if len(vocabulary.tokens) > size:
+        raise InvalidValueError(
+            f"{found[0]}: It has {len(vocabulary.tokens)} pieces, but the embedding has {size} rows. "
+            "Give the model's own tokenizer."
+        )
+    for token in _added_tokens(source):
+        if len(vocabulary.tokens) <= token.id < size and token.content not in vocabulary.tokens.values():
+            vocabulary.added.append(token)
+    for token in vocabulary.added:
+        vocabulary.tokens[token.id] = token.content
+        vocabulary.kinds[token.id] = words.CONTROL if token.special else words.USER_DEFINED
+    values = _tables(vocabulary, size, source) | vocabulary.settings | {"add_bos_token": False, "add_eos_token": True}
+    warnings = []
+    if words.BYTE in vocabulary.kinds.values():
+        warnings.append("This tokenizer spells rare characters in bytes. ComfyUI-GGUF does so too; llama.cpp does not.")
+    return {_PREFIX + key: value for key, value in values.items()}, warnings
 
 
 def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from narrowcast.errors import FaultError, InvalidValueError
+from narrowcast.errors import Fault, FaultError, InvalidValueError
 from narrowcast.io.file import MAX_JSON_BYTES, SourceFile
 from narrowcast.layouts.gguf.pre_tokenizers import COARSER, COVERING, PRE_TOKENIZERS, unreachable, usual_spelling
 
@@ -129,7 +129,7 @@ class Vocabulary:
     frame: Frame | None = None  # if the file says
 
 
-def _unknown(file: SourceFile, what: str) -> InvalidValueError:
+def _unknown(file: SourceFile | str, what: str) -> InvalidValueError:
     return InvalidValueError(
         f"{file}: narrowcast knows no name in llama.cpp for {what}, and a guess would split text wrongly. "
         "Choose another layout, or make a BF16 GGUF with llama.cpp's converter and give that as the source."
@@ -304,8 +304,31 @@ def read_word_list(file: SourceFile) -> Vocabulary:
 
 
 def read_sentencepiece(file: SourceFile) -> Vocabulary:
-    """Field numbers are those of sentencepiece_model.proto."""
-    data = contents(file)
+    vocabulary, trainer, normalizer = _read_proto(str(file), contents(file))
+    is_bpe, falls_back_to_bytes = trainer.get(3) == 2, trainer.get(35)
+    rewrites_text = normalizer.get(2) or normalizer.get(4, True)
+    if not is_bpe or not falls_back_to_bytes or rewrites_text:
+        raise _unknown(file, "a SentencePiece model that normalizes text, or is not BPE with byte fallback")
+    return vocabulary
+
+
+def read_unigram(subject: str, data: bytes) -> Vocabulary:
+    """T5's kind of SentencePiece model."""
+    vocabulary, trainer, normalizer = _read_proto(subject, data)
+    if not vocabulary.tokens or trainer.get(3, 1) != 1:
+        raise _unknown(subject, "a T5 tokenizer that is no Unigram model")
+    vocabulary.algorithm = UNIGRAM
+    vocabulary.settings["remove_extra_whitespaces"] = bool(normalizer.get(4, True))
+    if isinstance(charsmap := normalizer.get(2), bytes) and charsmap:
+        vocabulary.settings["precompiled_charsmap"] = np.frombuffer(charsmap, np.uint8)
+    for role, number, default in (("unknown", 40, 0), ("eos", 42, 2), ("padding", 43, None)):
+        if (token := trainer.get(number, default)) in vocabulary.tokens:
+            vocabulary.settings[f"{role}_token_id"] = token
+    return vocabulary
+
+
+def _read_proto(subject: str, data: bytes) -> tuple[Vocabulary, dict[int, Any], dict[int, Any]]:
+    """Its pieces, and the settings of its trainer and its normalizer, by their numbers in sentencepiece_model.proto."""
     try:
         fields = list(_fields(data))
         pieces = [dict(_fields(value)) for number, value in fields if number == 1]
@@ -318,12 +341,9 @@ def read_sentencepiece(file: SourceFile) -> Vocabulary:
             settings={"add_space_prefix": bool(normalizer.get(3, True))},
         )
     except (ValueError, LookupError, TypeError, AttributeError, struct.error):
-        raise file.fault("bad-tokenizer", "It is not a SentencePiece model.", "Download it again.") from None
-    is_bpe, falls_back_to_bytes = trainer.get(3) == 2, trainer.get(35)
-    rewrites_text = normalizer.get(2) or normalizer.get(4, True)
-    if not is_bpe or not falls_back_to_bytes or rewrites_text:
-        raise _unknown(file, "a SentencePiece model that normalizes text, or is not BPE with byte fallback")
-    return vocabulary
+        fault = Fault("bad-tokenizer", subject, "It is not a SentencePiece model.", "Download it again.")
+        raise FaultError(fault) from None
+    return vocabulary, trainer, normalizer
 
 
 def is_cut_sentencepiece(data: bytes) -> bool:

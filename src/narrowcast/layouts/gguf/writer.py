@@ -1,7 +1,8 @@
 """The names, row order, dense types and metadata that llama.cpp and ComfyUI-GGUF expect."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from narrowcast.containers.gguf import stored_metadata, value_shape
@@ -16,15 +17,18 @@ from narrowcast.layouts.gguf.blocks import Decoded
 from narrowcast.layouts.gguf.projectors import place_projector
 from narrowcast.layouts.gguf.reader import stored_weights
 from narrowcast.layouts.gguf.restoring import architecture_name, best_reading
-from narrowcast.layouts.gguf.tokenizer import has_tokenizer, tokenizer_metadata
+from narrowcast.layouts.gguf.tokenizer import MODEL_KEY, has_tokenizer, t5_tokenizer, tokenizer_metadata
 from narrowcast.layouts.layout import Placement
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.diffusion.encoder_files import TOKENIZERS, implied_config
+from narrowcast.models.diffusion.encoders import is_clip, recognize
 from narrowcast.models.gguf import rope
 from narrowcast.models.gguf.architecture import Architecture
 from narrowcast.models.gguf.common import TOKEN_TYPES, TOKENS
 from narrowcast.models.gguf.naming import Naming
 from narrowcast.models.gguf.settings import Settings
+from narrowcast.models.gguf.t5 import T5_ENCODER
 from narrowcast.models.gguf.table import is_wrapper, language_config, row_for
 from narrowcast.models.gguf.verified import WITH_BIAS, scale_kind, unscaled_in
 from narrowcast.models.model_map import ModelMap
@@ -35,13 +39,21 @@ from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
 # Keys that say how one file holds its tensors, or how those were rounded.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
+_NO_TOKENIZER = (
+    "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
+    "Give a folder with the model's tokenizer.json or tokenizer.model."
+)
 _OF_READING = (DenseWeight, PackedWeight, Decoded, Combined, Recomputed, Rows, Transposed)
 
 
 def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]) -> Placement:
     if _is_gguf(source):
         return _place_again(weights, source, model, rows)
-    row = _row(source)
+    weights = {name: weight for name, weight in weights.items() if name not in TOKENIZERS}
+    is_implied = not source.config
+    if is_implied:
+        source = replace(source, config=implied_config(weights))
+    row = _row(source, weights)
     settings = row.settings(language_config(source.config), source.label)
     naming = Naming.found_in(weights, row, settings.num_hidden_layers)
     found = placing.sort_weights(weights, naming, settings)
@@ -66,7 +78,15 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
     if row.prefix and not naming.prefix:
         described[sizes.BARE_KEY] = True
 
-    warnings = list(_warnings(source, naming, settings, tensors, found.unused))
+    warnings: list[str] = []
+    if row.name == T5_ENCODER and TOKENS in tensors:
+        tokenizer, warnings = t5_tokenizer(source, tensors[TOKENS].shape[0])
+        described |= tokenizer
+    if is_implied and (known := recognize(weights)) and known.encoder.settings:
+        warnings.append(f"It has no config.json, so it gets the settings of {known.encoder.name}, whose sizes it has.")
+    if MODEL_KEY not in described and not has_tokenizer(source):
+        warnings.append(_NO_TOKENIZER)
+    warnings += _warnings(naming, settings, tensors, found.unused)
     placement = Placement(list(tensors.values()), described, warnings=warnings)
     _add_projector(placement, found.others, source)
     return placement
@@ -92,9 +112,11 @@ def _is_gguf(source: ModelFiles) -> bool:
     return any(name.lower().endswith(".gguf") for name in source.weight_files)
 
 
-def _row(source: ModelFiles) -> Architecture:
+def _row(source: ModelFiles, names: Collection[str]) -> Architecture:
     if row := row_for(source.config, source.label):
         return row
+    if is_clip(names):
+        raise InvalidValueError(f"{source.label}: ComfyUI-GGUF loads no CLIP from GGUF. Use the file as it is.")
     kind = source.config.get("model_type") or source.config.get("_class_name")
     what = "a model with no config.json" if kind is None else f"the architecture '{kind}'"
     if is_wrapper(source.config):
@@ -107,13 +129,8 @@ def _row(source: ModelFiles) -> Architecture:
 
 
 def _warnings(
-    source: ModelFiles, naming: Naming, settings: Settings, tensors: Mapping[str, Placed], unused: Sequence[str]
+    naming: Naming, settings: Settings, tensors: Mapping[str, Placed], unused: Sequence[str]
 ) -> Iterator[str]:
-    if not has_tokenizer(source):
-        yield (
-            "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
-            "Give a folder with the model's tokenizer.json or tokenizer.model."
-        )
     yield from filter(None, (caution(settings) for caution in naming.row.cautions))
     if missing := placing.first_missing(tensors, naming, settings):
         yield f"The source has no {missing}, so llama.cpp cannot run it rightly."
@@ -146,6 +163,8 @@ def _place_again(
         placed.append(Placed.of(name, base, own.sources, **options))
     name = architecture_name(source)
     own_keys = {key: value for key, value in source.metadata.items() if key.startswith((sizes.BARE_KEY, f"{name}."))}
+    if name == T5_ENCODER and MODEL_KEY in source.metadata:  # ComfyUI-GGUF may need it
+        own_keys[MODEL_KEY] = source.metadata[MODEL_KEY]
     return Placement(placed, {sizes.ARCHITECTURE_KEY: name} | own_keys)
 
 
@@ -191,7 +210,8 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
     size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == TOKENS), None)
     if _is_gguf(source):  # which may be a projector or an adapter
         general["general.type"] = source.metadata.get("general.type", "model")
-    if _is_gguf(source) and not has_tokenizer(source):
+    is_settled = not has_tokenizer(source) if _is_gguf(source) else MODEL_KEY in written.placement.metadata
+    if is_settled:
         return written.placement.metadata | general
     return written.placement.metadata | general | tokenizer_metadata(source, size)
 

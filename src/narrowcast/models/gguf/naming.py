@@ -8,6 +8,7 @@ from narrowcast.models.gguf.architecture import Architecture
 from narrowcast.models.gguf.common import HEAD
 
 OUTSIDE = -1
+_ENCODER = "enc."  # in GGUF it comes before the block's number, and in a row it is part of the tensor's own name
 _NESTED = "language_model."
 _PREFIXES = (f"model.{_NESTED}", f"{_NESTED}model.", "model.text_model.", _NESTED, "model.", "backbone.", "bert.", "")
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -19,11 +20,17 @@ class Spot(NamedTuple):
 
     @staticmethod
     def in_gguf(name: str) -> "Spot":
-        return _spot(name, "blk")
+        spot = _spot(name.removeprefix(_ENCODER), "blk")
+        if not name.startswith(_ENCODER):
+            return spot
+        return spot._replace(own=_ENCODER + spot.own)
 
     @property
     def gguf_name(self) -> str:
-        return self.own if self.block == OUTSIDE else f"blk.{self.block}.{self.own}"
+        if self.block == OUTSIDE:
+            return self.own
+        half = _ENCODER if self.own.startswith(_ENCODER) else ""
+        return f"{half}blk.{self.block}.{self.own.removeprefix(half)}"
 
 
 def _spot(name: str, blocks: str) -> Spot:

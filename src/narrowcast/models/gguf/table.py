@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from narrowcast.models.gguf import deepseek, gemma, hybrids, llama, others, qwen
+from narrowcast.models.gguf import deepseek, gemma, hybrids, llama, others, qwen, t5
 from narrowcast.models.gguf.architecture import Architecture, Config
 
 # Where several fit a config or a file, the first is taken.
 ARCHITECTURES: list[Architecture] = [
-    row for family in (llama, qwen, gemma, deepseek, hybrids, others) for row in family.ROWS
+    row for family in (llama, qwen, gemma, deepseek, hybrids, others, t5) for row in family.ROWS
 ]
 
 

@@ -5,8 +5,9 @@ from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.gguf.denoisers import SETTINGS_KEY
 from narrowcast.models.diffusion.renaming import DIFFUSERS
 from narrowcast.models.roles import MODULATION
+from narrowcast.runtimes.diffusion import encoders
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.runtime import Demand, ModelRule, Runtime, only_denoisers
+from narrowcast.runtimes.runtime import Demand, ModelRule, Runtime
 
 _COMFYUI, _GGUF = ("comfyui",), ("gguf",)
 _BUT_NVFP4 = tuple(name for name in FORMATS if name != "nvfp4")
@@ -24,9 +25,13 @@ def _has_diffusers_names(subject: Loadable) -> bool:
 
 COMFYUI = Runtime(
     "ComfyUI",
-    [ModelRule(_COMFYUI, "drops the scales of a model that has diffusers' tensor names", _has_diffusers_names)],
+    [
+        ModelRule(_COMFYUI, "drops the scales of a model that has diffusers' tensor names", _has_diffusers_names),
+        *encoders.COMFYUI_RULES,
+    ],
     has_family_table=True,
     demands=(
+        encoders.DENSE_CLIP,
         # In NVFP4 the files that people use keep it wider too.
         Demand(_COMFYUI, MODULATION.pattern, _CUSTOM, is_quantized=True, formats=_BUT_NVFP4),
         Demand(
@@ -51,7 +56,7 @@ COMFYUI = Runtime(
 COMFYUI_GGUF = Runtime(
     "ComfyUI-GGUF",
     [
-        only_denoisers("gguf"),
+        *encoders.GGUF_RULES,
         ModelRule(_GGUF, "takes only a model's native tensor names", _has_diffusers_names),
         ModelRule(_GGUF, _LOST_SETTINGS, lambda subject: SETTINGS_KEY in subject.metadata, severity=WARNING),
     ],

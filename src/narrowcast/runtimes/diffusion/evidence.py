@@ -1,16 +1,21 @@
 """Which families of diffusion models a runtime's real loader has taken, and with which layers quantized."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from narrowcast.findings import Finding
 from narrowcast.layouts.registry import rows_for
 from narrowcast.layouts.row import by_activations
+from narrowcast.models.diffusion.encoders import Recognized, bundled_as, recognize
 from narrowcast.models.families import GENERIC
 from narrowcast.models.names import DENOISER_PREFIX
 from narrowcast.models.tables import all_rows, look_up
-from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.diffusion.encoders import encoder_in
+from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.verdicts import Verdicts, case_of, with_activations
+from narrowcast.weights.placed import origin
+from narrowcast.weights.weight import Weight
 
 PACKAGE = "narrowcast.runtimes.diffusion"
 
@@ -32,39 +37,91 @@ def module_of(name: str) -> str:
     return DENOISER_PREFIX.sub("", name).partition(".")[0]
 
 
-def verdicts_that_cover(subject: Loadable, runtime: str) -> Verdicts | Finding:
-    """Or the finding that there are none, or that the judge saw it fail."""
-    model = subject.model
+def bundle_case(layout: str, holder: str, family: str) -> str:
+    """ComfyUI looks for an encoder's scales under a name of its own in each family's all-in-one file."""
+    return case_of(layout, f"as {holder} in {family}")
 
+
+class _Part(NamedTuple):
+    """A denoiser or a text encoder, with its quantized layers under the names that its verdicts have."""
+
+    key: str
+    name: str
+    layers: Sequence[tuple[str, Layer]]
+    cases: tuple[str, ...] = ()  # beside those of its formats
+
+
+def verdicts_that_cover(subject: Loadable, runtime: str) -> Verdicts | Finding:
+    """Or the finding that there are none, or that the judge saw it fail. An all-in-one file needs them of each part."""
+    results = [_cover(subject, part, runtime) for part in _parts(subject)]
+    return next((result for result in results if isinstance(result, Finding)), results[0])
+
+
+def _parts(subject: Loadable) -> Iterator[_Part]:
+    model = subject.model
+    if not model.is_diffusion and (found := encoder_in(subject)):
+        yield _encoder(found, [(origin(layer.weight).layer, layer) for layer in subject.kinds])
+        return
+    own: list[tuple[str, Layer]] = []
+    bundled: dict[str, list[tuple[str, Layer]]] = {}
+    for layer in subject.kinds:
+        if place := bundled_as(layer.weight.layer):
+            bundled.setdefault(place[0], []).append((place[1], layer))
+        else:
+            own.append((layer.weight.layer, layer))
+    if own or not bundled:
+        yield _Part(model.family.key, "" if model.family is GENERIC else model.family.name, own)
+    for holder, layers in bundled.items():
+        yield _bundled(subject, holder, layers)
+
+
+def _encoder(found: Recognized, layers: Sequence[tuple[str, Layer]]) -> _Part:
+    return _Part(found.encoder.key, found.encoder.name, [(found.in_comfyui(name), layer) for name, layer in layers])
+
+
+def _bundled(subject: Loadable, holder: str, layers: Sequence[tuple[str, Layer]]) -> _Part:
+    assert subject.layout is not None
+    weights: dict[str, Weight] = {}
+    for weight in subject.weights:
+        if (place := bundled_as(weight.name)) and place[0] == holder:
+            weights[place[1]] = weight
+    found = recognize(weights)
+    if found is None or found.prefix != found.encoder.prefixes[0]:
+        return _Part("", f"a quantized {holder} of these sizes and names in {subject.model.family.name}", layers)
+    return _encoder(found, layers)._replace(cases=(bundle_case(subject.layout.name, holder, subject.model.family.key),))
+
+
+def _cover(subject: Loadable, part: _Part, runtime: str) -> Verdicts | Finding:
     def unverified(what: str) -> Finding:
         return Finding.of("runtime-unverified", subject.label, f"{runtime} has not been verified with {what}.")
 
-    row = look_up(PACKAGE, table_name(runtime), Verdicts, kind=model.family.key, runtime=runtime)
+    row = look_up(PACKAGE, table_name(runtime), Verdicts, kind=part.key, runtime=runtime)
     if row is None or row.unbuilt:
-        known = model.kinds[0] if model.kinds else model.family is not GENERIC and model.family.name
+        is_own = part.key == subject.model.family.key and subject.model.kinds
+        known = subject.model.kinds[0] if is_own else part.name
         return unverified(f"{known} models" if known else "this model, which narrowcast does not recognize")
-    cases = list(_cases(subject))
+    cases = [*_cases(subject, part), *part.cases]
     for case in cases:
         if case in row.failed:
-            cause = f"{runtime} {row.version} fails on {model.family.name} in '{case}': {row.failed[case].rstrip('.')}."
+            cause = f"{runtime} {row.version} fails on {part.name} in '{case}': {row.failed[case].rstrip('.')}."
             return Finding.of("runtime-failed", subject.label, cause)
     for case in cases:
         if case not in row.passed:
-            return unverified(f"{model.family.name} in '{case}'")
-    for layer in subject.kinds:
-        if layer_kind(layer.weight.layer) not in row.layers:
-            return unverified(f"a {model.family.name} model in which {layer.weight.layer} is quantized")
+            return unverified(f"{part.name} in '{case}'")
+    for name, _ in part.layers:
+        if layer_kind(name) not in row.layers:
+            return unverified(f"a {part.name} model in which {name} is quantized")
     # A model that only resembles the family has parts that its loader would leave unused.
-    for weight in subject.weights if row.modules else ():
+    for weight in subject.weights if row.modules and not part.cases else ():
         is_matrix = len(weight.shape) == 2 and weight.name.endswith(".weight")
         if is_matrix and not subject.as_stored.is_bundled(weight.name) and module_of(weight.name) not in row.modules:
-            return unverified(f"a {model.family.name} model that has {weight.layer}")
+            return unverified(f"a {part.name} model that has {weight.layer}")
     return row
 
 
-def _cases(subject: Loadable) -> Iterator[str]:
+def _cases(subject: Loadable, part: _Part) -> Iterator[str]:
     layout = subject.layout
     assert layout is not None
-    for format, activations in dict.fromkeys(layer.scheme for layer in subject.kinds):
+    for format, activations in dict.fromkeys(layer.scheme for _, layer in part.layers):
         is_usual = activations == next(iter(by_activations(rows_for(layout, format))), activations)
         yield case_of(layout.name, format.name if is_usual else with_activations(format.name, activations))

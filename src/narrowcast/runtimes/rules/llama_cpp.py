@@ -3,8 +3,10 @@
 from narrowcast.findings import Finding
 from narrowcast.layouts.gguf.metadata import ARCHITECTURE_KEY
 from narrowcast.layouts.packed import packed_source
+from narrowcast.models.diffusion.encoder_files import implied_config
 from narrowcast.models.gguf.common import TOKENS
 from narrowcast.models.gguf.verified import BLOCKS, all_verified, scale_kind, unscaled_in
+from narrowcast.runtimes.diffusion.encoders import by_own_names
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.verdicts import Verdicts, case_of
 from narrowcast.weights.placed import Placed
@@ -16,11 +18,12 @@ def build_that_ran(subject: Loadable) -> str | Finding:
     """The newest one, or the finding that none did."""
     architecture = str(subject.metadata.get(ARCHITECTURE_KEY))
     rows = [row for row in all_verified() if row.architecture == architecture]
-    if not rows or not subject.model.kinds:  # a file that its row does not fit is given no config
+    model = subject.model.kinds[0] if subject.model.kinds else implied_config(by_own_names(subject)).get("model_type")
+    if not rows or not model:  # a file that its row does not fit is given no config
         cause = f"llama.cpp has not been verified with this {architecture} model."
         return Finding.of("runtime-unverified", subject.label, cause)
     # A multimodal model's file is read as its language model, which may have been run only inside it.
-    row = next((row for row in rows if row.kind == subject.model.kinds[0]), rows[0])
+    row = next((row for row in rows if row.kind == model), rows[0])
 
     names = {entry.name for weight in subject.weights for entry in weight.entries}
     names.update(weight.name for weight in subject.weights)

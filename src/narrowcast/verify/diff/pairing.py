@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import InvalidValueError
 from narrowcast.models import roles
+from narrowcast.models.diffusion.encoder_files import named_like
 from narrowcast.models.diffusion.renaming import DIFFUSERS, NATIVE, naming_of, translated
 from narrowcast.models.experts import split_experts
 from narrowcast.models.family import Family
@@ -59,7 +60,7 @@ def _closest(single: Component, components: Iterable[Component]) -> Component:
 
 
 def _match_components(expected: Component, actual: Component, matching: Matching) -> None:
-    ours, theirs = expected.weights, _renamed(actual, expected)
+    ours, theirs = expected.weights, named_like(actual.weights, expected.weights) or _renamed(actual, expected)
     if (expected.model.naming, actual.model.naming) == (NATIVE, DIFFUSERS) and _has_fused_layers(expected.model.family):
         ours, theirs = _renamed(expected, actual), actual.weights
     if both := _as_counterparts(expected, actual, matching):
