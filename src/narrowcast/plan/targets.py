@@ -14,7 +14,7 @@ from narrowcast.formats.registry import FORMATS, meanings
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS, layouts_for, rows_for
 from narrowcast.layouts.row import MODEL, LayoutRow, by_activations
-from narrowcast.models.diffusion.encoders import is_lone_encoder
+from narrowcast.models.diffusion.encoders import is_encoder
 from narrowcast.plan.steps import LayerTarget
 from narrowcast.recipes.config import ACTIVATION_MODES, LayerConfig, QuantConfig
 from narrowcast.runtimes.defaults import GENERAL, LAST_RESORT, trade_for, usual_layouts
@@ -88,8 +88,10 @@ def default_layout(component: Component, config: QuantConfig, out: str = "", lon
             return LAYOUTS[own.layout]
     if config.preset and not config.layer_configs:
         return LAYOUTS[LAST_RESORT]
-    as_one_file = lone_source or out.lower().endswith(safetensors.CONTAINER.suffix)
-    usual = usual_layouts(component.model, as_one_file, is_lone_encoder(component.files.config, component.weights))
+    to_one_file = out.lower().endswith(safetensors.CONTAINER.suffix)
+    ends_without_config = to_one_file or (lone_source and not component.files.config)  # so no library will load it
+    is_lone_encoder = ends_without_config and is_encoder(component.weights)
+    usual = usual_layouts(component.model, lone_source or to_one_file, is_lone_encoder)
     for layout in usual:
         if _holds(layout, config.layer_configs, component.dtype):
             return layout

@@ -17,7 +17,7 @@ _FOR_SERVING = ("fp8-channel", "fp8-block", "nvfp4")  # in these, gaining vLLM i
 
 def usual_layouts(model: ModelMap, as_one_file: bool, is_lone_encoder: bool = False) -> list[Layout]:
     """The likeliest first."""
-    if as_one_file and is_lone_encoder:
+    if is_lone_encoder:
         usual = ["comfyui", LAST_RESORT]  # from any other, ComfyUI would compute noise
     elif not model.is_diffusion:
         usual = [GENERAL, LAST_RESORT]

@@ -24,6 +24,7 @@ from narrowcast.layouts.layout import Contents, Counterpart
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.diffusion.encoder_files import TOKENIZERS, implied_config
+from narrowcast.models.diffusion.encoders import recognize
 from narrowcast.models.families import FAMILIES
 from narrowcast.models.gguf.naming import Naming, Spot
 from narrowcast.models.gguf.settings import parse
@@ -133,6 +134,7 @@ def _restore_model(contents: Contents, files: ModelFiles) -> None:
 def read_like(
     files: ModelFiles, rows: Sequence[LayoutRow], config: Mapping[str, Any], weights: Mapping[str, Weight]
 ) -> Counterpart | None:
+    has_other_parts = is_wrapper(config) or (not config and recognize(weights) is not None)
     config = config or implied_config(weights)
     stored, kind = stored_weights(files, rows), language_config(config).get("model_type")
     reading = best_reading(stored, files, kind)
@@ -148,7 +150,7 @@ def read_like(
         spot = naming.spot(name)
         is_draft = spot is not None and spot.block >= depth + reading.settings.num_nextn_predict_layers
         is_unused = name in TOKENIZERS or re.search(row.left_out, name)
-        if (spot is None and is_wrapper(config)) or is_unused or (is_draft and is_as_deep):
+        if (spot is None and has_other_parts) or is_unused or (is_draft and is_as_deep):
             found.left_out.append(name)
         elif spot and name in own and (tensors := _as_stored(weight, own[name], spot, reading, stored)):
             del own[name]

@@ -15,7 +15,7 @@ from narrowcast.layouts.gguf.metadata import parse
 from narrowcast.layouts.gguf.pre_tokenizers import name_for
 from narrowcast.layouts.gguf.vocabulary import AddedToken, Frame, TokenId, TokenizerJson, Vocabulary
 from narrowcast.models.diffusion.encoder_files import tokenizer_bytes
-from narrowcast.models.diffusion.encoders import SENTENCEPIECE
+from narrowcast.models.diffusion.encoders import SENTENCEPIECE, TEKKEN
 
 _PREFIX = "tokenizer.ggml."
 MODEL_KEY = f"{_PREFIX}model"
@@ -144,6 +144,14 @@ def t5_tokenizer(source: ModelFiles, size: int) -> tuple[dict[str, Any], list[st
     if words.BYTE in vocabulary.kinds.values():
         warnings.append("This tokenizer spells rare characters in bytes. ComfyUI-GGUF does so too; llama.cpp does not.")
     return {_PREFIX + key: value for key, value in values.items()}, warnings
+
+
+def tekken_tokenizer(source: ModelFiles, size: int) -> dict[str, Any]:
+    found = tokenizer_bytes(source, TEKKEN)
+    if found is None:
+        return {}
+    vocabulary = words.read_tekken(*found, size)
+    return {_PREFIX + key: value for key, value in (_tables(vocabulary, size, source) | vocabulary.settings).items()}
 
 
 def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:

@@ -1,4 +1,4 @@
-"""Reading tokenizer.json, SentencePiece's tokenizer.model and BERT's vocab.txt, without the libraries that run them."""
+"""Reading tokenizer.json, SentencePiece's model, tekken.json and vocab.txt, without the libraries that run them."""
 
 import re
 import struct
@@ -301,6 +301,55 @@ def read_word_list(file: SourceFile) -> Vocabulary:
     added = [AddedToken(text, number, special=True) for number, text in tokens.items() if text in special]
     frame, settings = Frame(("[CLS]",), ("[SEP]",), ("[SEP]",)), {"normalizer.lowercase": True}
     return Vocabulary(WORDPIECE, tokens, settings=settings, unknown="[UNK]", added=added, frame=frame)
+
+
+class _TekkenPiece(msgspec.Struct):
+    rank: TokenId
+    token_bytes: bytes
+
+
+class _TekkenMarker(msgspec.Struct):
+    rank: TokenId
+    token_str: str
+
+
+class _TekkenConfig(msgspec.Struct):
+    pattern: str
+
+
+class _Tekken(msgspec.Struct):
+    config: _TekkenConfig
+    special_tokens: list[_TekkenMarker]
+    vocab: list[_TekkenPiece]
+
+
+def read_tekken(subject: str, data: bytes, size: int) -> Vocabulary:
+    """Mistral's: the special tokens, and then as many pieces as fit `size`. A piece's rank is that of its merges."""
+    try:
+        document = msgspec.json.decode(data, type=_Tekken)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        cause = f"It is not a Tekken tokenizer that lists its special tokens ({error})."
+        raise FaultError(Fault("bad-tokenizer", subject, cause, "Use the model's own tekken.json.")) from None
+    pre = PRE_TOKENIZERS.get(((usual_spelling(document.config.pattern), "bytes"), True))
+    if pre is None:
+        raise _unknown(subject, "this pre-tokenizer")
+
+    # Byte-level tokens are text: a printable byte stands for itself, and the others are numbered from 256.
+    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    spelling = {byte: 256 + number for number, byte in enumerate(hidden)}
+    tokens = {marker.rank: marker.token_str for marker in document.special_tokens}
+    kinds, ids = dict.fromkeys(tokens, CONTROL), {}
+    for piece in sorted(document.vocab, key=lambda piece: piece.rank):
+        if len(kinds) + piece.rank < size:
+            ids[piece.token_bytes.decode("latin-1").translate(spelling)] = len(kinds) + piece.rank
+    merges = []
+    for text, number in ids.items():
+        tokens[number] = text
+        halves = [(text[:cut], text[cut:]) for cut in range(1, len(text))]
+        known = sorted((ids[left], ids[right], left, right) for left, right in halves if left in ids and right in ids)
+        merges += [f"{left} {right}" for _, _, left, right in known]
+    settings = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
+    return Vocabulary(BYTE_LEVEL, tokens, kinds, merges=merges, pre=pre, settings=settings)
 
 
 def read_sentencepiece(file: SourceFile) -> Vocabulary:

@@ -17,12 +17,18 @@ from narrowcast.layouts.gguf.blocks import Decoded
 from narrowcast.layouts.gguf.projectors import place_projector
 from narrowcast.layouts.gguf.reader import stored_weights
 from narrowcast.layouts.gguf.restoring import architecture_name, best_reading
-from narrowcast.layouts.gguf.tokenizer import MODEL_KEY, has_tokenizer, t5_tokenizer, tokenizer_metadata
+from narrowcast.layouts.gguf.tokenizer import (
+    MODEL_KEY,
+    has_tokenizer,
+    t5_tokenizer,
+    tekken_tokenizer,
+    tokenizer_metadata,
+)
 from narrowcast.layouts.layout import Placement
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.diffusion.encoder_files import TOKENIZERS, implied_config
-from narrowcast.models.diffusion.encoders import is_clip, recognize
+from narrowcast.models.diffusion.encoders import TEKKEN, is_clip, recognize
 from narrowcast.models.gguf import rope
 from narrowcast.models.gguf.architecture import Architecture
 from narrowcast.models.gguf.common import TOKEN_TYPES, TOKENS
@@ -50,14 +56,14 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
     if _is_gguf(source):
         return _place_again(weights, source, model, rows)
     weights = {name: weight for name, weight in weights.items() if name not in TOKENIZERS}
-    is_implied = not source.config
-    if is_implied:
+    known = None if source.config else recognize(weights)
+    if not source.config:
         source = replace(source, config=implied_config(weights))
     row = _row(source, weights)
     settings = row.settings(language_config(source.config), source.label)
     naming = Naming.found_in(weights, row, settings.num_hidden_layers)
     found = placing.sort_weights(weights, naming, settings)
-    if found.others and not is_wrapper(source.config):
+    if found.others and not (known or is_wrapper(source.config)):
         raise placing.no_such_tensor(next(iter(found.others)), naming)
     settings.num_nextn_predict_layers = found.drafts(naming.depth)
     with naming_errors(source.label):
@@ -82,7 +88,9 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
     if row.name == T5_ENCODER and TOKENS in tensors:
         tokenizer, warnings = t5_tokenizer(source, tensors[TOKENS].shape[0])
         described |= tokenizer
-    if is_implied and (known := recognize(weights)) and known.encoder.settings:
+    if known and known.encoder.tokenizer == TEKKEN and not has_tokenizer(source):
+        described |= tekken_tokenizer(source, known.encoder.sizes.vocabulary)
+    if known and known.encoder.settings:
         warnings.append(f"It has no config.json, so it gets the settings of {known.encoder.name}, whose sizes it has.")
     if MODEL_KEY not in described and not has_tokenizer(source):
         warnings.append(_NO_TOKENIZER)

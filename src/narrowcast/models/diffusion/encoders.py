@@ -68,6 +68,7 @@ class Encoder:
     tokenizer: str = ""  # the tensor that holds it, where ComfyUI ships none
     tower: str = ""  # a tensor without which these sizes are another model's
     needs: tuple[str, ...] = ()  # tensors of other parts that ComfyUI builds
+    parts: Mapping[str, str] = field(default_factory=dict)  # from other checkpoints' prefixes of those to ComfyUI's
 
     @property
     def key(self) -> str:
@@ -81,19 +82,38 @@ def _heads(kind: str, queries: int, keys: int, rope_theta: float, epsilon: float
     return {"model_type": kind} | heads | others
 
 
+_NESTED = ("model.", "model.language_model.", "language_model.model.", "language_model.")
+_HEAD = (f"{roles.OUTPUT_HEAD}.weight",)
+
+
 def _qwen3(name: str, sizes: Extents, heads: int, needs: tuple[str, ...] = ()) -> Encoder:
     settings = _heads("qwen3", heads, 8, 1e6, 1e-6, 40960)
     return Encoder(name, _decoder(*_HEAD_NORMS), sizes, settings, ("qwen3",), needs=needs)
 
 
+def _with_vision(name: str, qwen3: Encoder) -> Encoder:
+    """ComfyUI-GGUF reads no tower for it, and so would build a plain Qwen3, with other positions."""
+    tower = "model.visual.deepstack_merger_list.0.norm.weight"
+    return replace(qwen3, name=name, settings={"rope_theta": 5e6}, comfy_gguf=(), prefixes=_NESTED, tower=tower)
+
+
 _T5_XXL = Encoder("T5-XXL", T5, Extents(24, 4096, 10240, 32128), comfy_gguf=("t5encoder",), prefixes=("",))
+_QWEN3_4B = _qwen3("Qwen3 4B", Extents(36, 2560, 9728, 151936), 32)
+_QWEN3_8B = _qwen3("Qwen3 8B", Extents(36, 4096, 12288, 151936), 32, needs=_HEAD)
 _LLAVA = _heads("llama", 32, 8, 5e5, 1e-5, 8192)
 _LLAMA_3_1 = _heads("llama", 32, 8, 5e5, 1e-5, 131072)
 _LLAMA_3_1["rope_scaling"] = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
 _MISTRAL = Encoder(
-    "Mistral Small 24B", _decoder(), Extents(40, 5120, 32768, 131072), {"rope_theta": 1e9}, tokenizer=TEKKEN
+    "Mistral Small 24B",
+    _decoder(),
+    Extents(40, 5120, 32768, 131072),
+    _heads("mistral", 32, 8, 1e9, 1e-5, 131072) | {"sliding_window": None},
+    ("llama",),
+    prefixes=(*_NESTED, ""),
+    tokenizer=TEKKEN,
 )
 
+# The first that fits is taken.
 ENCODERS = [
     _T5_XXL,
     replace(_T5_XXL, name="UMT5-XXL", build=_UMT5, sizes=Extents(24, 4096, 10240, 256384), tokenizer=SENTENCEPIECE),
@@ -103,12 +123,16 @@ ENCODERS = [
         Extents(28, 3584, 18944, 152064),
         _heads("qwen2_5_vl", 28, 4, 1e6, 1e-6, 128000),
         ("qwen2vl",),
-        prefixes=("model.", "model.language_model.", "language_model."),
+        prefixes=_NESTED,
         tower="visual.blocks.0.mlp.gate_proj.weight",
+        parts={"model.visual.": "visual."},
     ),
+    _with_vision("Qwen3-VL 4B", _QWEN3_4B),
+    _with_vision("Qwen3-VL 8B", _QWEN3_8B),
     _qwen3("Qwen3 0.6B", Extents(28, 1024, 3072, 151936), 16),
-    _qwen3("Qwen3 4B", Extents(36, 2560, 9728, 151936), 32),
-    _qwen3("Qwen3 8B", Extents(36, 4096, 12288, 151936), 32, needs=(f"{roles.OUTPUT_HEAD}.weight",)),
+    _qwen3("Qwen3 1.7B", Extents(28, 2048, 6144, 151936), 16),
+    _QWEN3_4B,
+    _QWEN3_8B,
     Encoder("Llama 3.1 8B", _decoder(), Extents(32, 4096, 14336, 128256), _LLAMA_3_1, ("llama",)),
     Encoder("LLaVA Llama 3 8B", _decoder(), Extents(32, 4096, 14336, 128320), _LLAVA, ("llama",)),
     _MISTRAL,
@@ -118,9 +142,17 @@ ENCODERS = [
         "Gemma 3 12B",
         _decoder(*_GEMMA_NORMS, *_HEAD_NORMS),
         Extents(48, 3840, 15360, 262208),
-        prefixes=("model.",),
+        prefixes=_NESTED,
         tokenizer=SENTENCEPIECE,
         needs=("vision_model.embeddings.patch_embedding.weight",),
+        parts={
+            "model.multi_modal_projector.": "multi_modal_projector.",
+            **{
+                f"{outer}vision_tower.{inner}": "vision_model."
+                for outer in ("model.", "")
+                for inner in ("vision_model.", "")
+            },
+        },
     ),
 ]
 
@@ -132,17 +164,22 @@ class Recognized(NamedTuple):
     prefix: str
 
     def in_comfyui(self, name: str) -> str:
-        if name.startswith("model.visual."):
-            return name.removeprefix("model.")
+        for given, wanted in self.encoder.parts.items():
+            if name.startswith(given):
+                return wanted + name.removeprefix(given)
         own = name.removeprefix(self.prefix)
         is_inside = own.startswith((self.encoder.build.blocks, "embed_tokens.", "norm."))
         return self.encoder.prefixes[0] + own if is_inside and name.startswith(self.prefix) else name
 
 
-def recognize(weights: Mapping[str, Weight], with_tower: bool = True) -> Recognized | None:
+def recognize(weights: Mapping[str, Weight], architecture: str | None = None) -> Recognized | None:
+    """In GGUF a tower has a file of its own, so there the file's `architecture` says whether the model has one."""
     for encoder in ENCODERS:
-        has_tower = not encoder.tower or encoder.tower in weights or f"model.{encoder.tower}" in weights
-        for prefix in encoder.prefixes if has_tower or not with_tower else ():
+        if architecture is None:
+            may_be = not encoder.tower or encoder.tower in weights or f"model.{encoder.tower}" in weights
+        else:
+            may_be = architecture in encoder.comfy_gguf
+        for prefix in encoder.prefixes if may_be else ():
             if sizes_of(weights, encoder.build, prefix) == encoder.sizes and _is_built_so(weights, encoder, prefix):
                 return Recognized(encoder, prefix)
     return None
@@ -173,9 +210,8 @@ def is_t5(names: Collection[str]) -> bool:
     return _T5_MARK in names
 
 
-def is_lone_encoder(config: Mapping[str, Any], weights: Mapping[str, Weight]) -> bool:
-    """Whether it is a text encoder as ComfyUI's users keep them: with no config, so that no library would load it."""
-    return not config and (is_clip(weights) or is_t5(weights) or recognize(weights) is not None)
+def is_encoder(weights: Mapping[str, Weight]) -> bool:
+    return is_clip(weights) or is_t5(weights) or recognize(weights) is not None
 
 
 def bundled_as(name: str) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowcast.layouts.gguf.metadata import ARCHITECTURE_KEY
 from narrowcast.layouts.gguf.tokenizer import MODEL_KEY
-from narrowcast.layouts.gguf.vocabulary import UNIGRAM
+from narrowcast.layouts.gguf.vocabulary import BYTE_LEVEL, UNIGRAM
 from narrowcast.models import roles
 from narrowcast.models.diffusion import encoders
 from narrowcast.models.diffusion.encoder_files import TOKENIZERS
@@ -24,10 +24,8 @@ def by_own_names(subject: Loadable) -> dict[str, Weight]:
 
 
 def encoder_in(subject: Loadable) -> Recognized | None:
-    architecture = subject.metadata.get(ARCHITECTURE_KEY)
-    # In GGUF a tower has a file of its own, and the architecture says whether there is one.
-    found = encoders.recognize(by_own_names(subject), with_tower=architecture is None)
-    if found is None or (architecture is not None and architecture not in found.encoder.comfy_gguf):
+    found = encoders.recognize(by_own_names(subject), subject.metadata.get(ARCHITECTURE_KEY))
+    if found is None:
         return None
     stated, built = _rope_theta(subject), found.encoder.settings.get("rope_theta")
     return found if stated is None or built in (None, stated) else None
@@ -67,9 +65,12 @@ def _lacks(tensor: str, what: str, remedy: str) -> ModelRule:
     return ModelRule(_COMFYUI, f"looks for this encoder's {what} in the tensor {tensor}; {remedy}", applies)
 
 
-def _lacks_gguf_tokenizer(subject: Loadable) -> bool:
-    found = encoder_in(subject)
-    return bool(found and found.encoder.tokenizer) and subject.metadata.get(MODEL_KEY) != UNIGRAM
+def _lacks_in_gguf(tensor: str, algorithm: str, remedy: str) -> ModelRule:
+    def applies(subject: Loadable) -> bool:
+        found = encoder_in(subject)
+        return found is not None and found.encoder.tokenizer == tensor and subject.metadata.get(MODEL_KEY) != algorithm
+
+    return ModelRule(_GGUF, f"rebuilds this encoder's tokenizer from the file; {remedy}", applies)
 
 
 _BESIDE = "put its {} beside the source's weights"
@@ -99,9 +100,6 @@ GGUF_RULES = (
         lambda subject: not subject.model.is_diffusion and encoder_in(subject) is None,
         "runtime-unknown",
     ),
-    ModelRule(
-        _GGUF,
-        f"rebuilds this encoder's tokenizer from the file; {_BESIDE.format('spiece.model')}",
-        _lacks_gguf_tokenizer,
-    ),
+    _lacks_in_gguf(encoders.SENTENCEPIECE, UNIGRAM, _BESIDE.format("spiece.model")),
+    _lacks_in_gguf(encoders.TEKKEN, BYTE_LEVEL, _BESIDE.format("tekken.json")),
 )
