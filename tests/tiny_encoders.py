@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -19,6 +20,31 @@ def shrunk(name, **settings):
     real = BY_NAME[name]
     settings = real.settings and real.settings | settings
     return mock.patch.object(encoders, "ENCODERS", [replace(real, sizes=SIZES, settings=settings)])
+
+
+def shapes_of(name, sizes=SIZES, prefix=None):
+    """Those of its language model."""
+    encoder, (depth, width, inner, vocabulary) = BY_NAME[name], sizes
+    build, prefix = encoder.build, encoder.prefixes[0] if prefix is None else prefix
+    queries, keys = (128 * encoder.settings.get(f"num_{kind}_heads", 2) for kind in ("attention", "key_value"))
+    by_pattern = {
+        r"[qk]_norm": (128,),
+        r"norm": (width,),
+        r"relative": (32, 4),
+        r"q_proj": (queries, width),
+        r"[kv]_proj": (keys, width),
+        r"o_proj": (width, queries),
+        r"down_proj|\.wo": (width, inner),
+        r"_proj|\.wi": (inner, width),
+        r"SelfAttention": (width, width),
+    }
+    final = "encoder.final_layer_norm" if "T5" in name else "norm"
+    shapes = {prefix + build.embedding: (vocabulary, width), f"{prefix}{final}.weight": (width,)}
+    for block in range(depth):
+        for own in (*build.last_block, *[encoders.T5_POSITIONS] * ("T5" in name and not block)):
+            shape = next(shape for pattern, shape in by_pattern.items() if re.search(pattern, own))
+            shapes[f"{prefix}{build.blocks}{block}.{own}"] = shape[:1] if own.endswith(".bias") else shape
+    return shapes
 
 
 def sentencepiece_model():

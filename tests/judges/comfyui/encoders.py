@@ -37,7 +37,7 @@ class Result(NamedTuple):
     tokens: object  # of the prompt
 
 
-def random_like(tensors, dtype=torch.bfloat16):
+def random_like(tensors):
     """Of a size at which each layer shows in the output, and attention is not all on one token."""
     generator, made = torch.Generator().manual_seed(0), {}
     for name, held in tensors.items():
@@ -45,8 +45,9 @@ def random_like(tensors, dtype=torch.bfloat16):
         if held.ndim > 1:
             values /= held[0].numel() ** 0.5 * (8 if name.endswith("SelfAttention.q.weight") else 1)
         else:
-            values = values / 10 + (not name.endswith("bias") if held.is_meta else held)  # Gemma's norms start at 0
-        made[name] = values.bfloat16().to(dtype)
+            values = (values * 3).round() / 32  # so that Gemma adds 1 to it exactly, in bfloat16
+            values += not name.endswith("bias") if held.is_meta else held  # Gemma's norms start at 0
+        made[name] = values.bfloat16()
     return made
 
 
@@ -56,7 +57,11 @@ def result(load, *arguments):
         for name, model in clip.cond_stage_model.named_modules():
             if isinstance(model, models.sd1_clip.SDClipModel):
                 outputs[name] = torch.Tensor(model([TOKENS])[0])
-        return Result(outputs, runtime.weights_of(clip.cond_stage_model), clip.tokenize(PROMPT))
+        weights = runtime.weights_of(clip.cond_stage_model)
+        for name, parameter in clip.cond_stage_model.named_parameters():
+            if hasattr(parameter, "layout_cls"):  # an encoder decodes to float32, whatever the file's type
+                weights[name] = parameter.to(dtype=torch.float32).dequantize()
+        return Result(outputs, weights, clip.tokenize(PROMPT))
 
 
 def compare(found, expected, original, layout):
@@ -78,8 +83,7 @@ class Trial:
         self.source, self.dense, self.clip = (folder / f"{name}.safetensors" for name in ("source", "dense", "clip"))
         self.out = folder / f"encoder-Q4_K_M{LAYOUTS[layout].container.suffix}"
         self.built = models.build(tiny.model, **tiny.options)
-        # ComfyUI decodes to the type of the dense tensors, and bfloat16 would hide small errors.
-        self.own = random_like(self.built.state_dict(), torch.float32 if layout == "comfyui" else torch.bfloat16)
+        self.own = random_like(self.built.state_dict())
         if layout == "gguf":  # a small embedding would let the blocks amplify the node's float16 products
             self.own[tiny.known.prefixes[0] + tiny.known.build.embedding] *= 16
         self.tokenizer, self.originals = {}, {}

@@ -23,7 +23,9 @@ def convert(folder, staging):
     vocabulary = {"model": {"vocab": list(range(text["vocab_size"]))}, "added_tokens": []}
     (staging / "tokenizer.json").write_text(json.dumps(vocabulary))
 
-    model_class, options = get_model_class(get_model_architecture(config, ModelType.TEXT)), {}
+    # It knows UMT5 only with its decoder, and converts the encoder as it does T5's.
+    architecture = get_model_architecture(config, ModelType.TEXT).replace("UMT5Encoder", "T5Encoder")
+    model_class, options = get_model_class(architecture), {}
     names = safe_open(folder / "model.safetensors", "pt").keys()
     model_class.no_mtp = not any("eh_proj" in name or name.startswith("mtp.") for name in names)
     if text["model_type"] == "nemotron_h":  # with transformers' defaults added, each would be taken to have experts

@@ -48,6 +48,8 @@ SIZES |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_ex
 _LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "original_max_position_embeddings": 8192}
 _SMOL = {"architectures": ["VLlama3ForCausalLM"]}
 _WINDOW = {"sliding_window": 16}
+_T5 = {"num_heads": 4, "d_kv": 64, "d_ff": 256}
+_GATED = {"feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu_new", "is_gated_act": True}
 _FOURTH_FULL = layers(SLIDING, SLIDING, SLIDING, FULL) | _WINDOW
 _GEMMA = _WINDOW | {"query_pre_attn_scalar": 64}
 _GEMMA_3 = _GEMMA | layers(*[SLIDING] * 5, FULL)
@@ -175,6 +177,9 @@ VARIANTS = {
     "cohere2": Variant("cohere2", _FOURTH_FULL, {"rotary_pct": 1.0}),
     "bert": Variant("bert+bare"),
     "bert+masked": Variant("bert+masked"),
+    "t5": Variant("t5+encoder", _T5),
+    "t5+gated": Variant("t5+encoder", _T5 | _GATED, error=1e-3),
+    "umt5": Variant("umt5+encoder", _T5 | _GATED, error=1e-3),
 }
 # llama.cpp takes GELU from a table of float16.
 for _name, _variant in VARIANTS.items():
@@ -196,7 +201,7 @@ def save(name, folder):
             elif weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=0.1)
         for key, weight in model.named_parameters():
-            if name.startswith("gemma4") and key.endswith("q_norm.weight"):  # which is all that scales its attention
+            if (name.startswith("gemma4") and key.endswith("q_norm.weight")) or key.endswith("SelfAttention.q.weight"):  # which is all that scales its attention
                 weight.div_(8)
     model.save_pretrained(folder, save_original_format=not variant.stacked)
 

@@ -52,6 +52,7 @@ T5 = Architecture(
         Key("attention.layer_norm_epsilon", lambda s: s.given["rms_norm_eps"], AboveZero),
         Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", AboveZero),
         Key("attention.relative_buckets_count", "relative_attention_num_buckets"),
+        Key("attention.causal", lambda _: False),  # without it, llama-embedding lets no token see those after it
     ),
     when=lambda s: s.given.get("model_type") == "t5" and s.given["feed_forward_proj"] != _PLAIN,
     defaults=_DEFAULTS | {"feed_forward_proj": _PLAIN},
