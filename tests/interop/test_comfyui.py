@@ -73,18 +73,29 @@ def test_fp8_inputs_are_clipped_only_when_asked_for(tmp_path):
     [
         ({"recipe": {"method": "fp8"}}, True),
         ({"recipe": {"method": "fp8"}, "skip": ["img_mod"]}, False),
-        ({"recipe": {"method": "nvfp4"}}, False),
-        ({"recipe": {"method": "nvfp4", "rules": {"img_mod": "fp8-tensor"}}}, True),
+        ({"recipe": {"method": "nvfp4"}}, True),
+        ({"recipe": {"method": "nvfp4"}, "layout": "modelopt"}, False),
+        ({"recipe": {"method": "nvfp4", "rules": {"img_mod": "nvfp4"}}, "layout": "modelopt"}, True),
     ],
 )
 def test_modulation_follows_the_custom_unless_the_user_decides(tmp_path, options, is_quantized):
-    nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), tmp_path / "out.safetensors", **options)
-    assert (MODULATION in quantized_names(tmp_path / "out.safetensors")) == is_quantized
+    out = tmp_path / ("out" if "layout" in options else "out.safetensors")
+    nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), out, **options)
+    assert (MODULATION in quantized_names(out)) == is_quantized
+
+
+@pytest.mark.parametrize(
+    ("out", "format", "options", "words"),
+    [("out.safetensors", "int8", {"activations": "none"}, "rounds the inputs"), ("out.gguf", "mxfp4", {}, "slowly")],
+)
+def test_what_loads_but_not_as_asked_is_a_warning(tmp_path, out, format, options, words):
+    report = nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), tmp_path / out, format, **options)
+    assert loads_in(report) and words in " ".join(report["warnings"])
 
 
 def test_a_size_target_reaches_modulation(tmp_path):
-    out = tmp_path / "out.safetensors"
-    nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), out, "nvfp4", target_bits=7)
+    out = tmp_path / "out"
+    nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), out, "nvfp4", layout="modelopt", target_bits=7)
     assert MODULATION in quantized_names(out)
 
 

@@ -167,7 +167,9 @@ def test_what_vllm_omni_fails_on_is_a_warning_and_a_finding(tiny, tmp_path, fami
 def test_the_advised_skip_mends_nvfp4_for_vllm_omni(tiny, tmp_path, family, skip):
     options = {"layout": "modelopt", "activation_stats": tiny(family).with_name("maxima.json")}
     assert_warned(nc.quantize_checkpoint(tiny(family), tmp_path / "all", "nvfp4", **options), "vllm-omni", skip)
-    assert_promised(nc.quantize_checkpoint(tiny(family), tmp_path / "some", "nvfp4", skip=[skip], **options), "vllm-omni")
+    assert_promised(
+        nc.quantize_checkpoint(tiny(family), tmp_path / "some", "nvfp4", skip=[skip], **options), "vllm-omni"
+    )
 
 
 def test_a_rule_for_modulation_is_followed_though_vllm_omni_is_lost(tiny, tmp_path):

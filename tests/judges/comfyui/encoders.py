@@ -1,6 +1,7 @@
 """Quantize each tiny text encoder in every case, have ComfyUI or ComfyUI-GGUF run it, and record or check that."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -23,7 +24,7 @@ from narrowcast.runtimes.verdicts import Verdicts
 from judges import family_tables
 from judges.comfyui import encoder_models as models
 from judges.comfyui import runtime
-from judges.comfyui.sweep import GGUF_VERSION, RUNTIMES, TOLERANCE, cases, distance, save_source
+from judges.comfyui.sweep import GGUF_VERSION, RUNTIMES, WEIGHT_TOLERANCE, cases, distance, save_source
 
 TOKENS = list(range(3, 311, 4))  # as many as CLIP needs
 SETTINGS = ("num_attention_heads", "num_key_value_heads", "head_dim", "rope_theta", "rms_norm_eps")
@@ -52,6 +53,7 @@ def random_like(tensors):
 
 
 def result(load, *arguments):
+    gc.collect()  # ComfyUI's models hold cycles
     with runtime.failing_on_warnings(), torch.no_grad():
         clip, outputs = load(*arguments), {}
         for name, model in clip.cond_stage_model.named_modules():
@@ -64,15 +66,17 @@ def result(load, *arguments):
         return Result(outputs, weights, clip.tokenize(PROMPT))
 
 
-def compare(found, expected, original, layout):
+def compare(found, expected, original, layout, rounds_inputs=False):
     assert found.tokens == original.tokens, "it splits the prompt differently"
     for name, weight in expected.weights.items():
-        assert distance(found.weights[name], weight) < TOLERANCE[layout], f"{name} differs"
+        assert distance(found.weights[name], weight) < WEIGHT_TOLERANCE[layout], f"{name} differs"
         # Reading could undo a mistake made in writing. Two bits lose a third.
         assert distance(found.weights[name], original.weights[name]) < 0.5, f"{name} is not the source's"
     for name, output in expected.outputs.items():
         error = distance(found.outputs[name], output)
-        assert error < TOLERANCE[layout], f"its output is off by {error:.2g}"
+        # Rounding the inputs costs about what rounding the weights does.
+        bound = 3 * distance(output, original.outputs[name]) if rounds_inputs else WEIGHT_TOLERANCE[layout]
+        assert error < bound, f"its output is off by {error:.2g}"
 
 
 class Trial:
@@ -115,7 +119,8 @@ class Trial:
         quantized = self.dequantized(self.tensors)
         if kind not in self.originals:
             self.originals[kind] = self.run(self.source, kind)
-        compare(self.run(self.out, kind), self.run(self.dense, kind), self.originals[kind], self.layout)
+        found, expected = self.run(self.out, kind), self.run(self.dense, kind)
+        compare(found, expected, self.originals[kind], self.layout, rounds_inputs=format.startswith("int8"))
         return quantized
 
     def pipeline_component(self, kind):
@@ -196,6 +201,7 @@ def main():
         parser.error("--record needs all formats")
     if unknown := set(options.encoders) - set(by_name):
         parser.error(f"{min(unknown)} is none of {', '.join(by_name)}")
+    gc.freeze()
     broken = []
     for tiny in map(by_name.get, options.encoders or by_name):
         for layout in RUNTIMES if "NARROWCAST_COMFYUI_GGUF" in os.environ and tiny.known.comfy_gguf else ["comfyui"]:

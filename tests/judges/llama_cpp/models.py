@@ -201,7 +201,8 @@ def save(name, folder):
             elif weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=0.1)
         for key, weight in model.named_parameters():
-            if (name.startswith("gemma4") and key.endswith("q_norm.weight")) or key.endswith("SelfAttention.q.weight"):  # which is all that scales its attention
+            is_gemmas_norm = name.startswith("gemma4") and key.endswith("q_norm.weight")
+            if is_gemmas_norm or key.endswith("SelfAttention.q.weight"):  # which is all that scales its attention
                 weight.div_(8)
     model.save_pretrained(folder, save_original_format=not variant.stacked)
 

@@ -59,11 +59,27 @@ torch.empty, torch.Tensor.pin_memory = _unpinned(torch.empty), lambda self: self
 
 _ATTENTION = ("attn_type", "self_attn_1_type", "cross_attn_1_type", "cross_attn_2_type")
 SETTINGS = dict.fromkeys(_ATTENTION, "torch_sdpa") | {
-    "task": "t2v", "model_cls": "wan2.1", "seq_parallel": False, "cpu_offload": False, "is_sr_running": False,
-    "rms_norm_type": "torch", "layer_norm_type": "torch", "feature_caching": "NoCaching", "patch_size": (1, 2, 2),
-    "num_layers": 2, "num_single_layers": 2, "mm_double_blocks_depth": 2, "n_layers": 2, "n_refiner_layers": 1,
-    "dim": 256, "in_dim": 16, "in_channels": 64, "num_heads": 2, "num_attention_heads": 2,
-    "attention_head_dim": 128, "vace_layers": [0, 1],
+    "task": "t2v",
+    "model_cls": "wan2.1",
+    "seq_parallel": False,
+    "cpu_offload": False,
+    "is_sr_running": False,
+    "rms_norm_type": "torch",
+    "layer_norm_type": "torch",
+    "feature_caching": "NoCaching",
+    "patch_size": (1, 2, 2),
+    "num_layers": 2,
+    "num_single_layers": 2,
+    "mm_double_blocks_depth": 2,
+    "n_layers": 2,
+    "n_refiner_layers": 1,
+    "dim": 256,
+    "in_dim": 16,
+    "in_channels": 64,
+    "num_heads": 2,
+    "num_attention_heads": 2,
+    "attention_head_dim": 128,
+    "vace_layers": [0, 1],
 }
 # By family and variant: its module, its class, and what its config has besides.
 CLASSES = {

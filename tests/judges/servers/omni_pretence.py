@@ -15,10 +15,12 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from vllm import distributed
-from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
 from judges import vllm_pretence
+
+# isort: split
+from vllm import distributed
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
 # It lies apart, so that vLLM's own judge does not find it as a plugin.
 site.addsitedir(str(Path(sys.prefix, "omni")))

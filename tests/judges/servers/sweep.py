@@ -64,7 +64,8 @@ def trial(judge, runtime, tiny, folder, layout, recipe, skip):
     except Exception as error:
         if "NARROWCAST_TRACEBACK" in os.environ:
             traceback.print_exc()
-        return Outcome(failure=f"{error}".partition("\n")[0][:200] or type(error).__name__, foreseen=foreseen)
+        said = f"{error}".replace(f"{folder}/", "").partition("\n")[0][:200]
+        return Outcome(failure=said or type(error).__name__, foreseen=foreseen)
     if foreseen:
         return Outcome(failure=f"it loads, against the rule: {foreseen}")
     weights = open_source(out).components[0].weights.values()

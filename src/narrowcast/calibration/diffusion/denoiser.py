@@ -65,7 +65,8 @@ class StreamedDenoiser:
                 raise InvalidValueError(f"{self.label}: {needs}, but {misfit}. {remedy}")
 
     def unused_matrices(self) -> set[str]:
-        return {name for name, weight in self.weights.items() if len(weight.shape) > 1} - self.model.state_dict().keys()
+        used = self.model.state_dict()
+        return {name for name, weight in self.weights.items() if len(weight.shape) > 1 and name not in used}
 
     def load(self, dtype: torch.dtype, room: Room) -> None:
         """Read all but the linear layers' weights."""

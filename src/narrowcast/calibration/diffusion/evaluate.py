@@ -55,7 +55,8 @@ def evaluate_pipeline(
         pipeline.load(torch.float32, room, trust_remote_code)
 
     by_step: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
-    samples, pictures = [], []
+    samples: list[dict[str, Any]] = []
+    pictures = []
     for sample, prompt in enumerate(prompts):
         if progress:
             progress(sample * source.weight_bytes, len(prompts) * source.weight_bytes)

@@ -1,16 +1,14 @@
 """What ComfyUI and its ComfyUI-GGUF node need of a file, and what their users expect of one."""
 
 from narrowcast.findings import WARNING
-from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.gguf.denoisers import SETTINGS_KEY
 from narrowcast.models.diffusion.renaming import DIFFUSERS
 from narrowcast.models.roles import MODULATION
 from narrowcast.runtimes.diffusion import encoders
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.runtime import Demand, ModelRule, Runtime
+from narrowcast.runtimes.runtime import Demand, ModelRule, Rule, Runtime
 
 _COMFYUI, _GGUF = ("comfyui",), ("gguf",)
-_BUT_NVFP4 = tuple(name for name in FORMATS if name != "nvfp4")
 _CUSTOM = "modulation, which is up to a third of a model"
 _WIDTH_IS_READ = "ComfyUI takes the model's sizes from this layer, whose codes would be half as wide"
 _LOST_SETTINGS = (
@@ -28,12 +26,18 @@ COMFYUI = Runtime(
     [
         ModelRule(_COMFYUI, "drops the scales of a model that has diffusers' tensor names", _has_diffusers_names),
         *encoders.COMFYUI_RULES,
+        Rule(
+            _COMFYUI,
+            ("int8-channel", "int8-tensor", "int8-convrot"),
+            "rounds the inputs of INT8 layers although the file asks it not to. FP8 keeps them as they are",
+            lambda layer: layer.scheme.activations == "none",
+            WARNING,
+        ),
     ],
     has_family_table=True,
     demands=(
         encoders.DENSE_CLIP,
-        # In NVFP4 the files that people use keep it wider too.
-        Demand(_COMFYUI, MODULATION.pattern, _CUSTOM, is_quantized=True, formats=_BUT_NVFP4),
+        Demand(_COMFYUI, MODULATION.pattern, _CUSTOM, is_quantized=True),
         Demand(
             _COMFYUI,
             r"^\.transformer_blocks\.0\.attn2\.to_k\.$",
@@ -59,6 +63,7 @@ COMFYUI_GGUF = Runtime(
         *encoders.GGUF_RULES,
         ModelRule(_GGUF, "takes only a model's native tensor names", _has_diffusers_names),
         ModelRule(_GGUF, _LOST_SETTINGS, lambda subject: SETTINGS_KEY in subject.metadata, severity=WARNING),
+        Rule(_GGUF, ("mxfp4",), "decodes MXFP4 slowly, on the CPU. Choose IQ4_XS or Q4_0", severity=WARNING),
     ],
     only_layout="gguf",
     has_family_table=True,
