@@ -19,7 +19,6 @@ from narrowcast.io.locating import Location
 from narrowcast.layouts.layout import Placement
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models import gguf_roles
-from narrowcast.models.gguf.table import ARCHITECTURES
 from narrowcast.models.projections import stacked_experts
 from narrowcast.plan.steps import ComponentPlan, Step
 from narrowcast.runtimes.defaults import LAST_RESORT
@@ -47,6 +46,8 @@ def read_imatrix(path: Location) -> Imatrix:
 
 def _with_joined(imatrix: Imatrix) -> Imatrix:
     """Some files join tensors that have one input, and the matrix may have been made from a file of the other kind."""
+    from narrowcast.models.gguf.table import ARCHITECTURES  # slow to import
+
     found = dict(imatrix)
     groups = {(merge.name, *merge.pieces) for row in ARCHITECTURES for merge in row.merges}
     for name, means in imatrix.items():

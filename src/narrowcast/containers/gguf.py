@@ -17,6 +17,8 @@ from narrowcast.formats.bits import round_up
 from narrowcast.io.file import MAX_NESTING, SourceFile
 
 ALIGNMENT = 32
+ARCHITECTURE_KEY, TOKENIZER_KEY = "general.architecture", "tokenizer.ggml.model"
+BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"  # the values of the second
 _MOST_PARTS = 2**16 - 1
 
 _PLAIN_TYPES = {"F32": 0, "F16": 1, "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "BF16": 30}

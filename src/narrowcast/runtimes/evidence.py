@@ -10,7 +10,6 @@ from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.diffusion.evidence import verdicts_that_cover
 from narrowcast.runtimes.loadable import Loadable
-from narrowcast.runtimes.rules import llama_cpp
 from narrowcast.runtimes.runtime import Runtime, is_expert
 from narrowcast.runtimes.verdicts import (
     MIXED,
@@ -38,6 +37,8 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
         row = verdicts_that_cover(subject, name)
         return row if isinstance(row, Finding) else Evidence(RUN, row.version)
     if runtime.runs_gguf_rows:
+        from narrowcast.runtimes.rules import llama_cpp  # only for GGUF, whose tables are slow to import
+
         build = llama_cpp.build_that_ran(subject)
         return build if isinstance(build, Finding) else Evidence(RUN, build)
     if model.kinds and model.kinds[0] in runtime.read_for and not _table_cases(subject):

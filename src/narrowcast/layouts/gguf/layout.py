@@ -1,19 +1,20 @@
-"""GGUF, as llama.cpp loads language models and ComfyUI-GGUF loads diffusion models."""
+"""GGUF, as llama.cpp loads language models and ComfyUI-GGUF loads diffusion models.
+
+Every command imports this, so the reader and the writer, which bring all the architectures, wait until they are used.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.containers.gguf import CONTAINER
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, CONTAINER
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
-from narrowcast.layouts.gguf import denoisers, general, presets, reader, writer
+from narrowcast.layouts.gguf import denoisers, presets
 from narrowcast.layouts.gguf.blocks import Blocks, MatrixScales
 from narrowcast.layouts.gguf.fitted_blocks import RECORDS, FittedBlocks
-from narrowcast.layouts.gguf.projectors import projector_warnings
-from narrowcast.layouts.gguf.tokenizer import tokenizer_warnings
 from narrowcast.layouts.layout import Arrangement, Contents, Counterpart, Layout, Placement
 from narrowcast.layouts.row import RAN, standard
 from narrowcast.models.model_map import ModelMap
@@ -79,14 +80,20 @@ class Gguf(Layout):
         return StoredConfig(lambda _: ())
 
     def read(self, files: ModelFiles) -> Contents:
+        from narrowcast.layouts.gguf import reader
+
         return reader.read(files, self.rows)
 
     def read_like(
         self, files: ModelFiles, config: Mapping[str, Any], weights: Mapping[str, Weight]
     ) -> Counterpart | None:
+        from narrowcast.layouts.gguf import reader
+
         return reader.read_like(files, self.rows, config, weights)
 
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
+        from narrowcast.layouts.gguf import writer
+
         return None if model.family.comfy_gguf else writer.place(weights, source, model, self.rows)
 
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
@@ -96,6 +103,10 @@ class Gguf(Layout):
         return denoisers.preset_format(preset, layer, model)
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
+        from narrowcast.layouts.gguf import general, writer
+        from narrowcast.layouts.gguf.projectors import projector_warnings
+        from narrowcast.layouts.gguf.tokenizer import tokenizer_warnings
+
         if written.placement is None:
             key, header = denoisers.SETTINGS_KEY, written.source.metadata
             return OutputConfig(metadata=({key: header[key]} if key in header else {}) | writer.metadata(written))
@@ -113,5 +124,5 @@ class Gguf(Layout):
         warnings = [*tokenizer_warnings(written.source, metadata), *general.general_warnings(own)]
         warnings += projector_warnings(written.source) if side_files else ()
         # Of a GGUF source that has no row, this key tells a language model from a diffusion model or a projector.
-        may_split = f"{written.placement.metadata['general.architecture']}.block_count" in metadata
+        may_split = f"{written.placement.metadata[ARCHITECTURE_KEY]}.block_count" in metadata
         return OutputConfig(metadata=metadata, side_files=side_files, warnings=warnings, may_split=may_split)

@@ -11,7 +11,6 @@ from narrowcast.models.gguf.architecture import Architecture, Config, Key
 from narrowcast.models.gguf.settings import Settings, UnfollowedError, bad_config
 from narrowcast.models.gguf.settings import parse as parse
 
-ARCHITECTURE_KEY = "general.architecture"
 BARE_KEY = "narrowcast.v1.bare_names"  # the source's names had no "model." before them
 
 _NO_SETTINGS = ("pooling_type", "vocab_size")  # a config has no place for the one, and the embedding tells the other

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowcast.containers.gguf import ARCHITECTURE_KEY
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import FaultError
 from narrowcast.layouts.gguf import metadata as keys
@@ -34,7 +35,7 @@ class Interpretation(NamedTuple):
 
 
 def architecture_name(files: ModelFiles) -> str:
-    return parse(files.metadata.get(keys.ARCHITECTURE_KEY, "unnamed"), str, files.label)
+    return parse(files.metadata.get(ARCHITECTURE_KEY, "unnamed"), str, files.label)
 
 
 def best_reading(stored: Mapping[str, Weight], files: ModelFiles, kind: object) -> Interpretation | str:

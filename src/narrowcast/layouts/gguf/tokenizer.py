@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from narrowcast.containers import gguf
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, some_of
 from narrowcast.layouts.gguf import vocabulary as words
@@ -18,7 +19,6 @@ from narrowcast.models.diffusion.encoder_files import tokenizer_bytes
 from narrowcast.models.diffusion.encoders import SENTENCEPIECE, TEKKEN
 
 _PREFIX = "tokenizer.ggml."
-MODEL_KEY = f"{_PREFIX}model"
 _CONFIG, _JSON, _PROTO, _WORD_LIST = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.txt"
 # transformers' name for each role, and llama.cpp's, in its spelling.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
@@ -69,7 +69,7 @@ class _TokenizerConfig(msgspec.Struct):
 
 def _inherited(source: ModelFiles) -> dict[str, Any]:
     """The tokenizer of a source that is itself GGUF."""
-    model = source.metadata.get(MODEL_KEY)
+    model = source.metadata.get(gguf.TOKENIZER_KEY)
     if not isinstance(model, str) or model in ("none", "no_vocab"):
         return {}
     return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
@@ -97,7 +97,7 @@ def has_tokenizer(source: ModelFiles) -> bool:
 def tokenizer_metadata(source: ModelFiles, size: int | None) -> dict[str, Any]:
     """`size` is the height of the embedding, which the list of tokens must match."""
     if not has_tokenizer(source):
-        return {MODEL_KEY: "none"}
+        return {gguf.TOKENIZER_KEY: "none"}
     if inherited := _inherited(source):
         return inherited
     config = _config(source)
@@ -113,7 +113,7 @@ def tokenizer_metadata(source: ModelFiles, size: int | None) -> dict[str, Any]:
     values = _tables(vocabulary, size, source) | vocabulary.settings | _special_tokens(vocabulary, config, source)
     if isinstance(config.clean_up_tokenization_spaces, bool):
         values["clean_spaces"] = config.clean_up_tokenization_spaces
-    if vocabulary.algorithm in (words.WORDPIECE, words.UNIGRAM) or "type_vocab_size" in source.config:
+    if vocabulary.algorithm in (gguf.WORDPIECE, gguf.UNIGRAM) or "type_vocab_size" in source.config:
         values["token_type_count"] = parse(source.config.get("type_vocab_size", 1), TokenId, source.label)
     if vocabulary.algorithm == _GEMMA4:
         values["add_bos_token"] = True  # llama.cpp adds it whatever the file says
@@ -163,9 +163,9 @@ def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:
             words.read_sentencepiece(files[_PROTO]) if _PROTO in files else words.read_word_list(files[_WORD_LIST])
         )
 
-    if vocabulary.algorithm == words.SENTENCEPIECE and vocabulary.merges and _model_type(source).startswith(_GEMMA4):
+    if vocabulary.algorithm == gguf.SENTENCEPIECE and vocabulary.merges and _model_type(source).startswith(_GEMMA4):
         vocabulary.algorithm, vocabulary.scores = _GEMMA4, dict.fromkeys(vocabulary.tokens, _ADDED_SCORE)
-    elif vocabulary.algorithm == words.SENTENCEPIECE:
+    elif vocabulary.algorithm == gguf.SENTENCEPIECE:
         # SentencePiece's own file has the true scores. Beside a byte-level tokenizer, that name is another format's.
         if _JSON in files and _PROTO in files:
             own = words.read_sentencepiece(files[_PROTO])
@@ -173,7 +173,7 @@ def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:
         vocabulary.merges = None
         if config.add_prefix_space is False:
             vocabulary.settings["add_space_prefix"] = False
-    elif vocabulary.algorithm == words.WORDPIECE:  # transformers puts these before the tokenizer's own
+    elif vocabulary.algorithm == gguf.WORDPIECE:  # transformers puts these before the tokenizer's own
         stated = {"normalizer.lowercase": config.do_lower_case, "normalizer.strip_accents": config.strip_accents}
         vocabulary.settings |= {key: value for key, value in stated.items() if value is not None}
     return vocabulary
@@ -199,15 +199,15 @@ def _add_tokens(vocabulary: Vocabulary, config: _TokenizerConfig, source: ModelF
             continue
         tokens[token.id] = token.content
         is_own = kinds.get(token.id) in (words.UNKNOWN, words.CONTROL) and token.id not in restated
-        if (is_own and algorithm == words.SENTENCEPIECE) or (algorithm, kinds.get(token.id)) == (
-            words.UNIGRAM,
+        if (is_own and algorithm == gguf.SENTENCEPIECE) or (algorithm, kinds.get(token.id)) == (
+            gguf.UNIGRAM,
             words.UNKNOWN,
         ):
             continue
         is_control = token.special or _MARKER.fullmatch(token.content)
         is_printed = algorithm == _GEMMA4 and token.content in _PRINTED
         kinds[token.id] = words.CONTROL if is_control and not is_printed else words.USER_DEFINED
-        if vocabulary.scores is not None and algorithm != words.UNIGRAM:
+        if vocabulary.scores is not None and algorithm != gguf.UNIGRAM:
             vocabulary.scores[token.id] = _ADDED_SCORE
 
 
@@ -215,9 +215,9 @@ def _tables(vocabulary: Vocabulary, size: int, source: ModelFiles) -> dict[str, 
     algorithm, numbers = vocabulary.algorithm, range(size)
     kinds = [vocabulary.kinds.get(n, words.NORMAL) if n in vocabulary.tokens else words.UNUSED for n in numbers]
     tokens = [vocabulary.tokens.get(number, f"[PAD{number}]") for number in numbers]
-    if algorithm == words.WORDPIECE:
+    if algorithm == gguf.WORDPIECE:
         tokens = _with_marked_starts(tokens, kinds)
-    elif algorithm == words.SENTENCEPIECE:  # llama.cpp looks for these before it replaces spaces
+    elif algorithm == gguf.SENTENCEPIECE:  # llama.cpp looks for these before it replaces spaces
         for number in numbers:
             if kinds[number] == words.USER_DEFINED:
                 tokens[number] = tokens[number].replace(words.SPACE, " ")
@@ -257,7 +257,7 @@ def _special_tokens(vocabulary: Vocabulary, config: _TokenizerConfig, source: Mo
     named["eos"] = named["eos"] or named["sep"]
     if frame.after and frame.after[-1] != named["eos"]:  # llama.cpp can put only `eos` there
         named["eos"], named["eot"] = frame.after[-1], named["eos"]
-    if vocabulary.algorithm == words.WORDPIECE and frame.after:  # where it puts `sep`
+    if vocabulary.algorithm == gguf.WORDPIECE and frame.after:  # where it puts `sep`
         named["sep"] = frame.after[-1]
     unstated: dict[str, str | None] = {"unk": vocabulary.unknown}
     for start, tokens in _UNSTATED.items():

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from narrowcast.containers.gguf import BYTE_LEVEL, SENTENCEPIECE, UNIGRAM, WORDPIECE
 from narrowcast.errors import Fault, FaultError, InvalidValueError
 from narrowcast.io.file import MAX_JSON_BYTES, SourceFile
 from narrowcast.layouts.gguf.pre_tokenizers import COARSER, COVERING, PRE_TOKENIZERS, unreachable, usual_spelling
@@ -16,7 +17,6 @@ from narrowcast.layouts.gguf.pre_tokenizers import COARSER, COVERING, PRE_TOKENI
 # GGUF numbers the kinds of token as SentencePiece does.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 # llama.cpp's names for the algorithms.
-BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"
 SPACE = "\u2581"
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

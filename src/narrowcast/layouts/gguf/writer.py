@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast.containers.gguf import stored_metadata, value_shape
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, TOKENIZER_KEY, stored_metadata, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, naming_errors
 from narrowcast.formats.format import TENSOR
@@ -18,7 +18,6 @@ from narrowcast.layouts.gguf.projectors import place_projector
 from narrowcast.layouts.gguf.reader import stored_weights
 from narrowcast.layouts.gguf.restoring import architecture_name, best_reading
 from narrowcast.layouts.gguf.tokenizer import (
-    MODEL_KEY,
     has_tokenizer,
     t5_tokenizer,
     tekken_tokenizer,
@@ -69,7 +68,7 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
     with naming_errors(source.label):
         sizes.require_followed(row, settings)
         factors = rope.tensors(row, settings)
-        described = {sizes.ARCHITECTURE_KEY: row.name} | sizes.to_metadata(row, settings, source.label)
+        described = {ARCHITECTURE_KEY: row.name} | sizes.to_metadata(row, settings, source.label)
 
     tensors = placing.place_language(found.language, naming, settings, model)
     for merge in row.merges:
@@ -92,7 +91,7 @@ def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, ro
         described |= tekken_tokenizer(source, known.encoder.sizes.vocabulary)
     if known and known.encoder.settings:
         warnings.append(f"It has no config.json, so it gets the settings of {known.encoder.name}, whose sizes it has.")
-    if MODEL_KEY not in described and not has_tokenizer(source):
+    if TOKENIZER_KEY not in described and not has_tokenizer(source):
         warnings.append(_NO_TOKENIZER)
     warnings += _warnings(naming, settings, tensors, found.unused)
     placement = Placement(list(tensors.values()), described, warnings=warnings)
@@ -171,9 +170,9 @@ def _place_again(
         placed.append(Placed.of(name, base, own.sources, **options))
     name = architecture_name(source)
     own_keys = {key: value for key, value in source.metadata.items() if key.startswith((sizes.BARE_KEY, f"{name}."))}
-    if name == T5_ENCODER and MODEL_KEY in source.metadata:  # ComfyUI-GGUF may need it
-        own_keys[MODEL_KEY] = source.metadata[MODEL_KEY]
-    return Placement(placed, {sizes.ARCHITECTURE_KEY: name} | own_keys)
+    if name == T5_ENCODER and TOKENIZER_KEY in source.metadata:  # ComfyUI-GGUF may need it
+        own_keys[TOKENIZER_KEY] = source.metadata[TOKENIZER_KEY]
+    return Placement(placed, {ARCHITECTURE_KEY: name} | own_keys)
 
 
 def _is_as_read(weight: Weight, source: ModelFiles) -> bool:
@@ -211,14 +210,14 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
                 f"{source.label}: ComfyUI-GGUF would ignore NVFP4's tensor scales and compute noise. "
                 "Choose q4_0, or --layout comfyui."
             )
-        return {sizes.ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
+        return {ARCHITECTURE_KEY: written.model.family.comfy_gguf} | general
 
     assert written.placement is not None
     _require_scales_applied(written, written.placement)
     size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == TOKENS), None)
     if _is_gguf(source):  # which may be a projector or an adapter
         general["general.type"] = source.metadata.get("general.type", "model")
-    is_settled = not has_tokenizer(source) if _is_gguf(source) else MODEL_KEY in written.placement.metadata
+    is_settled = not has_tokenizer(source) if _is_gguf(source) else TOKENIZER_KEY in written.placement.metadata
     if is_settled:
         return written.placement.metadata | general
     return written.placement.metadata | general | tokenizer_metadata(source, size)
@@ -226,7 +225,7 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
 
 def _require_scales_applied(written: WrittenModel, placement: Placement) -> None:
     """llama.cpp loads most of these files without a word, and computes something else."""
-    architecture, names = placement.metadata[sizes.ARCHITECTURE_KEY], {tensor.name for tensor in written.tensors}
+    architecture, names = placement.metadata[ARCHITECTURE_KEY], {tensor.name for tensor in written.tensors}
     unscaled, found = unscaled_in(architecture), {}
     for layer, (scheme, _) in written.quantized.items():
         if scheme.format.outer == TENSOR and (kind := scale_kind(layer, names)) in unscaled:

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from narrowcast.layouts.gguf.metadata import ARCHITECTURE_KEY
-from narrowcast.layouts.gguf.tokenizer import MODEL_KEY
-from narrowcast.layouts.gguf.vocabulary import BYTE_LEVEL, UNIGRAM
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, BYTE_LEVEL, TOKENIZER_KEY, UNIGRAM
 from narrowcast.models import roles
 from narrowcast.models.diffusion import encoders
 from narrowcast.models.diffusion.encoder_files import TOKENIZERS
@@ -68,7 +66,8 @@ def _lacks(tensor: str, what: str, remedy: str) -> ModelRule:
 def _lacks_in_gguf(tensor: str, algorithm: str, remedy: str) -> ModelRule:
     def applies(subject: Loadable) -> bool:
         found = encoder_in(subject)
-        return found is not None and found.encoder.tokenizer == tensor and subject.metadata.get(MODEL_KEY) != algorithm
+        is_needed = found is not None and found.encoder.tokenizer == tensor
+        return is_needed and subject.metadata.get(TOKENIZER_KEY) != algorithm
 
     return ModelRule(_GGUF, f"rebuilds this encoder's tokenizer from the file; {remedy}", applies)
 

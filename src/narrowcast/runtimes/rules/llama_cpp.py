@@ -1,7 +1,7 @@
 """What llama.cpp is promised for: the architectures and formats in which a tiny model gave transformers' outputs."""
 
+from narrowcast.containers.gguf import ARCHITECTURE_KEY
 from narrowcast.findings import Finding
-from narrowcast.layouts.gguf.metadata import ARCHITECTURE_KEY
 from narrowcast.layouts.packed import packed_source
 from narrowcast.models.diffusion.encoder_files import implied_config
 from narrowcast.models.gguf.common import TOKENS
