@@ -51,7 +51,7 @@ def lost_scales(tensors: Iterable[Entry]) -> Fault | None:
     sample, large = matrices[:_SAMPLED_MATRICES], []
     for entry in sample:
         start = entry.read_into(0, np.empty(min(entry.nbytes, _SAMPLED_VALUES), DTYPES[entry.dtype]))
-        if (largest := np.abs(start.astype(np.float32)).max()) >= _LEAST_CODE:
+        if (largest := np.fmax.reduce(np.abs(start.astype(np.float32)))) >= _LEAST_CODE:
             large.append((entry.name, largest))
     if 2 * len(large) <= len(sample):
         return None

@@ -16,6 +16,7 @@ _FITTED = {name for name, format in FORMATS.items() if format.is_fitted}  # thei
 
 # How we know that a runtime takes what we write.
 RAN = "run in {}"
+LOADED = "loaded by {}"
 DECODED = "decoded by {}"
 READ = "built from reading its source"
 

@@ -28,6 +28,8 @@ site.addsitedir(str(Path(sys.prefix, "omni")))
 # Its scheduler and its cache import these, which later versions of vLLM have moved. Loading uses neither.
 for module, name in (("vllm.v1.outputs", "RoutedExpertsLists"), ("vllm.v1.kv_cache_interface", "FullAttentionSpec")):
     vars(importlib.import_module(module)).setdefault(name, type(name, (), {}))
+# Later versions also give this other arguments. It only chooses a kernel.
+importlib.import_module("vllm.model_executor.kernels.linear").init_mxfp8_linear_kernel = mock.MagicMock()
 importlib.import_module("diffusers.pipelines")  # it must not take the stand-ins for real
 for name in ("av", "torchaudio", "soundfile", "torchsde"):
     if not importlib.util.find_spec(name):

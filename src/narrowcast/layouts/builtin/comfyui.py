@@ -19,7 +19,7 @@ from narrowcast.layouts.fields import Field, Note, codes
 from narrowcast.layouts.layout import Arrangement, InputConvention, Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR, VECTOR, CodeBytes, Extent
 from narrowcast.layouts.packings.swizzle import Swizzled
-from narrowcast.layouts.row import DECODED, LayoutRow
+from narrowcast.layouts.row import RAN, LayoutRow
 from narrowcast.layouts.skip_syntax import SkipList, exact
 from narrowcast.models.diffusion.encoder_files import for_comfyui
 from narrowcast.models.diffusion.encoders import recognize
@@ -83,7 +83,7 @@ def _rows(tag: str, format: Format, activations: str, *fields: Field, **options:
         scales = Field(".weight_scale", "scales", packing=SCALAR if format.block == TENSOR else PLAIN)
         fields = (codes(".weight", _CODES[format.element.name]), scales)
     fields += (_INPUT, Field(".pre_quant_scale", "smoothing", packing=VECTOR, optional=True, written=tag == "nvfp4"))
-    options |= {"tag": tag, "runtimes": ("ComfyUI",), "evidence": DECODED.format("comfy-kitchen")}
+    options |= {"tag": tag, "runtimes": ("ComfyUI",), "evidence": RAN.format("ComfyUI")}
     rows = []
     for mode in activations.split():
         held = (*fields, _Marker(_MARKER, dtypes=("U8",), tag=tag, rounds_inputs=mode != "none"))

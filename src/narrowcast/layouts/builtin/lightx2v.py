@@ -18,7 +18,7 @@ from narrowcast.layouts.fields import Field, Note, codes
 from narrowcast.layouts.layout import Arrangement, Layout
 from narrowcast.layouts.packings.basic import SCALAR
 from narrowcast.layouts.packings.swizzle import Swizzled
-from narrowcast.layouts.row import LayoutRow, standard
+from narrowcast.layouts.row import LOADED, LayoutRow, standard
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import BUNDLED_DENOISER, DENOISER_PREFIX, SAVED_BLOCK
 from narrowcast.weights.weight import Weight
@@ -56,6 +56,7 @@ class _Required(Field):
     needed = True
 
 
+_SHOWN = {"runtimes": ("LightX2V",), "evidence": LOADED.format("LightX2V")}
 _BYTES = codes(".weight", "U8")
 _EXPONENTS = Field(".weight_scale", "scales", ("F8_E8M0",), Swizzled())
 _NVFP4 = (_BYTES, Field(".weight_scale", "scales", ("F8_E4M3",), Swizzled()))
@@ -64,7 +65,7 @@ _INPUT = Field(".input_global_scale", "input_scale", packing=SCALAR, divides=Tru
 
 
 def _options(tag: str, activations: str = "dynamic", multiple: tuple[int, int] = (1, 1)) -> dict[str, Any]:
-    return {"tag": tag, "activations": (activations,), "multiple": multiple, "runtimes": ("LightX2V",)}
+    return {"tag": tag, "activations": (activations,), "multiple": multiple} | _SHOWN
 
 
 def _channel(element: str, dtype: str, tag: str) -> LayoutRow:

@@ -18,7 +18,7 @@ from narrowcast.layouts.fields import EXPONENTS, Field, codes
 from narrowcast.layouts.layout import InputConvention, Layout
 from narrowcast.layouts.packings.basic import COLUMNS, SCALAR, VECTOR
 from narrowcast.layouts.packings.float_per_code import unpacked_codes
-from narrowcast.layouts.row import LayoutRow, standard
+from narrowcast.layouts.row import LOADED, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_omni_name
 from narrowcast.models.projections import omni_name
 
@@ -45,6 +45,7 @@ _FORMATS = {
     "mxfp4": ["mxfp4"],
     "mxfp4-dualscale": ["mxfp4-dualscale"],
 }
+_SHOWN = {"runtimes": ("vllm-omni",), "evidence": LOADED.format("vllm-omni")}
 _FP8, _PACKED = codes(".weight", "F8_E4M3"), codes(".weight", "U8")
 _SCALES = Field(".weight_scale", "scales")
 _SMOOTHING = _Smoothing(".mul_scale", "smoothing", packing=VECTOR, optional=True)
@@ -56,7 +57,7 @@ _DUAL = (
 
 
 def _options(tag: str, **changes: Any) -> dict[str, Any]:
-    return {"tag": tag, "activations": ("dynamic",), "runtimes": ("vllm-omni",), "partial_blocks": True} | changes
+    return {"tag": tag, "activations": ("dynamic",), "partial_blocks": True} | _SHOWN | changes
 
 
 class VllmOmni(Layout):
