@@ -173,7 +173,7 @@ class _Words:
 
 def build(path, **options):
     """With shapes and no values."""
-    return _comfy(path)(device="meta", dtype=torch.float32, **options).transformer
+    return _comfy(path)(device="meta", dtype=torch.float32, **options).transformer.to("meta")
 
 
 def as_published(tiny, tensors):

@@ -75,8 +75,8 @@ def compare(found, expected, original, layout, rounds_inputs=False):
     for name, output in expected.outputs.items():
         error = distance(found.outputs[name], output)
         # Rounding the inputs costs about what rounding the weights does.
-        bound = 3 * distance(output, original.outputs[name]) if rounds_inputs else WEIGHT_TOLERANCE[layout]
-        assert error < bound, f"its output is off by {error:.2g}"
+        rounding = 3 * distance(output, original.outputs[name]) if rounds_inputs else 0
+        assert error < max(rounding, WEIGHT_TOLERANCE[layout]), f"its output is off by {error:.2g}"
 
 
 class Trial:

@@ -81,7 +81,7 @@ def build(tiny):
     config = detection.model_config_from_unet_config(tiny.config | tiny.as_if)
     config.unet_config.update(tiny.config | tiny.forced)
     config.set_inference_dtype(torch.float32, None)
-    return config.get_model({}, "").diffusion_model
+    return config.get_model(dict(tiny.extras), "").diffusion_model
 
 
 def load(path, tiny):

@@ -8,12 +8,15 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
+from diffusers.models.transformers import transformer_z_image as z_image
 from safetensors.torch import save_file
 
 import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
+from narrowcast.formats.bits import round_up
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 from narrowcast.layouts.row import by_activations
@@ -63,7 +66,13 @@ def save_source(model, path, tiny):
 
 def save_translated(family, path):
     """diffusers' own model, under the native names that narrowcast gives it."""
-    save_denoiser(family, path.with_name("diffusers"))
+    # The two derive these sizes of Z-Image differently, which shows only in a small one.
+    feed_forward, embedder = z_image.FeedForward, z_image.TimestepEmbedder
+    with (
+        mock.patch.object(z_image, "FeedForward", lambda dim, hidden_dim: feed_forward(dim, round_up(hidden_dim, 256))),
+        mock.patch.object(z_image, "TimestepEmbedder", lambda size, mid_size: embedder(size)),
+    ):
+        save_denoiser(family, path.with_name("diffusers"))
     component = open_source(path.with_name("diffusers")).components[0]
     weights = [own.weight for own in translated(component.weights, component.model.family, NATIVE)]
     tensors = {weight.name: to_torch(weight.load()) for weight in weights}
@@ -136,7 +145,7 @@ def sweep(variants, layout, folder, only=None):
         modules |= {
             module_of(name) for name, values in tensors.items() if values.ndim == 2 and name.endswith(".weight")
         }
-        maxima = {name.removesuffix(".weight"): 30 for name in tensors if name.endswith(".weight")}
+        maxima = {name.removesuffix(".weight"): 200 for name in tensors if name.endswith(".weight")}
         (folder / "maxima.json").write_text(json.dumps(maxima))
         original = result(source, tiny)
         for case, format, mode in cases(layout):

@@ -15,8 +15,8 @@ from judges.servers.denoisers import DENOISERS
 VERSION, MODELS, SKIPS = diffusers.__version__, DENOISERS, True
 TOLERANCE = 8e-3  # AutoRound's integer layers compute only in 16 bits
 _REAL_WIDTH, _TINY_WIDTH = 3072, 256
-# Of faster kernels that could be installed, and of widening Wan's time embedder, which GGUF stores in bfloat16.
-_NOTICES = ("Better backend is found", "pip install", "is required to remain in FP32")
+# Of speed, which any file gets, and of widening Wan's time embedder, which GGUF stores in bfloat16.
+_NOTICES = ("Better backend is found", "pip install", "speed might be slow", "is required to remain in FP32")
 
 
 def _narrowed(code):
