@@ -28,6 +28,15 @@ def run(*command, **environment):
     return result
 
 
+def run_to_its_end(words, *command):
+    """On a busy machine llama.cpp may exit before its logger has printed, so it is run again if `words` are missing."""
+    for _ in range(3):
+        result = run(*command)
+        if words in result.stdout + result.stderr:
+            break
+    return result
+
+
 def convert(*jobs):
     """Each is a folder, an output and `model`, `projector` or `tokenizer`. One process spares importing torch again."""
     run(sys.executable, __file__, json.dumps([list(map(str, job)) for job in jobs]))

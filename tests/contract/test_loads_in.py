@@ -5,7 +5,7 @@ import pytest
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
-from narrowcast.runtimes.judge import runtime_names
+from narrowcast.runtimes.judge import RUNTIMES, runtime_names
 
 from support import LAYER, input_maxima, llama_config, llama_tensors, save, weight
 
@@ -79,7 +79,8 @@ def test_the_summary_and_check_agree(sources, tmp_path, layout, format, activati
         assert_agreement(report, tmp_path / name, runtime_names() if name == "dense" else own)
         listed.update(report["components"][0]["runtimes"])
     assert any(tmp_path.iterdir())
-    assert listed <= set(CELLS[layout, format, activations].runtimes)
+    borrowers = {name for name, runtime in RUNTIMES.items() if layout in runtime.borrows}
+    assert listed <= {*CELLS[layout, format, activations].runtimes, *borrowers}
 
 
 @pytest.mark.parametrize("layout", ["compressed-tensors", "gptq", "awq", "auto-round"])

@@ -44,7 +44,9 @@ def test_a_lone_denoiser_goes_to_comfyui(tmp_path, family, prefix):
     source = save(tmp_path / "src", {prefix + name: values for name, values in LONE_FILES[family].items()})
     report = nc.quantize_checkpoint(source, tmp_path / "out.safetensors", "fp8")
     assert (report["layout"], loads_in(report)) == ("comfyui", ["ComfyUI"])
-    assert loads_in(nc.quantize_checkpoint(source, tmp_path / "out.gguf", "Q4_K_M")) == ["ComfyUI-GGUF"]
+    for format in ("Q4_K_M", "Q4_0", "Q8_0"):
+        report = nc.quantize_checkpoint(source, tmp_path / f"{format}.gguf", format)
+        assert set(loads_in(report)) - {"diffusers"} == {"ComfyUI-GGUF"}
     listed = {cell["runtime"]: cell for cell in nc.list_models(family)[0]["runtimes"]}
     assert listed["ComfyUI"]["how"] == "run" and "gguf q4_k" in listed["ComfyUI-GGUF"]["loads"]
 
@@ -62,9 +64,9 @@ def test_a_stranger_is_promised_to_no_one(tmp_path, tensors):
 
 def test_fp8_inputs_are_clipped_only_when_asked_for(tmp_path):
     source, marker = save(tmp_path / "src", QWEN_IMAGE), "transformer_blocks.0.img_mlp.net.2.comfy_quant"
-    assert nc.quantize_checkpoint(source, tmp_path / "plain.safetensors", "fp8")["warnings"] == []
+    assert nc.quantize_checkpoint(source, tmp_path / "plain.safetensors", "fp8-tensor")["warnings"] == []
     assert json.loads(stored(tmp_path / "plain.safetensors")[marker].tobytes())["full_precision_matrix_mult"]
-    report = nc.quantize_checkpoint(source, tmp_path / "cast.safetensors", "fp8", activations="dynamic")
+    report = nc.quantize_checkpoint(source, tmp_path / "cast.safetensors", "fp8-tensor", activations="dynamic")
     assert "clips them at 448" in report["warnings"][0]
 
 
@@ -88,9 +90,9 @@ def test_modulation_follows_the_custom_unless_the_user_decides(tmp_path, options
     ("out", "format", "options", "words"),
     [("out.safetensors", "int8", {"activations": "none"}, "rounds the inputs"), ("out.gguf", "mxfp4", {}, "slowly")],
 )
-def test_what_loads_but_not_as_asked_is_a_warning(tmp_path, out, format, options, words):
+def test_what_does_not_run_as_asked_is_a_warning(tmp_path, out, format, options, words):
     report = nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), tmp_path / out, format, **options)
-    assert loads_in(report) and words in " ".join(report["warnings"])
+    assert not loads_in(report) and words in " ".join(report["warnings"])
 
 
 def test_a_size_target_reaches_modulation(tmp_path):

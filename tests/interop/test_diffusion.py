@@ -63,14 +63,14 @@ def test_only_attention_and_feed_forward_layers_of_the_blocks(tmp_path, kind, wi
     ("quantized", "dense"),
     [
         (
-            "double_blocks.0.img_attn.qkv single_blocks.0.linear1",
-            "double_blocks.0.img_mod.lin img_in final_layer.linear",
+            "double_blocks.0.img_attn.qkv single_blocks.0.linear1 double_blocks.0.img_mod.lin",
+            "img_in final_layer.linear",
         ),
         (
-            "double_blocks.0.img_attn_qkv",
-            "txt_in.individual_token_refiner.blocks.0.mlp.fc1 single_blocks.0.modulation.linear",
+            "double_blocks.0.img_attn_qkv single_blocks.0.modulation.linear",
+            "txt_in.individual_token_refiner.blocks.0.mlp.fc1",
         ),
-        ("noise_refiner.0.attention.qkv layers.0.feed_forward.w1", "cap_embedder.1 layers.0.adaLN_modulation.0"),
+        ("noise_refiner.0.attention.qkv layers.0.feed_forward.w1 layers.0.adaLN_modulation.0", "cap_embedder.1"),
         ("blocks.0.self_attn.q blocks.0.ffn.0", "time_projection.1 head.head text_embedding.0 img_emb.proj.1"),
     ],
     ids=["Flux", "HunyuanVideo", "Z-Image", "Wan"],

@@ -93,7 +93,8 @@ SAMPLE = """
 import sys, torch, diffusers
 
 def image(folder):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16)
+    absent = dict.fromkeys(("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16, **absent)
     torch.manual_seed(0)
     text = {"prompt_embeds": torch.randn(1, 5, 128).bfloat16(), "pooled_prompt_embeds": torch.randn(1, 128).bfloat16()}
     return pipeline(**text, height=8, width=8, num_inference_steps=2, output_type="latent").images.float()
@@ -231,7 +232,8 @@ def test_what_lightx2v_fails_on_is_a_warning_and_a_finding(tiny, tmp_path, famil
     ids=["Wan", "LTX-2"],
 )
 def test_lightx2v_gets_the_prefix_that_it_reads(tmp_path, layer, given, needed):
-    source = save(tmp_path / "src", {f"{given}{layer}.weight": weight(32, 32)})
+    norm = f"{given}{layer.rpartition('.')[0]}.q_norm.weight"  # by which LTX-2's native names are known
+    source = save(tmp_path / "src", {f"{given}{layer}.weight": weight(32, 32), norm: weight(32)})
     report = nc.quantize_checkpoint(source, tmp_path / "out", "int8", layout="lightx2v")
     assert quantized_names(tmp_path / "out") == {f"{needed}{layer}.weight"}
     assert "LightX2V" in loads_in(report)

@@ -6,7 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from gguf_judges import convert, needs_converter, needs_llama_cpp, run, typed_fields
+from gguf_judges import convert, needs_converter, needs_llama_cpp, run, run_to_its_end, typed_fields
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -42,11 +42,14 @@ def add_tokenizer(folder):
 def test_llama_cpp_runs_our_parts_and_we_read_its_own(tmp_path):
     tensors = llama_tensors() | {name: weight(256, 128) for name in ("model.embed_tokens.weight", "lm_head.weight")}
     add_tokenizer(source := save(tmp_path / "in", tensors, config=llama_config(vocab_size=256)))
-    texts = set()
+    states = set()
     for number, size in enumerate((None, "80kB", "1kB")):  # the last leaves the first part no tensor
         path = nc.quantize_checkpoint(source, tmp_path / f"{number}.gguf", "q8_0", shard_size=size)["model_file"]
-        texts.add(run("llama-completion", "-m", path, "-p", "abc", "-n", 8, "--ignore-eos", "-no-cnv", *BRIEFLY).stdout)
-    assert len(texts) == 1
+        # It may exit before its text is printed, so the tokens and the cache that it saves are compared.
+        saved = "--prompt-cache", tmp_path / f"state-{number}", "--prompt-cache-all"
+        run("llama-completion", "-m", path, "-p", "abc", "-n", 8, "--ignore-eos", "-no-cnv", *saved, *BRIEFLY)
+        states.add(saved[1].read_bytes())
+    assert len(states) == 1 and len(states.pop()) > 1000
 
     run("llama-gguf-split", "--split-max-tensors", 5, tmp_path / "0.gguf", tmp_path / "theirs")
     for number in (1, 2, 3):
@@ -94,7 +97,7 @@ def draw(path, side):
 
 def look(report, image, *more):
     files = "-m", report["model_file"], "--mmproj", report["projector_file"], "--image", image
-    return run("llama-mtmd-cli", *files, "-p", "What is in this picture?", *BRIEFLY, *more)
+    return run_to_its_end("image decoded", "llama-mtmd-cli", *files, "-p", "What is in this picture?", *BRIEFLY, *more)
 
 
 @needs_llama_cpp

@@ -3,12 +3,12 @@
 import json
 import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
 import pytest
 import tokenizers
+from gguf_judges import run, run_to_its_end
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 import narrowcast as nc
@@ -42,16 +42,11 @@ place. The islanders find the question strange, and ask in return how anyone can
 AWKWARD = "It's 1234567, WE'LL pay $12.50!\n\n  camelCase\tpath/to/x naïve 日本語 🙂 " + TEXT[:300]
 
 
-def run(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=600)
-    assert result.returncode == 0, result.stderr[-2000:]
-    return result
-
-
 def perplexity(path):
     text = path.with_suffix(".txt")
     text.write_text(TEXT.replace("\n", " "))
-    result = run("llama-perplexity", "-m", path, "-f", text, "-c", 128, "-b", 128, "-t", 1, "--no-warmup")
+    options = "-c", 128, "-b", 128, "-t", 1, "--no-warmup"
+    result = run_to_its_end("Final estimate", "llama-perplexity", "-m", path, "-f", text, *options)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
 
 

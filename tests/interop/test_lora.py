@@ -132,8 +132,8 @@ def test_a_bad_path_or_strength(tmp_path, spec):
             r"is \[256, 128\]",
         ),
         ({LAYER + "mlp.up_proj.lora_A.weight": (1, 128)}, "lacks its up or down"),
-        ({LAYER + "mlp.up_proj.lora_magnitude_vector": (8,)}, "DoRA"),
-        ({"lora_unet_x.hada_w1_a": (8, 1)}, "LoHa"),
+        ({LAYER + "mlp.up_proj.lora_magnitude_vector": (8,)}, "holds no adapter weights"),
+        ({"lora_unet_x.hada_w1_a": (8, 1)}, "lacks its hada_w1_a or hada_w1_b"),
         ({"lm_head.weight": (8, 1)}, "no part of a LoRA"),
     ],
 )

@@ -63,7 +63,7 @@ def test_diffusers_converts_our_native_file_back(tmp_path, source_of, family):
     assert_same_tensors(decoded(tmp_path / "back"), {name: values.float().numpy() for name, values in theirs.items()})
     assert nc.check_checkpoint(tmp_path / "out.safetensors", runtime="ComfyUI")["findings"] == []
     for sides in ((source, tmp_path / "out.safetensors"), (tmp_path / "out.safetensors", tmp_path / "back")):
-        assert nc.diff_checkpoints(*sides)["passed"]
+        assert nc.diff_checkpoints(*sides)["ok"]
 
 
 @pytest.mark.parametrize(("format", "out"), [("nvfp4", "out.safetensors"), ("Q4_K_M", "out.gguf")])

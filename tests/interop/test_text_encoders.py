@@ -43,7 +43,7 @@ def promised(report):
 
 
 def causes(path, runtime):
-    return " ".join(finding["cause"] for finding in nc.check_checkpoint(path, runtime=runtime)["findings"])
+    return " ".join(finding["detail"] for finding in nc.check_checkpoint(path, runtime=runtime)["findings"])
 
 
 def test_every_encoder_has_been_run():
@@ -160,12 +160,13 @@ def test_llama_cpp_splits_text_as_sentencepiece_does(tmp_path):
     assert json.loads(said.stdout)[: len(expected)] == expected
 
 
-def test_a_quantized_head_is_not_promised(tmp_path):
+def test_the_head_stays_dense_since_comfyui_would_lose_its_scales(tmp_path):
     source = lone(tmp_path, tensors_of("Qwen3 8B") | {"lm_head.weight": weight(SIZES.vocabulary, SIZES.width)})
     recipe = {"method": "fp8-tensor", "rules": [{"match": "lm_head", "method": "fp8-tensor"}]}
     with shrunk("Qwen3 8B"):
-        assert promised(nc.quantize_checkpoint(source, tmp_path / "a.safetensors", "fp8-tensor")) == {"ComfyUI"}
-        assert not promised(nc.quantize_checkpoint(source, tmp_path / "b.safetensors", recipe=recipe))
+        report = nc.quantize_checkpoint(source, tmp_path / "out.safetensors", recipe=recipe)
+    assert promised(report) == {"ComfyUI"} and "stays dense: output head" in report["warnings"][0]
+    assert "lm_head.weight" not in quantized_names(tmp_path / "out.safetensors")
 
 
 @EACH_SUFFIX

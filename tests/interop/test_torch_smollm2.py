@@ -9,6 +9,7 @@ from narrowcast.torch import QuantLinear, load_model
 
 OPTIONS = {
     "int4": {"block_size": 64},  # 128 does not divide its width of 576
+    "int8-convrot": {"layout": "comfyui"},
     "mxfp4-dualscale": {"layout": "ascend"},
     "q8_0": {"layout": "gguf"},
     "q4_0": {"layout": "gguf"},

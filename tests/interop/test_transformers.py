@@ -230,7 +230,7 @@ def test_a_quantized_embedding_arrives_with_its_values(tmp_path, kind):
     writer.close()
 
     report = nc.convert_checkpoint(tmp_path / "theirs.gguf", tmp_path / "out", "compressed-tensors")
-    assert report["quantized_layers"] == 7 and "embed_tokens.weight, are written as float32" in report["warnings"][0]
+    assert report["quantized_layers"] == 8 and "embed_tokens.weight, are written as float32" in report["warnings"][0]
     np.testing.assert_array_equal(stored(tmp_path / "out")["model.embed_tokens.weight"], expected)
     held = load(tmp_path / "out").get_input_embeddings().weight
     assert torch.equal(held, torch.from_numpy(expected).to(held.dtype))

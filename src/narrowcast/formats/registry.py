@@ -120,6 +120,6 @@ def register_format(
 
 def as_it_is_read(format: Format) -> Format:
     """Under the name that a reader gives it, which for a registered format is not its own."""
-    if format.is_fitted or format.rotation:
+    if format.fixed or format.rotation:
         return format
     return format_of(format.element.name, format.block, format.scale_type.name, format.outer, format.zero_point)

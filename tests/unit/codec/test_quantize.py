@@ -122,6 +122,9 @@ def test_extreme_magnitudes_decode_finite(format):
     if has_float16_scales(format):
         with pytest.raises(nc.NarrowcastError, match="larger scale than float16"):
             nc.quantize(values, format)
+    elif FORMATS[format].rotation:
+        with pytest.raises(nc.NarrowcastError, match="overflow float32 when they are rotated"):
+            nc.quantize(values, format)
     else:
         assert np.isfinite(nc.quantize(values, format).dequantize()).all()
 

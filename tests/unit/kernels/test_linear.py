@@ -57,7 +57,8 @@ def assert_agrees(target, q):
         assert (np.abs(multiply(target, q, x) - x.astype(np.float64) @ exact.T) <= bound).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+# A layer rotates its inputs, and gives the kernels plain codes.
+@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if not format.rotation])
 def test_every_format_and_ragged_shape(target, format):
     for rows, cols in SHAPES:
         assert_agrees(target, nc.quantize(weight(rows, whole_blocks(format, cols)), format, scale_rule="max"))

@@ -136,7 +136,7 @@ SCALE = {"a.weight_scale_inv": np.float32([[1]])}
         ({"a.weight": ones(256, 8), **SCALE}, fp8_config(), r"a\.weight_scale_inv.*needs \[2, 1\]"),
         ({"a.weight": ones(256, 8), "a.weight_scale_inv": np.float32([[1, 1]])}, fp8_config(), r"needs \[2, 1\]"),
         ({"a.weight": ones(4, 8), **SCALE}, fp8_config(weight_block_size=[0, 1]), "weight_block_size"),
-        ({"a.weight": ones(4, 8)}, None, r"a\.weight.*no config says how"),
+        ({"a.weight": ones(4, 8), "a.scaler": np.float32(2)}, None, r"a\.weight.*no config says how"),
         (
             {"a.weight": np.ones((4, 8), np.uint8)},
             {"quantization_config": {"quant_method": "bitsandbytes"}},

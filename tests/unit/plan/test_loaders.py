@@ -19,6 +19,7 @@ from support import (
     save,
     save_llama,
     stored,
+    wan_transformer,
     weight,
 )
 
@@ -71,13 +72,12 @@ def test_the_way_out_of_gpt_oss_is_one_that_works(tmp_path):
         nc.convert_checkpoint(fp8_source(tmp_path / "src", [UP]), tmp_path / "out", "gpt-oss")
 
 
-def test_a_dense_name_inside_a_quantized_one_is_warned_of(tmp_path):
+def test_a_dense_name_inside_a_quantized_one_is_left_off_the_skip_list(tmp_path):
     names = ["proj_out", "single_transformer_blocks.0.proj_out"]
     source = save(tmp_path / "src", {f"{name}.weight": weight(32, 32) for name in names})
-    warning, checked = nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")["warnings"]
-    assert (
-        warning.startswith(names[1]) and "'proj_out' makes vllm-omni" in warning and "skip-matches-quantized" in checked
-    )
+    nc.quantize_checkpoint(source, tmp_path / "out", "fp8", layout="modelopt")
+    assert "proj_out" not in quantization_config(tmp_path / "out")["ignore"]
+    assert "skip-matches-quantized" not in [own["code"] for own in nc.check_checkpoint(tmp_path / "out")["findings"]]
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_fp8_blocks_that_are_mxfp8_are_called_so(tmp_path):
     [("fp8-channel", ["vllm-omni"], []), ("nvfp4", [], ["vllm-omni"]), ("mxfp4", [], [])],
 )
 def test_a_diffusion_model_hears_only_of_runtimes_that_serve_it(tmp_path, format, runtimes, warned):
-    source = save(tmp_path / "src", {"blocks.0.ff.weight": weight(32, 32)}, config={"_class_name": "SomeTransformer"})
-    report = nc.quantize_checkpoint(source, tmp_path / "out", format, layout="modelopt")
+    wan_transformer().save_pretrained(tmp_path / "src")
+    report = nc.quantize_checkpoint(tmp_path / "src", tmp_path / "out", format, layout="modelopt", skip=["ffn"])
     assert report["components"][0]["runtimes"] == runtimes
     assert [warning.split()[0] for warning in report["warnings"]] == warned
     found = nc.check_checkpoint(tmp_path / "out", runtime="vllm-omni")["findings"]

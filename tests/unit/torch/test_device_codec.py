@@ -13,7 +13,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 import narrowcast as nc
 from narrowcast.codec.encode import tensor_scales
 from narrowcast.codec.scale_rules import Encoding
-from narrowcast.formats.registry import FORMATS
+from narrowcast.formats.registry import FORMATS, get_format
 from narrowcast.torch import QuantLinear, device_codec, measure_error, quantize_model
 from narrowcast.torch.layers import matmul
 from narrowcast.torch.layers.input_rounding import InputRounding
@@ -51,7 +51,7 @@ CASES += [("fp8-block", {"scale_type": kind}) for kind in ("bfloat16", "float16"
 def test_quantizing_and_decoding_give_the_bytes_of_the_definition(name, options, where, monkeypatch):
     monkeypatch.setenv("NARROWCAST_KERNELS", "reference")
     monkeypatch.setattr(device_codec, "_SLAB_VALUES", 1 << 16)
-    values = awkward()
+    values = awkward()[:, :512].copy() if get_format(name).rotation else awkward()
     expected = nc.quantize(values, name, **options)
     how = Encoding.of(expected.format, options.get("scale_rule"), options.get("rounding"))
     scale = None

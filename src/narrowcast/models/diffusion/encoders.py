@@ -18,7 +18,7 @@ _CLIP_MARKS = (
 _T5_MARK = "encoder.block.0.layer.0.SelfAttention.o.weight"
 
 
-class Build(NamedTuple):
+class Anatomy(NamedTuple):
     """Where one kind of encoder keeps its tensors, after the prefix that they all share."""
 
     embedding: str
@@ -31,10 +31,10 @@ def _weights(*layers: str) -> tuple[str, ...]:
     return tuple(f"{layer}.weight" for layer in layers)
 
 
-def _decoder(*more: str) -> Build:
+def _decoder(*more: str) -> Anatomy:
     linear = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
     block = _weights(*linear, "input_layernorm", "post_attention_layernorm")
-    return Build("embed_tokens.weight", "layers.", "mlp.down_proj.weight", (*block, *more))
+    return Anatomy("embed_tokens.weight", "layers.", "mlp.down_proj.weight", (*block, *more))
 
 
 T5_POSITIONS = "layer.0.SelfAttention.relative_attention_bias.weight"
@@ -44,7 +44,7 @@ _T5_BLOCK = _weights(
     *(f"layer.1.DenseReluDense.{name}" for name in ("wi_0", "wi_1", "wo")),
     *("layer.0.layer_norm", "layer.1.layer_norm"),
 )
-T5 = Build("shared.weight", "encoder.block.", "layer.1.DenseReluDense.wo.weight", _T5_BLOCK)
+T5 = Anatomy("shared.weight", "encoder.block.", "layer.1.DenseReluDense.wo.weight", _T5_BLOCK)
 _UMT5 = T5._replace(last_block=(*_T5_BLOCK, T5_POSITIONS))
 _HEAD_NORMS = _weights("self_attn.q_norm", "self_attn.k_norm")
 _GEMMA_NORMS = _weights("pre_feedforward_layernorm", "post_feedforward_layernorm")
@@ -60,7 +60,7 @@ class Extents(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Encoder:
     name: str
-    build: Build
+    build: Anatomy
     sizes: Extents
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the published model, where shapes do not tell them
     comfy_gguf: tuple[str, ...] = ()  # the values of general.architecture from which ComfyUI-GGUF builds it
@@ -185,7 +185,7 @@ def recognize(weights: Mapping[str, Weight], architecture: str | None = None) ->
     return None
 
 
-def sizes_of(weights: Mapping[str, Weight], build: Build, prefix: str = "") -> Extents | None:
+def sizes_of(weights: Mapping[str, Weight], build: Anatomy, prefix: str = "") -> Extents | None:
     embedding, down = weights.get(prefix + build.embedding), weights.get(f"{prefix}{build.blocks}0.{build.down}")
     if embedding is None or down is None or len(embedding.shape) != 2 or len(down.shape) != 2:
         return None

@@ -42,7 +42,7 @@ def bundle_case(layout: str, holder: str, family: str) -> str:
     return case_of(layout, f"as {holder} in {family}")
 
 
-class _Part(NamedTuple):
+class _Network(NamedTuple):
     """A denoiser or a text encoder, with its quantized layers under the names that its verdicts have."""
 
     key: str
@@ -57,7 +57,7 @@ def verdicts_that_cover(subject: Loadable, runtime: str) -> Verdicts | Finding:
     return next((result for result in results if isinstance(result, Finding)), results[0])
 
 
-def _parts(subject: Loadable) -> Iterator[_Part]:
+def _parts(subject: Loadable) -> Iterator[_Network]:
     model = subject.model
     if not model.is_diffusion and (found := encoder_in(subject)):
         yield _encoder(found, [(origin(layer.weight).layer, layer) for layer in subject.kinds])
@@ -70,16 +70,16 @@ def _parts(subject: Loadable) -> Iterator[_Part]:
         else:
             own.append((layer.weight.layer, layer))
     if own or not bundled:
-        yield _Part(model.family.key, "" if model.family is GENERIC else model.family.name, own)
+        yield _Network(model.family.key, "" if model.family is GENERIC else model.family.name, own)
     for holder, layers in bundled.items():
         yield _bundled(subject, holder, layers)
 
 
-def _encoder(found: Recognized, layers: Sequence[tuple[str, Layer]]) -> _Part:
-    return _Part(found.encoder.key, found.encoder.name, [(found.in_comfyui(name), layer) for name, layer in layers])
+def _encoder(found: Recognized, layers: Sequence[tuple[str, Layer]]) -> _Network:
+    return _Network(found.encoder.key, found.encoder.name, [(found.in_comfyui(name), layer) for name, layer in layers])
 
 
-def _bundled(subject: Loadable, holder: str, layers: Sequence[tuple[str, Layer]]) -> _Part:
+def _bundled(subject: Loadable, holder: str, layers: Sequence[tuple[str, Layer]]) -> _Network:
     assert subject.layout is not None
     weights: dict[str, Weight] = {}
     for weight in subject.weights:
@@ -87,11 +87,11 @@ def _bundled(subject: Loadable, holder: str, layers: Sequence[tuple[str, Layer]]
             weights[place[1]] = weight
     found = recognize(weights)
     if found is None or found.prefix != found.encoder.prefixes[0]:
-        return _Part("", f"a quantized {holder} of these sizes and names in {subject.model.family.name}", layers)
+        return _Network("", f"a quantized {holder} of these sizes and names in {subject.model.family.name}", layers)
     return _encoder(found, layers)._replace(cases=(bundle_case(subject.layout.name, holder, subject.model.family.key),))
 
 
-def _cover(subject: Loadable, part: _Part, runtime: str) -> Verdicts | Finding:
+def _cover(subject: Loadable, part: _Network, runtime: str) -> Verdicts | Finding:
     def unverified(what: str) -> Finding:
         return Finding.of("runtime-unverified", subject.label, f"{runtime} has not been verified with {what}.")
 
@@ -119,7 +119,7 @@ def _cover(subject: Loadable, part: _Part, runtime: str) -> Verdicts | Finding:
     return row
 
 
-def _cases(subject: Loadable, part: _Part) -> Iterator[str]:
+def _cases(subject: Loadable, part: _Network) -> Iterator[str]:
     layout = subject.layout
     assert layout is not None
     for format, activations in dict.fromkeys(layer.scheme for _, layer in part.layers):

@@ -12,6 +12,7 @@ from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.formats.bits import Shape
 from narrowcast.models import roles
 from narrowcast.models.census import Census, Place, scope_of, take_census
+from narrowcast.models.diffusion.renaming import NATIVE
 from narrowcast.models.experts import out_by_in, stack_experts
 from narrowcast.models.inventory import Group
 from narrowcast.models.names import BLOCK_OR_EXPERT
@@ -30,7 +31,10 @@ def check_completeness(component: Component) -> Iterator[Finding]:
     if any(fault.fatal for fault in component.faults):  # its layers may be absent for that reason
         return
     shapes = {name: _as_loaded(weight, component) for name, weight in component.weights.items()}
-    census = take_census(component.files.config, shapes)
+    model = component.model
+    # A file for ComfyUI carries its source's config, whose inventory has the other set of names.
+    is_renamed = model.naming == NATIVE and model.config.get("_class_name") in model.family.diffusers_classes
+    census = None if is_renamed else take_census(component.files.config, shapes)
     if census is None:
         yield from _unlike_blocks(shapes)
         yield from _lone_biases(shapes)

@@ -165,7 +165,7 @@ def test_other_fp8_types(tmp_path, dtype, codes, scale, expected):
 @pytest.mark.parametrize(
     ("tensors", "declared", "name"),
     [
-        ({"a.comfy_quant": marker(format="int8_tensorwise", convrot=True)}, None, "convrot"),
+        ({"a.comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, None, "convrot"),
         ({"a.comfy_quant": marker(format="convrot_w4a4")}, None, "convrot_w4a4"),
         ({"a.weight.absmax": np.ones(1, np.float32)}, None, "bitsandbytes"),
         ({}, config("torchao"), "torchao"),

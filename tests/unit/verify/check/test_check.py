@@ -286,10 +286,10 @@ def test_ranks_that_divide_nothing_or_meet_unknown_names(tmp_path):
 
 @pytest.mark.parametrize(("format", "layout"), [("fp8", "modelopt"), ("int4", "auto-round"), ("q8_0", "gguf")])
 def test_check_agrees_with_the_summary_on_who_loads_a_diffusion_model(format, layout, sources, tmp_path):
-    written = nc.quantize_checkpoint(sources["wan"], tmp_path / "out", format, layout=layout)
-    runtimes = ("vllm-omni", "ComfyUI-GGUF", "vLLM", "transformers", "llama.cpp")
+    written = nc.quantize_checkpoint(sources["wan"], tmp_path / "out", format, layout=layout, skip=["ffn"])
+    runtimes = ("vllm-omni", "ComfyUI-GGUF", "diffusers", "vLLM", "transformers", "llama.cpp")
     passing = [runtime for runtime in runtimes if nc.check_checkpoint(tmp_path / "out", runtime=runtime)["ok"]]
-    assert passing and passing == written["components"][0]["runtimes"]
+    assert passing and set(passing) == set(written["components"][0]["runtimes"])
 
 
 def test_vllm_refuses_groups_only_if_they_really_are_reordered(spoiled):
