@@ -67,9 +67,10 @@ def test_a_fused_key_is_spread_over_diffusers_layers(tmp_path):
 def test_spare_keys_are_reported_and_the_rest_is_merged(tmp_path):
     tensors, expected = adapter_layer("lora", f"diffusion_model.{QKV}", (384, 128))
     tensors |= adapter_layer("lora", "lora_te1_text_model_encoder_layers_0_mlp_fc1", (8, 8))[0]
-    merged, warnings = merge(tmp_path, save(tmp_path / "src", FLUX), tensors | {"emb_params": weight(2, 8)})
+    spare = {"emb_params": weight(2, 8), "half.lora_A.weight": weight(2, 8)}
+    merged, warnings = merge(tmp_path, save(tmp_path / "src", FLUX), tensors | spare)
     np.testing.assert_allclose(merged[f"{QKV}.weight"], expected(FLUX[f"{QKV}.weight"], STRENGTH), atol=1e-6)
-    assert len(warnings) == 2 and "lora_te1_text_model" in warnings[0] and "emb_params" in warnings[1]
+    assert len(warnings) == 2 and "lora_te1_text_model" in warnings[0] and "2 keys" in warnings[1]
 
 
 @pytest.mark.parametrize(
@@ -82,8 +83,9 @@ def test_spare_keys_are_reported_and_the_rest_is_merged(tmp_path):
     ],
 )
 def test_a_damaged_or_unknown_kind_is_refused(tmp_path, tensors, message):
+    adapter = {f"{QKV}.{end}": weight(*own) for end, own in tensors.items()} | {"img_in.diff": weight(128, 64)}
     with pytest.raises(nc.NarrowcastError, match=message):
-        merge(tmp_path, save(tmp_path / "src", FLUX), {f"{QKV}.{end}": weight(*own) for end, own in tensors.items()})
+        merge(tmp_path, save(tmp_path / "src", FLUX), adapter)
     assert not (tmp_path / "out").exists()
 
 

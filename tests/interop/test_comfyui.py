@@ -12,7 +12,7 @@ import torch
 
 import narrowcast as nc
 
-from support import ROOT, quantized_names, save, sparse_checkpoint, stored, weight
+from support import ROOT, decoded, quantized_names, save, sparse_checkpoint, stored, wan_transformer, weight
 from tiny_denoisers import save_denoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -92,7 +92,26 @@ def test_modulation_follows_the_custom_unless_the_user_decides(tmp_path, options
 )
 def test_what_does_not_run_as_asked_is_a_warning(tmp_path, out, format, options, words):
     report = nc.quantize_checkpoint(save(tmp_path / "src", QWEN_IMAGE), tmp_path / out, format, **options)
-    assert not loads_in(report) and words in " ".join(report["warnings"])
+    assert loads_in(report) and words in " ".join(report["warnings"])
+
+
+def test_a_dense_file_keeps_its_native_names_and_a_folder_gets_its_configs(tmp_path):
+    save_denoiser("HunyuanVideo", tmp_path / "src")
+    nc.quantize_checkpoint(tmp_path / "src", tmp_path / "fp8.safetensors", "fp8")
+    for out, names in (
+        ("dense.safetensors", decoded(tmp_path / "fp8.safetensors")),
+        ("dense", stored(tmp_path / "src")),
+    ):
+        nc.dequantize_checkpoint(tmp_path / "fp8.safetensors", tmp_path / out)
+        assert stored(tmp_path / out).keys() == names.keys()
+
+
+@pytest.mark.parametrize("out", ["out.safetensors", "out.gguf"])
+def test_heads_that_comfyui_would_cut_otherwise_are_not_promised(tmp_path, out):
+    wan_transformer(num_attention_heads=4, attention_head_dim=32).save_pretrained(tmp_path / "src")
+    report = nc.quantize_checkpoint(tmp_path / "src", tmp_path / out, "q8_0" if "gguf" in out else "int8")
+    assert not [name for name in loads_in(report) if "ComfyUI" in name]
+    assert "only with attention_head_dim 128" in " ".join(report["warnings"])
 
 
 def test_a_size_target_reaches_modulation(tmp_path):

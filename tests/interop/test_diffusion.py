@@ -120,7 +120,7 @@ def test_wan_goes_to_native_names_and_back(tmp_path):
 def pipeline(tmp_path):
     root = tmp_path / "pipeline"
     for seed, name in enumerate(("transformer", "transformer_2")):
-        wan_transformer(seed, num_layers=2).save_pretrained(root / name)
+        wan_transformer(seed, num_layers=2, num_attention_heads=1, attention_head_dim=128).save_pretrained(root / name)
     encoder = transformers.UMT5Config(vocab_size=64, d_model=32, d_ff=64, d_kv=16, num_layers=1, num_heads=2)
     transformers.UMT5EncoderModel(encoder).save_pretrained(root / "text_encoder")
     diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1).save_pretrained(

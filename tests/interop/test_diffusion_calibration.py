@@ -158,6 +158,14 @@ def test_guidance_reaches_the_scale_that_qwen_image_uses():
     assert sampling.keywords(flux.parameters, "") == {"guidance_scale": 3.0}
 
 
+@pytest.mark.parametrize(("out", "format"), [("out.safetensors", "nvfp4"), ("out.gguf", "Q4_0")])
+def test_a_pipeline_is_calibrated_into_one_file(root, tmp_path, out, format):
+    assert calibrate(root, "flux", tmp_path / out, format)["calibration"]["unreached"] == []
+    nc.quantize_checkpoint(root / "flux", tmp_path / f"plain-{out}", format)
+    fed, plain = (evaluate(root, "flux", tmp_path / name)["output_error"]["value"] for name in (out, f"plain-{out}"))
+    assert fed < plain
+
+
 def test_a_size_target(root, tmp_path):
     report = calibrate(root, "wan", tmp_path / "out", None, layout="comfyui", target_bits=6, source=one_denoiser(root))
     assert 5 < report["target_bits"]["chosen"] <= 6 and report["calibration"]["unreached"] == []

@@ -188,6 +188,21 @@ def test_a_model_without_its_diffusers_config_is_not_promised(tiny, tmp_path, ru
     assert_warned(report, runtime, "diffusers folder")
 
 
+@pytest.mark.parametrize("runtime", ["diffusers", "vllm-omni"])
+def test_nor_is_a_lone_file(tiny, tmp_path, runtime):
+    report = nc.quantize_checkpoint(tiny("Qwen-Image"), tmp_path / "out.safetensors", "int4", layout="auto-round")
+    assert_warned(report, runtime, "name a folder")
+
+
+def test_a_short_last_group_is_not_promised_to_diffusers(tiny, tmp_path):
+    options = {"layout": "auto-round", "overwrite": True}
+    report = nc.quantize_checkpoint(tiny("Z-Image"), tmp_path / "out", "int4", block_size=256, **options)
+    assert_warned(report, "diffusers", "--block-size 32")
+    assert_promised(
+        nc.quantize_checkpoint(tiny("Z-Image"), tmp_path / "out", "int4", block_size=32, **options), "diffusers"
+    )
+
+
 @pytest.mark.parametrize(("family", "is_taken"), [("Wan", True), ("SDXL", False)])
 def test_gguf_names_diffusers_only_where_it_loads(tiny, tmp_path, family, is_taken):
     report = nc.quantize_checkpoint(tiny(family), tmp_path / "out.gguf", "q8_0")

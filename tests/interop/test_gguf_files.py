@@ -95,9 +95,9 @@ def draw(path, side):
     return path
 
 
-def look(report, image, *more):
+def look(report, image, *more, until=""):
     files = "-m", report["model_file"], "--mmproj", report["projector_file"], "--image", image
-    return run_to_its_end("image decoded", "llama-mtmd-cli", *files, "-p", "What is in this picture?", *BRIEFLY, *more)
+    return run_to_its_end(until, "llama-mtmd-cli", *files, "-p", "What is in this picture?", *BRIEFLY, *more)
 
 
 @needs_llama_cpp
@@ -106,7 +106,8 @@ def test_llama_cpp_looks_through_each_projector(kind, towers, tmp_path):
     report = nc.quantize_checkpoint(towers / kind, tmp_path / "a.gguf", "Q8_0", shard_size="1MB")
     assert report["projector_file"] == str(tmp_path / "mmproj-a.gguf")
     assert [text for text in report["warnings"] if not text.startswith("llama.cpp ")] == []  # on the language model
-    result = look(report, draw(tmp_path / "disc.ppm", 112), "-n", 1, "--chat-template", "chatml", "-c", 1024, "-v")
+    options = "-n", 1, "--chat-template", "chatml", "-c", 1024, "-v"
+    result = look(report, draw(tmp_path / "disc.ppm", 112), *options, until="image decoded")
     assert "image decoded" in result.stdout + result.stderr
 
 

@@ -48,8 +48,11 @@ def split_at_our_width(fused, sizes, dim):
 def test_diffusers_converts_our_native_file_back(tmp_path, source_of, family):
     source, model = source_of(family)
     report = nc.quantize_checkpoint(source, tmp_path / "out.safetensors", "int8")
-    assert report["layout"] == "comfyui" and report["components"][0]["runtimes"] == ["ComfyUI"]
-    assert report["warnings"] == []
+    is_built = family not in ("Z-Image", "SDXL", "SD 1 and 2")  # ComfyUI knows those only at their real sizes
+    assert report["layout"] == "comfyui" and report["components"][0]["runtimes"] == ["ComfyUI"] * is_built
+    assert [warning.split(" only ")[0] for warning in report["warnings"]] == [f"ComfyUI builds {family}"] * (
+        not is_built
+    )
 
     prefix = "model.diffusion_model." if "UNet" in MAPPED[family][0] else ""
     native = {prefix + name: to_torch(values) for name, values in decoded(tmp_path / "out.safetensors").items()}
@@ -61,7 +64,8 @@ def test_diffusers_converts_our_native_file_back(tmp_path, source_of, family):
 
     nc.dequantize_checkpoint(tmp_path / "out.safetensors", tmp_path / "back", dtype="float32")
     assert_same_tensors(decoded(tmp_path / "back"), {name: values.float().numpy() for name, values in theirs.items()})
-    assert nc.check_checkpoint(tmp_path / "out.safetensors", runtime="ComfyUI")["findings"] == []
+    findings = nc.check_checkpoint(tmp_path / "out.safetensors", runtime="ComfyUI")["findings"]
+    assert [finding["code"] for finding in findings] == ["runtime-config"] * (not is_built)
     for sides in ((source, tmp_path / "out.safetensors"), (tmp_path / "out.safetensors", tmp_path / "back")):
         assert nc.diff_checkpoints(*sides)["ok"]
 

@@ -50,6 +50,9 @@ def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | Non
 
 
 def _placed(adapter: Adapter, targets: Targets, path: str) -> dict[Delta, Adapted]:
+    for name, error in adapter.damaged.items():
+        if targets.find(name):
+            raise error
     for key in adapter.spare:
         target = targets.find(key)
         # Loaders of diffusion models pass over such a tensor, but PEFT puts it in the weight's place.

@@ -13,6 +13,7 @@ from narrowcast.io.file import SourceFile, parse_json
 from narrowcast.matching.matchers import Matcher, expression
 from narrowcast.matching.pattern_set import PatternSet
 from narrowcast.models.diffusion.adapter_names import usual_keys, widened_layer
+from narrowcast.models.names import without_processor
 
 # The roles that have several spellings. PEFT may put the adapter's own name after any of its keys.
 _SPELLED_ROLES = {
@@ -40,6 +41,7 @@ _FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 class Adapter(NamedTuple):
     deltas: list[Delta]
     spare: list[str]  # keys that are no part of any change
+    damaged: dict[str, InvalidValueError]  # by the weight that each is for, which a model may not have
     paths: list[Path]  # those that it is read from
     lost_alpha: bool  # PEFT saved it, and its config is gone
 
@@ -59,16 +61,24 @@ def read_adapter(location: str, strength: float) -> Adapter:
     layers, spare = _by_layer(entries, path)
     settings, widened = _Settings(config, path), widened_layer([entry.name for entry in entries])
     deltas: list[Delta] = []
+    damaged: dict[str, InvalidValueError] = {}
     for name, parts in layers.items():
         layer = Trained(str(path), name, parts, functools.partial(settings.get, name), strength)
-        deltas += deltas_of(layer, widens=name == widened)
+        try:
+            deltas += list(deltas_of(layer, widens=name == widened))
+        except InvalidValueError as error:
+            damaged[f"{without_processor(name)}.weight"] = error
+            spare += [entry.name for entry in parts.values()]
+            continue
         if not has_factors(layer):
             spare += [parts[role].name for role in COMPANIONS if role in parts]
+    if damaged and not deltas:
+        raise next(iter(damaged.values()))
     if not deltas:
         example = f": '{spare[0]}' is no part of a LoRA" if spare else ""
         raise InvalidValueError(f"{path} holds no adapter weights{example}. Check the path.")
     has_alpha = bool(config) or any("alpha" in parts for parts in layers.values())
-    return Adapter(deltas, spare, [given, path], is_pefts and not has_alpha)
+    return Adapter(deltas, spare, damaged, [given, path], is_pefts and not has_alpha)
 
 
 def _by_layer(entries: list[Entry], path: Path) -> tuple[dict[str, dict[str, Entry]], list[str]]:

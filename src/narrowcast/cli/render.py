@@ -116,7 +116,8 @@ def _runtimes(component: Document) -> list[tuple[str, str]]:
             way = "'narrowcast check --load' tries transformers"
         rows.append(("Not verified", f"{', '.join(names)}; {way}"))
     for offer in component["offers"]:
-        rows.append((f"For {offer['runtime']}", f"give --layout {offer['layout']} --format {offer['format']}"))
+        flags = f"--layout {offer['layout']} --format {offer['format']}"
+        rows.append((f"For {offer['runtime']}", f"give {flags}, and a folder as the output"))
     return rows
 
 

@@ -103,7 +103,10 @@ def open_model_files(label: str, members: Mapping[str, SourceFile], lone: str | 
     for name in names if is_complete else [*names, *listing.missing_shards(names)]:
         try:
             if name not in members:
-                raise FaultError(Fault("missing-file", f"{label}/{name}", "This shard is missing.", "Download it."))
+                folder = label.rpartition("/")[0] if label.endswith(tuple(names)) else label  # a part may be named
+                raise FaultError(
+                    Fault("missing-file", f"{folder or '.'}/{name}", "This shard is missing.", "Download it.")
+                )
             copies += _add_file(files, name, members[name])
         except FaultError as error:
             files.faults.append(error.fault)

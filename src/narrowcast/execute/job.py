@@ -106,6 +106,7 @@ def write_checkpoint(
         source = source if refine else plan.source
         adapters = _adapters(source.fetch(plan.copies.values()), plans)
         start, paths, mark = time.perf_counter(), source.paths, fingerprint(plan)
+        as_found = source_mark(paths)
         if executor:
             executor.require_sight_of(paths, destination.staging)
         # What calibration finds is no part of the fingerprint, so such a run matches no other.
@@ -115,7 +116,7 @@ def write_checkpoint(
             (scratch := build.folder.with_name(f"{build.folder.name}-scratch")).mkdir()
             plan = lay_out(source, refine(plans, scratch), destination, shard_bytes)
         passed = run(plan, build.folder, resources, progress, journal, executor)
-        if source_mark(paths) != mark["source"]:
+        if source_mark(paths) != as_found:
             raise InvalidValueError(f"{source.label} changed while it was being read. Run the command again.")
         warnings = command.auditor.of_output(plan, build.folder, passed, resources.threads)
         if journal.changed:

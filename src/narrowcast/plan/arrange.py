@@ -15,11 +15,11 @@ from narrowcast.runtimes.fusing import described
 from narrowcast.weights.weight import Weight
 
 
-def arrange(planned: ComponentPlan) -> ComponentPlan:
+def arrange(planned: ComponentPlan, is_lone: bool) -> ComponentPlan:
     if planned.untouched:
         return planned
     component, layout = planned.component, planned.layout
-    planned = _renamed(_without_bundled(planned))
+    planned = _renamed(_without_bundled(planned), is_lone)
     if layout:
         weights = [step.weight for step in planned.steps]
         planned = _apply(layout.arrange(weights, component.files, component.model), planned)
@@ -43,13 +43,13 @@ def _without_bundled(planned: ComponentPlan) -> ComponentPlan:
     return replace(planned, steps=steps).with_warnings(*warnings)
 
 
-def _renamed(planned: ComponentPlan) -> ComponentPlan:
+def _renamed(planned: ComponentPlan, is_lone: bool) -> ComponentPlan:
     component, layout = planned.component, planned.layout
     family, found = component.model.family, component.model.naming
-    # Unless the runtime says otherwise, names follow the config that travels with them.
+    # Unless the runtime says otherwise, names follow the config.json beside them.
     described = DIFFUSERS if component.files.config.get("_class_name") in family.diffusers_classes else None
     needed = layout and layout.naming_for(family)
-    wanted = needed or described
+    wanted = needed or (None if is_lone else described)
     if found is None or not wanted or wanted == found or not (needed or family.names):
         return planned
     if not family.names:

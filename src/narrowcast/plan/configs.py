@@ -28,7 +28,7 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
     return replace(own, documents={**own.documents, "config.json": config}) if config else own
 
 
-def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
+def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = False) -> Loadable:
     component, layout, layers = planned.component, planned.layout, []
     for step in planned.steps:
         if step.scheme and step.row:
@@ -50,6 +50,7 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig) -> Loadable:
         weights,
         layers,
         gpu=planned.gpu,
+        has_config_file=not is_lone,
         metadata=metadata,
     )
 

@@ -28,6 +28,7 @@ _Held: TypeAlias = tuple[Sequence[TensorSpec], Mapping[str, Any]]  # a file's te
 
 _STALE_METADATA = ("narrowcast.", "_quantization_metadata", "quantization_config", "modelspec.hash")
 _ONE_FILE = "the output is a single file"
+_IN_HEADER = "GGUF keeps what it needs of these in its header"
 
 
 @dataclass
@@ -69,11 +70,11 @@ def lay_out(source: Source, plans: list[ComponentPlan], destination: Destination
     if not destination.lone:
         plan.copies |= source.side_files
     else:
-        plan.left_behind |= dict.fromkeys(source.side_files, _ONE_FILE)
+        plan.left_behind |= dict.fromkeys(source.side_files, _IN_HEADER if destination.suffix == ".gguf" else _ONE_FILE)
     if destination.lone and source.components[0].folder:
         plans = _the_one_that_changes(plan, plans)
     for planned in plans:
-        _add_component(plan, arrange(planned), shard_size)
+        _add_component(plan, arrange(planned, destination.lone), shard_size)
     return plan
 
 

@@ -17,7 +17,7 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
     quantized: list[Weight] = []
     components, layouts = [], []
     for planned, config in plan.components:
-        component, subject = planned.component, as_loadable(planned, config)
+        component, subject = planned.component, as_loadable(planned, config, plan.destination.lone)
         outlook = loads_in(subject)
         caveats = [*outlook.warnings, *dict.fromkeys(cautions(subject, component.dtype, bool(component.folder)))]
         folder = f"{component.folder}: " if component.folder else ""

@@ -1,5 +1,7 @@
 """The names that a recipe may give as its method."""
 
+import re
+
 from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
 from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.layouts.registry import LAYOUTS
@@ -7,6 +9,8 @@ from narrowcast.recipes.layer_specs import layer_methods
 from narrowcast.recipes.producers import producer_methods
 from narrowcast.recipes.schema import Keys
 from narrowcast.runtimes.methods import ONLY_IN_VLLM, VLLM_ALIASES
+
+_ONLY_READ = re.compile(r"iq[123].(xxs|xs|s|m)|tq[12].0")
 
 
 def supported_methods() -> list[str]:
@@ -29,5 +33,7 @@ def method_of(name: str, keys: Keys, in_rule: bool = False) -> str:
             raise InvalidValueError(
                 f"vLLM has the method '{name}', but narrowcast does not support it. Choose from: {', '.join(valid)}."
             )
+        if _ONLY_READ.fullmatch(canonical(name)):
+            raise InvalidValueError(f"llama.cpp's {name} is read, but not written. Choose Q2_K, Q3_K_M or IQ4_XS.")
         known = parse_choice("quantization method" if keys.place else "format", name, valid)
     return VLLM_ALIASES.get(known, known)

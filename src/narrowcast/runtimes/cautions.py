@@ -31,5 +31,9 @@ def cautions(subject: Loadable, model_dtype: str, is_component: bool) -> Iterato
                 f"On a GPU with FP8, {layer.row.runtimes[0]} casts these layers' inputs with no scale, which clips "
                 f"them at {layer.format.element.highest:g}. Choose --activations none, or static with --calibrate."
             )
+        if layout.name == "comfyui" and layer.format.element.name == "int8" and layer.scheme.activations == "none":
+            yield "ComfyUI rounds the inputs of INT8 layers to 8 bits, although the file asks it not to."
+        if layout.name == "gguf" and layer.format.name == "mxfp4" and subject.model.is_diffusion:
+            yield "ComfyUI-GGUF decodes MXFP4 slowly, on the CPU. Choose IQ4_XS or Q4_0."
     if layout.name == "compressed-tensors" and subject.model.setting("is_encoder_decoder") and not is_component:
         yield f"To generate with an encoder-decoder model, load it in transformers with {DEQUANTIZE_ON_LOAD}."

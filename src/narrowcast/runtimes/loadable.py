@@ -67,6 +67,7 @@ class Loadable:
     is_quantized: bool = True  # K-quants and unscaled FP8 count, though they have no row
     gpu: int | None = None  # the compute capability that it is meant for
     is_part: bool = False  # of a pipeline, whose dense parts a runtime loads as they are
+    has_config_file: bool = True  # a lone file keeps its config in its header, where only we look
     is_whole: bool = True  # or else layers may be absent because a file is damaged
     metadata: Mapping[str, Any] = field(default_factory=dict)  # in the header of its files
 

@@ -129,9 +129,10 @@ def only_denoisers(*layouts: str) -> ModelRule:
 def only_diffusers_folders(*layouts: str) -> ModelRule:
     def is_another_form(subject: Loadable) -> bool:
         has_prefix = any(DENOISER_PREFIX.match(layer.weight.name) for layer in subject.kinds)
-        return subject.model.is_diffusion and (has_prefix or "_class_name" not in subject.model.config)
+        has_config = subject.has_config_file and "_class_name" in subject.model.config
+        return subject.model.is_diffusion and (has_prefix or not has_config)
 
-    text = "needs the config and the tensor names of a diffusers folder. Start from the model's diffusers checkpoint"
+    text = "needs a diffusers folder. Start from the model's diffusers checkpoint, and name a folder as the output"
     return ModelRule(layouts, text, is_another_form)
 
 

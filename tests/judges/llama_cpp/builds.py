@@ -23,7 +23,9 @@ class Build:
         if not (headers[0] / "llama.h").exists():
             headers = [Path(os.environ[SOURCE_VARIABLE], part) for part in ("include", "ggml/include")]
         said = subprocess.run([programs / "llama-perplexity", "--version"], capture_output=True, text=True, check=True)
-        self.version = re.search(r"version:.*?\b([0-9a-f]{7})", said.stdout + said.stderr)[1]
+        found = re.search(r"version:.*?\b([0-9a-f]{7})", said.stdout + said.stderr)
+        assert found, f"{programs} does not know its commit. Build it with -DLLAMA_BUILD_COMMIT."
+        self.version = found[1]
         self.runner = Path(folder, f"runner-{self.version}")
         if not self.runner.exists():
             command = [os.environ.get("CXX", "c++"), "-std=c++17", "-w", Path(__file__).with_name("runner.cpp")]

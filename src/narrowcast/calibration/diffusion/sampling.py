@@ -51,7 +51,8 @@ class Sampling:
         """For a source that is one model."""
         for flag in self.given_flags:
             raise InvalidValueError(
-                f"{label} is no diffusers pipeline, which {flag} is for. Leave it out, or give the pipeline's folder."
+                f"{label} is no diffusers pipeline, which {flag} is for. Leave it out, or give the pipeline's folder. "
+                f"A language model takes {self.flag('windows')} and {self.flag('length')}."
             )
 
     def seed_of(self, sample: int) -> int:

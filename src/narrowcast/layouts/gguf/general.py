@@ -46,6 +46,7 @@ _SAMPLING = {
 # llama.cpp's numbers, by sentence-transformers' names, old and new.
 _POOLING = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _NO_POOLING = 0
+_UNPOOLED = "{}, so the file does not say how to pool. Give llama.cpp --pooling."
 _APPLIED_MODULES = ("Transformer", "Pooling", "Normalize")  # llama.cpp's tools normalize unless told not to
 
 
@@ -166,14 +167,16 @@ def _sampling(source: ModelFiles) -> Iterator[tuple[str, Any]]:
 def _pooling(written: WrittenModel) -> _Pooling:
     source = written.source
     if "modules.json" not in source.by_name:
-        return _Pooling(None, [])
+        is_bert = written.placement is not None and written.placement.metadata["general.architecture"] == "bert"
+        is_unsaid = is_bert and "bert.pooling_type" not in source.metadata
+        return _Pooling(None, [_UNPOOLED.format("The source has no modules.json")] if is_unsaid else [])
     try:
         modules = msgspec.convert(json.loads(source.by_name["modules.json"].read(0, _MOST_BYTES)), list[_ListedModule])
         folder = next((module.path for module in modules if module.kind == "Pooling"), None)
         settings = {} if folder is None else source.by_name[str(PurePosixPath(folder, "config.json"))].read_json()
     except (KeyError, NarrowcastError, ValueError, RecursionError, msgspec.ValidationError):
         cause = "modules.json, or the pooling config that it names, is missing or damaged"
-        return _Pooling(None, [f"{cause}, so the file does not say how to pool. Give llama.cpp --pooling."])
+        return _Pooling(None, [_UNPOOLED.format(cause)])
 
     warnings = []
     if lost := [module.path or module.kind for module in modules if module.kind not in _APPLIED_MODULES]:

@@ -43,7 +43,7 @@ from narrowcast.weights.views import Rows, Transposed
 from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
 # Keys that say how one file holds its tensors, or how those were rounded.
-_OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.", "quantize.", "general.quantized_by")
+_OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.")
 _NO_TOKENIZER = (
     "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
     "Give a folder with the model's tokenizer.json or tokenizer.model."

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from narrowcast.formats.registry import FORMATS
 from narrowcast.runtimes.diffusion.evidence import family_verdicts
 from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.rules.transformers import SHORT_AUTO_ROUND_GROUP
 from narrowcast.runtimes.runtime import Runtime, only_denoisers, only_diffusers_folders
 from narrowcast.runtimes.verdicts import case_of
 
@@ -12,7 +13,7 @@ _FOR_PIPELINES = "auto-round"  # the one layout of ours that `from_pretrained` h
 
 DIFFUSERS = Runtime(
     "diffusers",
-    [only_denoisers(_FOR_PIPELINES, "gguf"), only_diffusers_folders(_FOR_PIPELINES)],
+    [only_denoisers(_FOR_PIPELINES, "gguf"), only_diffusers_folders(_FOR_PIPELINES), SHORT_AUTO_ROUND_GROUP],
     has_family_table=True,
     borrows=("gguf",),
     leaves_encoders_to="transformers",

@@ -136,7 +136,14 @@ def _is_not_bfloat16(subject: Loadable) -> bool:
     return all(weight.dtype != "BF16" for weight in subject.weights)  # it then goes by the tensors
 
 
+SHORT_AUTO_ROUND_GROUP = Rule(
+    ("auto-round",),
+    ("int4",),
+    "has no AutoRound kernel for a width that ends in a short group. Give --block-size 32",
+    lambda layer: layer.is_partial(1),
+)
 _RULES: list[Rule | ModelRule] = [
+    SHORT_AUTO_ROUND_GROUP,
     _on_experts(("nvfp4",), "drops the experts' tensor scale without an error, and computes noise", is_expert),
     _on_experts(_BAD_FOR_EXPERTS, "fails on, or misreads, experts in this format", _is_unpacked_expert),
     _on_experts(("int4",), "fails on experts with zero points", _is_asymmetric_expert),

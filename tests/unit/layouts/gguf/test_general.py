@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from gguf_judges import fields, typed_fields
 
 import narrowcast as nc
@@ -110,3 +111,14 @@ def test_a_gguf_source_keeps_its_own_description(write, tmp_path):
     nc.quantize_checkpoint(tmp_path / "a.gguf", tmp_path / "b.gguf", "q4_0")
     first, second = (typed_fields(tmp_path / name, "general.", "llama.pooling") for name in ("a.gguf", "b.gguf"))
     assert {key for key in first | second if first.get(key) != second.get(key)} == {"general.file_type"}
+
+
+def test_a_bert_that_does_not_say_how_it_pools_is_warned_of(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    transformers.BertModel(transformers.BertConfig(vocab_size=32, **sizes)).save_pretrained(tmp_path / "src")
+    assert "--pooling" in " ".join(nc.quantize_checkpoint(tmp_path / "src", tmp_path / "a.gguf", "Q8_0")["warnings"])
+
+
+def test_a_type_that_is_only_read_is_called_so():
+    with pytest.raises(nc.NarrowcastError, match="IQ3_M is read, but not written"):
+        nc.build_quant_config("IQ3_M")
