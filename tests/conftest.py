@@ -1,6 +1,8 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +14,10 @@ from narrowcast.models.gguf.table import ARCHITECTURES
 from narrowcast.runtimes.judge import RUNTIMES
 
 from support import SMOLLM2
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads spin, on cores that the other worker needs
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -19,7 +19,7 @@ from support import ROOT, SMOLLM2
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Installing is what tests/release and .ci/run do.
-INSTALLING = re.compile(r"python3 -m venv.*?pip install .*?&&\s*(\\\n)?\s*(\.venv/bin/(pytest)?)?", re.DOTALL)
+INSTALLING = re.compile(r"python3 -m venv.*?pip install .*?&&\s*(\\\n)?\s*(\.venv/bin/(pytest[^\n]*)?)?", re.DOTALL)
 
 
 @pytest.fixture(scope="module")
