@@ -23,7 +23,7 @@ LAYER_NAME = re.compile(
     rf"|\b(mlp|ffn|wte|fc[12]|query_key_value|{'|'.join(TELLING_PARTNERS)})\b"
 )
 # GGUF is also a kind of file and a package. A list that ends in dots is an example in the help.
-LAYOUT_NAME = re.compile(rf"^gguf$|\b({'|'.join(LAYOUTS.keys() - {'gguf'})})\b(?!\.\.\.)")
+LAYOUT_NAME = re.compile(rf"^gguf$|\b({'|'.join(sorted(LAYOUTS.keys() - {'gguf'}))})\b(?!\.\.\.)")
 NAMESAKES = {("models/gguf/others.py", "gpt-oss")}  # llama.cpp's name for the architecture, not the layout
 
 
