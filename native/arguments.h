@@ -49,7 +49,7 @@ auto* per_block(const Array& array, const Grid& grid, size_t items = 1) {
 inline Element element_of(const ElementFields& fields) {
   const auto& [bits, integer, mantissa_bits, bias, lowest, highest, highest_code, infinity, nan, table] = fields;
   Element element{bits, integer, mantissa_bits, bias, lowest, highest, highest_code, infinity, nan, !table.empty()};
-  require(bits == 4 || bits == 6 || bits == 8 || (integer && bits >= 2 && bits <= 5), "impossible width of a code");
+  require(bits == 4 || bits == 6 || bits == 8 || (integer && bits >= 2 && bits <= 7), "impossible width of a code");
   require(table.empty() || (table.size() == 16 && bits == 4 && integer), "a table has 16 integers");
   std::copy(table.begin(), table.end(), element.table);
   require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 64,
@@ -60,7 +60,7 @@ inline Element element_of(const ElementFields& fields) {
 // For the kernels that round to any block and scale type.
 inline Element writable_element_of(const ElementFields& fields) {
   Element element = element_of(fields);
-  require(element.bits >= 4 && element.bits != 5 && !element.has_table, "codes have 4, 6 or 8 bits, evenly spaced");
+  require(element.bits >= 4 && element.bits % 2 == 0 && !element.has_table, "codes have 4, 6 or 8 bits, evenly spaced");
   return element;
 }
 

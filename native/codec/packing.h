@@ -117,6 +117,7 @@ template <class Visit>
 INLINE auto with_any_bits(int bits, Visit visit) {
   if (bits == 2) return visit(Constant<2>{});
   if (bits == 3) return visit(Constant<3>{});
+  if (bits == 7) return visit(Constant<7>{});
   return bits == 5 ? visit(Constant<5>{}) : with_bits(bits, visit);
 }
 

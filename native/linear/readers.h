@@ -185,6 +185,7 @@ INLINE auto with_reader(const Element& element, Visit visit) {
   if (element.bits == 2) return visit(IntegerReader<2>(element));
   if (element.bits == 3) return visit(IntegerReader<3>(element));
   if (element.bits == 5) return visit(IntegerReader<5>(element));
+  if (element.bits == 7) return visit(IntegerReader<7>(element));
   if (element.bits == 6 && element.integer) return visit(IntegerReader<6>(element));
   if constexpr (kLanes == 16) {
     if (element.bits == 4) return visit(WordReader<4, Table>(element));

@@ -83,6 +83,7 @@ ELEMENTS = {
         Element("int4", 4, 7.0, bias=8, integer=True),
         Element("int5", 5, 15.0, bias=16, integer=True),
         Element("int6", 6, 31.0, bias=32, integer=True),
+        Element("int7", 7, 63.0, bias=64, integer=True),
         Element("int8", 8, 127.0, bias=0, integer=True),
         *(Element(f"uint{bits}", bits, 2.0**bits - 1, bias=0, integer=True, unsigned=True) for bits in (2, 4, 5)),
         Element("iq4", 4, 113.0, bias=0, integer=True, table=_IQ4),

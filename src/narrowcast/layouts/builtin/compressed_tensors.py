@@ -1,7 +1,7 @@
 """compressed-tensors, as llmcompressor writes it and vLLM, SGLang and transformers load it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
@@ -25,7 +25,7 @@ from narrowcast.layouts.config import (
 )
 from narrowcast.layouts.fields import EXPONENTS, Field, Note, codes
 from narrowcast.layouts.layout import InputConvention, Layout
-from narrowcast.layouts.packings.basic import VECTOR, CodeWords, ZeroPointWordsDown
+from narrowcast.layouts.packings.basic import VECTOR, CodePerByte, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex
 from narrowcast.models.declaring import every_name, found_only_by_pattern
@@ -40,7 +40,7 @@ class _Arguments(msgspec.Struct):
     num_bits: int = 8
     type: Literal["int", "float"] = "int"
     strategy: str | None = None
-    group_size: Positive | Literal[-1] | None = None
+    group_size: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None  # -1 for a whole row
     block_structure: tuple[Positive, Positive] | _BlockText | None = None
     symmetric: bool = True
     dynamic: bool | str = False
@@ -54,12 +54,24 @@ class _Group(msgspec.Struct):
     format: str | None = None
 
 
+class _Application(msgspec.Struct):
+    location: str
+
+
+class _Transform(msgspec.Struct):
+    apply: list[_Application] = []
+
+
+class _Transforms(msgspec.Struct):
+    config_groups: dict[str, _Transform] = {}
+
+
 class _CompressedTensorsConfig(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
     format: str | None = None
     ignore: list[str] | None = None
     sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _Transforms | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,10 @@ class _WeightShape(Note):
         return np.array(matrix_shape, np.int64)
 
 
-_ELEMENTS = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 6): "e2m3", ("float", 8): "e4m3"}
+_INTEGERS = {bits: f"int{bits}" for bits in range(2, 9)}
+_ELEMENTS = {("int", bits): name for bits, name in _INTEGERS.items()}
+_ELEMENTS |= {("float", 4): "e2m1", ("float", 6): "e2m3", ("float", 8): "e4m3"}
+_FOLDED = ("weight_input", "weight_output")  # a transform there is in the weights, and needs nothing at run time
 _BYTE_SCALES = {"ue8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
 _FORMAT_NAMES = (
     *("dense", "mixed-precision", "naive-quantized", "float-quantized", "int-quantized", "pack-quantized"),
@@ -131,6 +146,18 @@ def _mx(name: str, tag: str, activations: str, *fields: Field, **options: Any) -
     return standard(name, *fields, tag=tag, activations=tuple(activations.split()), **options)
 
 
+def _only_read() -> Iterator[LayoutRow]:
+    """Integers of every width, in words or one to a byte as W4A8 has them."""
+    options: dict[str, Any] = {"writes": False, "runtimes": ()}
+    per_byte = codes(".weight", "I8", packing=CodePerByte())
+    zeros = Field(".weight_zero_point", "zero_points", ("I8",))
+    for element in _INTEGERS.values():
+        blocks = ("tensor", "channel", "group")
+        yield _row(element, blocks, "int-quantized", "dynamic", per_byte, _SCALES, zeros, _INPUT, **options)
+        if element not in ("int4", "int8"):
+            yield _row(element, ("channel", "group"), "pack-quantized", "none", *_WORDS, **options)
+
+
 class CompressedTensors(Layout):
     name = "compressed-tensors"
     tables = MappingProxyType({HEAD: (), EMBEDDING: ("int4", "int8-channel", "int4-channel", "int8-group")})
@@ -165,14 +192,16 @@ class CompressedTensors(Layout):
         _row("int8", ("tensor",), "int-quantized", "none", _INT8, _ONE_SCALE, runtimes=_TRANSFORMERS),
         _row("int8", ("channel", "group"), "pack-quantized", "none", *_WORDS),
         _row("int4", ("channel", "group"), "pack-quantized", "none fp8-channel", *_WORDS),
+        *_only_read(),
     )
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         if not given:
             return StoredConfig.of(subject, _USUAL)
         config = parse_config(given, _CompressedTensorsConfig, subject)
-        if (config.transform_config or {}).get("config_groups"):
-            raise unsupported(subject, "compressed-tensors transforms (rotations)")
+        for transform in (config.transform_config or _Transforms()).config_groups.values():
+            if any(applied.location not in _FOLDED for applied in transform.apply):
+                raise unsupported(subject, "compressed-tensors transforms (rotations) that are applied at run time")
         if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
             raise unsupported(subject, f"the sparse format {sparsity}")
 
@@ -226,7 +255,7 @@ def _format(arguments: _Arguments, subject: str) -> Format:
     block: Block
     if strategy in ("tensor", "channel", "token"):
         block = TENSOR if strategy == "tensor" else CHANNEL
-    elif strategy in ("group", "tensor_group") and size is not None:
+    elif strategy in ("group", "tensor_group") and size:
         block = CHANNEL if size == -1 else (1, size)
     elif strategy == "block" and structure is not None:
         rows, cols = map(int, structure.split("x")) if isinstance(structure, str) else structure

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.errors import BadCodesError
 from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, transposed, unpack_bits
 from narrowcast.formats.elements import Element
 
@@ -79,6 +80,24 @@ class CodeBytes(Packing):
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
         return stored.view(np.uint8).reshape(extent.rows, -1)
+
+
+class CodePerByte(Packing):
+    """Each integer as its value, in a signed byte of its own.
+
+    4 bits   codes | 0x0 0xF |    become    | 7 | -8 |
+    """
+
+    def pack(self, part: Array, extent: Extent) -> Array:
+        return signed(
+            unpack_bits(flip_signedness(part, extent.element), extent.element.bits, extent.cols), extent.element
+        )
+
+    def unpack(self, stored: Array, extent: Extent) -> Array:
+        element = extent.element
+        if not element.lowest <= stored.min() <= stored.max() <= element.highest:
+            raise BadCodesError(f"It holds values beyond the {element.bits} bits that its config declares.")
+        return flip_signedness(pack_bits(unsigned(stored, element), element.bits), element)
 
 
 class CodeWords(Packing):
