@@ -12,7 +12,7 @@ import narrowcast as nc
 from narrowcast.calibration.imatrix import imatrix_bytes
 from narrowcast.layouts.gguf.presets import PRESETS
 
-from support import relative_error, weight
+from support import assert_same_tensors, decoded, relative_error, weight
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on the PATH")
 
@@ -100,3 +100,12 @@ def test_each_preset_has_its_types_and_no_more_error(model, tmp_path):
 
 def stored_values(path):
     return np.concatenate([own.data.ravel() for own in sorted(gguf.GGUFReader(path).tensors, key=name_of)])
+
+
+def test_q1_0_is_read_as_llama_cpp_decodes_it(tmp_path):
+    dense, signs, back = (tmp_path / f"{name}.gguf" for name in ("dense", "signs", "back"))
+    write_model(dense, "falcon", 1, 256, 1, 0, True)
+    subprocess.run(["llama-quantize", dense, signs, "Q1_0", "1"], check=True, capture_output=True)
+    subprocess.run(["llama-quantize", "--allow-requantize", signs, back, "F32", "1"], check=True, capture_output=True)
+    assert "q1_0" in {tensor["format"] for tensor in nc.inspect_checkpoint(signs)["tensors"]}
+    assert_same_tensors(decoded(signs), decoded(back))

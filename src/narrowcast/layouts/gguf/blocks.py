@@ -116,6 +116,10 @@ def _middle_nibbles_swapped(words: Array, spare: Array) -> Array:
 def decode(blocks: Array, name: str) -> Array:
     import gguf
 
+    if name == "Q1_0":  # which the package only names: a float16 magnitude, then a bit for each sign
+        blocks = blocks.reshape(-1, block_type(name).nbytes)
+        signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little") * np.float32(2) - 1
+        return np.asarray(signs * blocks[:, :2].copy().view(np.float16)).reshape(-1)
     with np.errstate(all="ignore"):
         return np.asarray(gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[name])).reshape(-1)
 
