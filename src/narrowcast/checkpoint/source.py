@@ -24,7 +24,6 @@ from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import Located, Location, locate
 from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.layout import Contents, Layout
-from narrowcast.layouts.plain_casts import is_cast
 from narrowcast.layouts.reader import read_contents
 from narrowcast.layouts.registry import detect_layout
 from narrowcast.models.model_map import ModelMap
@@ -104,7 +103,7 @@ class Component:
                 return DTYPE_NAMES[DENSE_TYPES[declared]]
         sizes: Counter[str] = Counter()
         for weight in self.weights.values():
-            if weight.dtype in DENSE_DTYPES and not is_cast(weight):
+            if weight.dtype in DENSE_DTYPES and not weight.stored_as:
                 sizes[weight.dtype] += weight.size
         return sizes.most_common(1)[0][0] if sizes else "BF16"
 

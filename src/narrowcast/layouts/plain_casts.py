@@ -13,7 +13,6 @@ from narrowcast.weights.rearranged import Recomputed
 from narrowcast.weights.weight import UnscaledWeight, Weight
 
 CAST_TYPES = ("F8_E4M3", "F8_E5M2")
-_CAST_NAMES = {DTYPES[dtype].name for dtype in CAST_TYPES}
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 15, 1 << 15
 # A scale stretches the largest code to 240 or more. Of trained matrices, only a few tables come near this.
 _LEAST_CODE = 64
@@ -38,10 +37,6 @@ def widened(entry: Entry) -> Weight:
         return weight
     # A convolution is read at once, and not kernel by kernel.
     return replace(Recomputed.of(weight.base, entry.shape), decoded=True, stored_as=weight.stored_as)
-
-
-def is_cast(weight: Weight) -> bool:
-    return weight.stored_as in _CAST_NAMES
 
 
 def lost_scales(tensors: Iterable[Entry]) -> Fault | None:

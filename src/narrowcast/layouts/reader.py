@@ -25,7 +25,7 @@ _QUANTIZATION_TENSOR = re.compile(
 )
 # Configs say only "FP8"; the tensor says which.
 _OTHER_FP8 = {"F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz"}
-_REPAIR = "Download the model again, or quantize it again from its source."
+REPAIR = "Download the model again, or quantize it again from its source."
 
 
 def read_contents(files: ModelFiles, layout: Layout | None, stored_config: StoredConfig | None) -> Contents:
@@ -54,7 +54,7 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
         elif fault := _stray(entry, layout):
             contents.faults.append(fault)
         elif name in contents.weights:
-            contents.faults.append(Fault("duplicate-tensor", name, "It is stored both dense and quantized.", _REPAIR))
+            contents.faults.append(Fault("duplicate-tensor", name, "It is stored both dense and quantized.", REPAIR))
         else:
             contents.weights[name] = DenseWeight.of(entry)
     return contents
@@ -150,7 +150,7 @@ def _best_reading(
                     faults.append(error)
     if not readings:
         cause = f"It is stored as {entry.dtype} {list(entry.shape)}, which fits no scheme that the config declares."
-        raise faults[0] if faults else FaultError(Fault("config-mismatch", entry.name, cause, _REPAIR))
+        raise faults[0] if faults else FaultError(Fault("config-mismatch", entry.name, cause, REPAIR))
 
     first = readings[0]
     if any(_meaning(other) != _meaning(first) for other in readings) or (
@@ -187,7 +187,7 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
         format = format_of(element, format.block, format.scale_type.name)
     axes = len(row.fields[0].shape(format, 256, 256))
     if len(codes.shape) < axes or 0 in codes.shape:
-        raise FaultError(Fault("bad-shape", codes.name, f"{list(codes.shape)} is no shape for codes.", _REPAIR))
+        raise FaultError(Fault("bad-shape", codes.name, f"{list(codes.shape)} is no shape for codes.", REPAIR))
     stack = codes.shape[:-axes]
     rows, cols = row.fields[0].packing.matrix_shape(codes.shape[-axes:], format.element)
 
@@ -199,7 +199,7 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
         elif entry is None and field.wanted(scheme) and not field.optional and field.part != "note":
             if field.part == "input_scale" and not field.needed:  # the weight still decodes
                 continue
-            raise FaultError(Fault("missing-scale", layer + field.suffix, "This tensor is missing.", _REPAIR))
+            raise FaultError(Fault("missing-scale", layer + field.suffix, "This tensor is missing.", REPAIR))
     for field, entry in stored:
         cols = field.true_width(entry, format, cols)
     for field, entry in stored:
@@ -211,7 +211,7 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
             )
     if format.rotation and cols % format.rotation:
         cause = f"Its width {cols} is not a multiple of {format.rotation}, the columns that are rotated together."
-        raise FaultError(Fault("bad-shape", codes.name, cause, _REPAIR))
+        raise FaultError(Fault("bad-shape", codes.name, cause, REPAIR))
 
     return PackedWeight(
         layer + row.weight_suffix,
@@ -229,13 +229,13 @@ def _reading(codes: Entry, row: LayoutRow, scheme: Scheme, tensors: dict[str, En
 def _require_fit(field: Field, entry: Entry, format: Format, stack: Shape, matrix: tuple[int, int]) -> None:
     if entry.dtype not in field.dtypes and field.part != "codes":
         cause = f"It is {entry.dtype}, but {format.name} needs {' or '.join(field.dtypes)} here."
-        raise FaultError(Fault("bad-dtype", entry.name, cause, _REPAIR))
+        raise FaultError(Fault("bad-dtype", entry.name, cause, REPAIR))
     expected = (*stack, *field.shape(format, *matrix))
     # Some writers squeeze scales. That loses nothing, since the config gives the block.
     squeezed = len(entry.shape) != len(expected) and _without_ones(entry.shape) == _without_ones(expected)
     if entry.shape != expected and not squeezed:
         cause = f"Its shape is {list(entry.shape)}, but {format.label} on {list(matrix)} needs {list(expected)}."
-        raise FaultError(Fault("bad-shape", entry.name, cause, "Check the block size in the config. " + _REPAIR))
+        raise FaultError(Fault("bad-shape", entry.name, cause, "Check the block size in the config. " + REPAIR))
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -260,5 +260,5 @@ def _stray(entry: Entry, layout: Layout | None) -> Fault | None:
         return Fault("unknown-layout", entry.name, "It belongs to a quantized layer, but no config says how.", remedy)
     if marked and not entry.name.endswith(("packed", "qweight", "blocks")):
         cause = f"It belongs to no quantized weight that the {layout.name} layout can hold."
-        return Fault("orphan-scale", entry.name, cause, _REPAIR)
-    return Fault("missing-scale", entry.name, f"It holds {entry.dtype} codes, but its scale is missing.", _REPAIR)
+        return Fault("orphan-scale", entry.name, cause, REPAIR)
+    return Fault("missing-scale", entry.name, f"It holds {entry.dtype} codes, but its scale is missing.", REPAIR)

@@ -26,10 +26,10 @@ def _built_in() -> dict[str, Layout]:
 
 
 LAYOUTS = _built_in()  # in the order of detection
+_ONLY_READ = [LAYOUTS.pop(name) for name, layout in list(LAYOUTS.items()) if not layout.rows]
 
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {
-    "bitsandbytes": (".absmax", ".SCB", ".quant_map"),
     "torchao": ("._weight_qdata",),
     "quanto": (".weight._data",),
 }
@@ -41,7 +41,7 @@ def get_layout(name: str) -> Layout:
 
 def detect_layout(files: ModelFiles, asked: str | None) -> Layout | None:
     """None for a dense checkpoint. `asked` settles what the files leave open, and never overrules a config."""
-    found = next((layout for layout in LAYOUTS.values() if layout.detects(files)), None)
+    found = next((layout for layout in (*LAYOUTS.values(), *_ONLY_READ) if layout.detects(files)), None)
     config = files.quantization_config
     if config and found is None:
         raise unsupported(files.label, f"the quantization method '{config.get('quant_method', 'unnamed')}'")

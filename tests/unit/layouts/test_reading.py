@@ -139,10 +139,14 @@ SCALE = {"a.weight_scale_inv": np.float32([[1]])}
         ({"a.weight": ones(4, 8), "a.scaler": np.float32(2)}, None, r"a\.weight.*no config says how"),
         (
             {"a.weight": np.ones((4, 8), np.uint8)},
-            {"quantization_config": {"quant_method": "bitsandbytes"}},
-            "bitsandb",
+            {"quantization_config": {"quant_method": "hqq"}},
+            "hqq",
         ),
-        ({"a.weight": ones(4, 8)}, ct_config({}, transform_config={"config_groups": {"r": {}}}), "rotations"),
+        (
+            {"a.weight": ones(4, 8)},
+            ct_config({}, transform_config={"config_groups": {"r": {"apply": [{"location": "input"}]}}}),
+            "rotations",
+        ),
     ],
 )
 def test_what_cannot_be_decoded_is_never_passed_on(tmp_path, tensors, config, message):

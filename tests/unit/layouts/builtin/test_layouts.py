@@ -167,7 +167,7 @@ def test_other_fp8_types(tmp_path, dtype, codes, scale, expected):
     [
         ({"a.comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, None, "convrot"),
         ({"a.comfy_quant": marker(format="convrot_w4a4")}, None, "convrot_w4a4"),
-        ({"a.weight.absmax": np.ones(1, np.float32)}, None, "bitsandbytes"),
+        ({"a.weight._data": np.ones(1, np.float32)}, None, "quanto"),
         ({}, config("torchao"), "torchao"),
         ({}, config("quark"), "quark"),
         ({}, config("modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),

@@ -356,11 +356,11 @@ def test_damaged_files(tmp_path):
 
 
 def test_what_cannot_be_judged_is_refused(sources, tmp_path):
-    unknown = save(tmp_path / "bnb", llama_tensors(), config={"quantization_config": {"quant_method": "bitsandbytes"}})
+    unknown = save(tmp_path / "hqq", llama_tensors(), config={"quantization_config": {"quant_method": "hqq"}})
     (tmp_path / "pickled").mkdir()
     (tmp_path / "pickled" / "pytorch_model.bin").write_bytes(b"PK")
     for path, options, words in (
-        (unknown, {}, "bitsandbytes"),
+        (unknown, {}, "hqq"),
         (tmp_path / "pickled", {}, "pickle"),
         (save(tmp_path / "empty", {}), {}, "no tensors"),
         (sources["llama"], {"runtime": "vlm"}, "Did you mean 'vLLM'"),
