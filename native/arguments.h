@@ -52,7 +52,7 @@ inline Element element_of(const ElementFields& fields) {
   require(bits == 4 || bits == 6 || bits == 8 || (integer && bits >= 2 && bits <= 7), "impossible width of a code");
   require(table.empty() || (table.size() == 16 && bits == 4 && integer), "a table has 16 integers");
   std::copy(table.begin(), table.end(), element.table);
-  require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 64,
+  require(element.mantissa_bits >= 0 && element.mantissa_bits < element.bits && element.bias >= 0 && element.bias < 65,
           "impossible element type");
   return element;
 }
