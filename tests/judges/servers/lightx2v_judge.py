@@ -33,7 +33,8 @@ _STAND_INS = (
 def _import_without_pipelines():
     """The package's `__init__` imports every pipeline, and with them all that a server needs."""
     sys.path.append(str(ROOT))
-    for name in ("torch._dynamo", "torchao.quantization", "diffusers.models"):  # they must not take stand-ins for real
+    # These must not take the stand-ins for real.
+    for name in ("torch._dynamo", "torchao.quantization", "diffusers.loaders.single_file_model"):
         importlib.import_module(name)
     for name in _STAND_INS:
         try:
