@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts.gguf.vocabulary import PRE_TOKENIZERS
+from narrowcast.layouts.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 from support import decoded, llama_config, llama_tensors, relative_error, save, weight
 

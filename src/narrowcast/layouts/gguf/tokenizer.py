@@ -11,10 +11,14 @@ import numpy as np
 from narrowcast.containers import gguf
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, some_of
-from narrowcast.layouts.gguf import vocabulary as words
 from narrowcast.layouts.gguf.metadata import parse
 from narrowcast.layouts.gguf.pre_tokenizers import name_for
-from narrowcast.layouts.gguf.vocabulary import AddedToken, Frame, TokenId, TokenizerJson, Vocabulary
+from narrowcast.layouts.gguf.vocabularies import vocabulary as words
+from narrowcast.layouts.gguf.vocabularies.sentencepiece_model import read_sentencepiece, read_unigram
+from narrowcast.layouts.gguf.vocabularies.tekken import read_tekken
+from narrowcast.layouts.gguf.vocabularies.tokenizer_json import TokenizerJson
+from narrowcast.layouts.gguf.vocabularies.vocabulary import AddedToken, Frame, TokenId, Vocabulary
+from narrowcast.layouts.gguf.vocabularies.word_list import read_word_list
 from narrowcast.models.diffusion.encoder_files import tokenizer_bytes
 from narrowcast.models.diffusion.encoders import SENTENCEPIECE, TEKKEN
 
@@ -127,7 +131,7 @@ def t5_tokenizer(source: ModelFiles, size: int) -> tuple[dict[str, Any], list[st
     found = tokenizer_bytes(source, SENTENCEPIECE)
     if found is None:
         return {}, []
-    vocabulary = words.read_unigram(*found)
+    vocabulary = read_unigram(*found)
     if len(vocabulary.tokens) > size:
         raise InvalidValueError(
             f"{found[0]}: It has {len(vocabulary.tokens)} pieces, but the embedding has {size} rows. "
@@ -150,7 +154,7 @@ def tekken_tokenizer(source: ModelFiles, size: int) -> dict[str, Any]:
     found = tokenizer_bytes(source, TEKKEN)
     if found is None:
         return {}
-    vocabulary = words.read_tekken(*found, size)
+    vocabulary = read_tekken(*found, size)
     return {_PREFIX + key: value for key, value in (_tables(vocabulary, size, source) | vocabulary.settings).items()}
 
 
@@ -159,16 +163,14 @@ def _vocabulary(source: ModelFiles, config: _TokenizerConfig) -> Vocabulary:
     if _JSON in files:
         vocabulary = TokenizerJson(files[_JSON]).vocabulary()
     else:
-        vocabulary = (
-            words.read_sentencepiece(files[_PROTO]) if _PROTO in files else words.read_word_list(files[_WORD_LIST])
-        )
+        vocabulary = read_sentencepiece(files[_PROTO]) if _PROTO in files else read_word_list(files[_WORD_LIST])
 
     if vocabulary.algorithm == gguf.SENTENCEPIECE and vocabulary.merges and _model_type(source).startswith(_GEMMA4):
         vocabulary.algorithm, vocabulary.scores = _GEMMA4, dict.fromkeys(vocabulary.tokens, _ADDED_SCORE)
     elif vocabulary.algorithm == gguf.SENTENCEPIECE:
         # SentencePiece's own file has the true scores. Beside a byte-level tokenizer, that name is another format's.
         if _JSON in files and _PROTO in files:
-            own = words.read_sentencepiece(files[_PROTO])
+            own = read_sentencepiece(files[_PROTO])
             vocabulary.scores, vocabulary.kinds = own.scores, own.kinds
         vocabulary.merges = None
         if config.add_prefix_space is False:

@@ -14,7 +14,7 @@ from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.io import file_kinds
 from narrowcast.io.file import MAX_JSON_BYTES, SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX
-from narrowcast.layouts.gguf.vocabulary import is_cut_sentencepiece
+from narrowcast.layouts.gguf.vocabularies.sentencepiece_model import is_cut_sentencepiece
 
 _HUB_ERRORS = (b"Entry not found", b"Invalid username", b"Access to model", b"Repository not found")
 _TEXT_ENDINGS = (".json", ".txt", ".jinja", ".py", ".tiktoken")

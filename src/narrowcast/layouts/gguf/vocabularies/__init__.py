@@ -1,0 +1,1 @@
+"""Reading each kind of tokenizer file, without the libraries that run them."""
