@@ -21,6 +21,7 @@ from narrowcast.models.diffusion.renaming import NATIVE, translated
 from judges.comfyui import runtime
 from judges.comfyui.denoisers import DENOISERS
 from judges.comfyui.other_denoisers import OTHERS
+from judges.comparing import failing_on_warnings
 from support import to_numpy, to_torch
 from tiny_denoisers import MAPPED, save_denoiser
 
@@ -39,7 +40,7 @@ class Pair:
     def theirs(self, tensors):
         # torch cannot take the Kronecker product of the strided factor that a LoKr with a core gives ComfyUI.
         kron = mock.patch.object(torch, "kron", lambda outer, inner, own=torch.kron: own(outer, inner.contiguous()))
-        with runtime.failing_on_warnings(), kron:
+        with failing_on_warnings("root"), kron:
             model, clip = runtime.sd.load_lora_for_models(
                 None if self.clip else self.patcher, self.clip, tensors, STRENGTH, STRENGTH
             )

@@ -24,7 +24,8 @@ from narrowcast.runtimes.verdicts import Verdicts
 from judges import family_tables
 from judges.comfyui import encoder_models as models
 from judges.comfyui import runtime
-from judges.comfyui.sweep import GGUF_VERSION, RUNTIMES, WEIGHT_TOLERANCE, cases, distance, save_source
+from judges.comfyui.sweep import GGUF_VERSION, RUNTIMES, WEIGHT_TOLERANCE, cases, save_source
+from judges.comparing import distance, failing_on_warnings
 
 TOKENS = list(range(3, 311, 4))  # as many as CLIP needs
 SETTINGS = ("num_attention_heads", "num_key_value_heads", "head_dim", "rope_theta", "rms_norm_eps")
@@ -54,7 +55,7 @@ def random_like(tensors):
 
 def result(load, *arguments):
     gc.collect()  # ComfyUI's models hold cycles
-    with runtime.failing_on_warnings(), torch.no_grad():
+    with failing_on_warnings("root"), torch.no_grad():
         clip, outputs = load(*arguments), {}
         for name, model in clip.cond_stage_model.named_modules():
             if isinstance(model, models.sd1_clip.SDClipModel):

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.machinery
-import logging
 import os
 import sys
 import types
@@ -38,20 +37,6 @@ def gguf_node(module):
     package = sys.modules.setdefault("comfyui_gguf", types.ModuleType("comfyui_gguf"))
     package.__path__ = [os.environ["NARROWCAST_COMFYUI_GGUF"]]
     return importlib.import_module(f"comfyui_gguf.{module}")
-
-
-@contextlib.contextmanager
-def failing_on_warnings():
-    """ComfyUI only logs a scale that it does not expect, or a weight that it misses."""
-    logged = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: logged.append(record.getMessage())
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-    assert not logged, f"it logs: {logged[0][:200]}"
 
 
 @contextlib.contextmanager

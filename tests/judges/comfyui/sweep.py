@@ -28,6 +28,7 @@ from judges import family_tables
 from judges.comfyui import runtime
 from judges.comfyui.denoisers import DENOISERS
 from judges.comfyui.other_denoisers import OTHERS
+from judges.comparing import distance, failing_on_warnings
 from support import to_torch
 from tiny_denoisers import MAPPED, save_denoiser
 
@@ -83,7 +84,7 @@ def save_translated(family, path):
 def result(path, tiny):
     """The model's output, if it has inputs; its weights; and what it was detected to be."""
     gc.collect()  # ComfyUI's models hold cycles
-    with runtime.failing_on_warnings(), torch.no_grad():
+    with failing_on_warnings("root"), torch.no_grad():
         model, detected = runtime.load(path, tiny)
         output = None
         if tiny.inputs:
@@ -93,10 +94,6 @@ def result(path, tiny):
             output = torch.cat([part.flatten() for part in (output if isinstance(output, list) else [output])])
         detected.pop("dtype", None)
         return output, runtime.weights_of(model), detected
-
-
-def distance(found, expected):
-    return float((found - expected).norm() / expected.norm().clamp(1e-30))
 
 
 def judge(source, tiny, original, layout, format, mode):

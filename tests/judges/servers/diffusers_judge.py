@@ -9,7 +9,7 @@ import diffusers
 import torch
 from diffusers.loaders import single_file_utils
 
-from judges.servers.comparing import distance, failing_on_warnings
+from judges.comparing import distance, failing_on_warnings
 from judges.servers.denoisers import DENOISERS
 
 VERSION, MODELS, SKIPS = diffusers.__version__, DENOISERS, True

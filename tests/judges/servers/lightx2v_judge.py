@@ -16,7 +16,7 @@ from torchao.prototype.mx_formats.utils import from_blocked
 
 import narrowcast as nc
 
-from judges.servers.comparing import distance, four_bit_floats
+from judges.comparing import distance, four_bit_floats
 from judges.servers.denoisers import DENOISERS, random_values
 
 os.environ.update(HF_HUB_OFFLINE="1", SKIP_PLATFORM_CHECK="1", LOGURU_LEVEL="ERROR", TORCHDYNAMO_DISABLE="1")

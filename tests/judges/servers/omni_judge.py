@@ -15,7 +15,7 @@ from vllm_omni.diffusion import registry
 from vllm_omni.diffusion.data import DiffusionParallelConfig, TransformerConfig
 from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 
-from judges.servers.comparing import distance, failing_on_warnings, four_bit_floats
+from judges.comparing import distance, failing_on_warnings, four_bit_floats
 from judges.servers.denoisers import DENOISERS
 
 # By family and variant: the module of its pipeline, and that pipeline.

@@ -1,4 +1,4 @@
-"""What the three judges measure with."""
+"""What the judges of diffusion models measure with."""
 
 import contextlib
 import logging
