@@ -36,6 +36,30 @@ def test_the_merge_is_pefts(tmp_path, options):
     assert report["lora"]["weights"] == 2 and report["lora"]["survives"] == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (peft.LoraConfig, {"lora_alpha": 6, "use_dora": True}),
+        (peft.LoHaConfig, {"alpha": 6}),
+        (peft.LoKrConfig, {"alpha": 6}),
+    ],
+    ids=["DoRA", "LoHa", "LoKr"],
+)
+def test_so_is_that_of_its_other_kinds(tmp_path, kind, options):
+    source = save_llama(tmp_path / "src")
+    torch.manual_seed(0)
+    config = kind(r=4, target_modules=["q_proj", "down_proj"], **options)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3)
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "theirs")
+    nc.dequantize_checkpoint(source, tmp_path / "ours", dtype="float32", lora=tmp_path / "adapter")
+    for name, theirs in stored(tmp_path / "theirs").items():
+        np.testing.assert_allclose(stored(tmp_path / "ours")[name], theirs, atol=1e-6, err_msg=name)
+
+
 def test_a_diffusers_adapter_with_its_alpha_in_the_header(tmp_path):
     model = wan_transformer().float()
     model.save_pretrained(tmp_path / "src")
