@@ -13,7 +13,7 @@ import numpy as np
 
 from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.bits import Array, Shape
+from narrowcast.formats.bits import Array, Shape, without_ones
 
 # Given some of the change's rows and the weight's values there, the change in those rows.
 RowMaker: TypeAlias = Callable[[range, Array], Array]
@@ -43,15 +43,11 @@ class Term(ABC):
     def fits(self, shape: Shape) -> bool:
         if self.shape == (shape[0], math.prod(shape[1:])):
             return len(shape) > 1
-        return len(shape) > 1 and self.shape[0] == shape[0] and _without_ones(self.shape) == _without_ones(shape)
+        return len(shape) > 1 and self.shape[0] == shape[0] and without_ones(self.shape) == without_ones(shape)
 
     @abstractmethod
     def maker(self) -> RowMaker:
         """It holds the small factors, so it is kept only for a slab."""
-
-
-def _without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class Whole(Term):
         return self.entry.shape
 
     def fits(self, shape: Shape) -> bool:
-        return _without_ones(self.shape) == _without_ones(shape)
+        return without_ones(self.shape) == without_ones(shape)
 
     def maker(self) -> RowMaker:
         def make(rows: range, weight: Array) -> Array:
@@ -173,7 +169,7 @@ class Generalized(Term):
         return self.added.shape
 
     def fits(self, shape: Shape) -> bool:
-        return super().fits(shape) and _without_ones(self.mixing.shape) == (shape[1], shape[1])
+        return super().fits(shape) and without_ones(self.mixing.shape) == (shape[1], shape[1])
 
     def maker(self) -> RowMaker:
         (up, down), added = self.mixing.factors(), self.added.maker()

@@ -55,3 +55,7 @@ def unpack_bits(packed: Array, bits: int, count: int) -> Array:
         return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)[..., :count]
     stream = np.unpackbits(packed, axis=-1, count=count * bits, bitorder="little")
     return np.packbits(stream.reshape(*packed.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
+
+
+def without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import Fault, FaultError
-from narrowcast.formats.bits import Shape
+from narrowcast.formats.bits import Shape, without_ones
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.registry import format_of
 from narrowcast.layouts.config import StoredConfig
@@ -44,7 +44,7 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
         for name in [name for name in rest if name.endswith(stored_kv)]:
             ours, theirs = next(pair for pair in layout.kv_scales.items() if name.endswith(pair[1]))
             contents.kv_scales[name.removesuffix(theirs) + ours] = rest.pop(name)
-    is_cast = layout is None and not any(map(_QUANTIZATION_TENSOR.search, rest)) and is_plain_cast(rest)
+    is_cast = layout is None and is_plain_cast(rest) and not any(map(_QUANTIZATION_TENSOR.search, rest))
     is_readable = not any(fault.fatal for fault in files.faults)
     if is_cast and is_readable and (lost := lost_scales(rest.values())):
         contents.faults.append(lost)
@@ -232,14 +232,10 @@ def _require_fit(field: Field, entry: Entry, format: Format, stack: Shape, matri
         raise FaultError(Fault("bad-dtype", entry.name, cause, REPAIR))
     expected = (*stack, *field.shape(format, *matrix))
     # Some writers squeeze scales. That loses nothing, since the config gives the block.
-    squeezed = len(entry.shape) != len(expected) and _without_ones(entry.shape) == _without_ones(expected)
+    squeezed = len(entry.shape) != len(expected) and without_ones(entry.shape) == without_ones(expected)
     if entry.shape != expected and not squeezed:
         cause = f"Its shape is {list(entry.shape)}, but {format.label} on {list(matrix)} needs {list(expected)}."
         raise FaultError(Fault("bad-shape", entry.name, cause, "Check the block size in the config. " + REPAIR))
-
-
-def _without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def _is_unscaled(name: str, stored_config: StoredConfig) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from narrowcast.codec.threads import Scratch
-from narrowcast.containers.entry import DTYPES, Entry
+from narrowcast.containers.entry import DENSE_DTYPES, DTYPES, Entry
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import BadCodesError, Fault, FaultError
 from narrowcast.formats.bits import Array, ceil_div
@@ -146,11 +146,11 @@ def _take_four_bits(described: Entry, rest: dict[str, Entry]) -> Weight:
         counts |= {".nested_absmax": ceil_div(counts[".absmax"], state.nested_blocksize), ".nested_quant_map": 256}
     for ending, count in counts.items():
         is_coded = ending == ".absmax" and state.nested_blocksize
-        _require(tensors.get(ending), name + ending, count, ("U8",) if is_coded else ("F32", "F16", "BF16"))
+        _require(tensors.get(ending), name + ending, count, ("U8",) if is_coded else DENSE_DTYPES)
     # For sharded training the same bytes are stored under a float type.
     codes = tensors.get("")
     width = DTYPES[codes.dtype].itemsize if codes else 1
-    _require(codes, name, ceil_div(size, 2 * width), ("U8", "I8", "F32", "F16", "BF16"))
+    _require(codes, name, ceil_div(size, 2 * width), ("U8", "I8", *DENSE_DTYPES))
     options = _decoded(state.quant_type, described, *tensors.values())
     return _FourBit(name, state.shape, tensors, state, **options)
 
@@ -162,7 +162,7 @@ def _take_eight_bits(maxima: Entry, rest: dict[str, Entry]) -> Weight:
         raise unsupported(name, "bitsandbytes' INT8 in the tiles of a GPU")
     if codes is None or codes.dtype != "I8" or len(codes.shape) != 2 or not codes.nbytes:
         raise FaultError(Fault("orphan-scale", maxima.name, "It has no matrix of INT8 codes beside it.", REPAIR))
-    _require(maxima, maxima.name, codes.shape[0], ("F32", "F16", "BF16"))
+    _require(maxima, maxima.name, codes.shape[0], DENSE_DTYPES)
     return _EightBit(name, codes.shape, codes, maxima, **_decoded("int8", codes, maxima))
 
 

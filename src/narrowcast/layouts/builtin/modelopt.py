@@ -117,12 +117,7 @@ class ModelOpt(Layout):
         settings = next(iter(layers.values()))
         if len(written.groups) > 1:
             settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _under_every_name(layers, written)}
-        wholly_dense = [tower for tower in written.towers if not any(f"{tower}." in layer for layer in layers)]
-        excluded = [*written.dense, *(f"*{tower}.*" for tower in wholly_dense)]
-        for layer in written.dense:
-            if IN_BLOCK.search(layer) and not towers_of([layer]):
-                excluded += [f"*{name}" for name in found_only_by_pattern(written.model, layer)]
-        excluded = _for_a_denoiser(written) if written.model.is_diffusion else list(dict.fromkeys(excluded))
+        excluded = _for_a_denoiser(written) if written.model.is_diffusion else _for_a_language_model(written)
         # Loaders recognise the layout by this name; `by` says who really wrote it.
         producer = {"name": "modelopt", "by": "narrowcast"}
         config = {"quant_method": self.name, **settings, "ignore": excluded, "producer": producer}
@@ -131,6 +126,15 @@ class ModelOpt(Layout):
         kv_cache = "FP8" if written.kv_cache else None
         nested = {**settings, "kv_cache_quant_algo": kv_cache, "exclude_modules": excluded}
         return OutputConfig(config, {self.config_file: {"producer": producer, "quantization": nested}})
+
+
+def _for_a_language_model(written: WrittenModel) -> list[str]:
+    wholly_dense = [tower for tower in written.towers if not any(f"{tower}." in layer for layer in written.quantized)]
+    excluded = [*written.dense, *(f"*{tower}.*" for tower in wholly_dense)]
+    for layer in written.dense:
+        if IN_BLOCK.search(layer) and not towers_of([layer]):
+            excluded += [f"*{name}" for name in found_only_by_pattern(written.model, layer)]
+    return list(dict.fromkeys(excluded))
 
 
 def _for_a_denoiser(written: WrittenModel) -> list[str]:

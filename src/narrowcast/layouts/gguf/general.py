@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import yaml
 
-from narrowcast.containers.gguf import value_shape
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import NarrowcastError, some_of
 from narrowcast.io.hub import HubFile
@@ -68,7 +68,7 @@ def general_metadata(written: WrittenModel) -> dict[str, Any]:
     """A GGUF source has described itself, so it gains at most the pooling that it lacks."""
     source, values = written.source, description(written)
     if written.placement and (number := _pooling(written).number) is not None:
-        values[f"{written.placement.metadata['general.architecture']}.pooling_type"] = number
+        values[f"{written.placement.metadata[ARCHITECTURE_KEY]}.pooling_type"] = number
     return {key: value for key, value in values.items() if not _is_gguf(source) or key not in source.metadata}
 
 
@@ -167,7 +167,7 @@ def _sampling(source: ModelFiles) -> Iterator[tuple[str, Any]]:
 def _pooling(written: WrittenModel) -> _Pooling:
     source = written.source
     if "modules.json" not in source.by_name:
-        is_bert = written.placement is not None and written.placement.metadata["general.architecture"] == "bert"
+        is_bert = written.placement is not None and written.placement.metadata[ARCHITECTURE_KEY] == "bert"
         is_unsaid = is_bert and "bert.pooling_type" not in source.metadata
         return _Pooling(None, [_UNPOOLED.format("The source has no modules.json")] if is_unsaid else [])
     try:

@@ -42,7 +42,7 @@ from narrowcast.weights.rearranged import Combined, Recomputed
 from narrowcast.weights.views import Rows, Transposed
 from narrowcast.weights.weight import ArrayWeight, DenseWeight, Weight
 
-# Keys that say how one file holds its tensors, or how those were rounded.
+# Keys that say how one file holds its tensors.
 _OF_ONE_FILE = ("split.", "general.alignment", "comfy.gguf.orig_shape.")
 _NO_TOKENIZER = (
     "The source has no tokenizer, so llama.cpp can be given token ids but no text. "
