@@ -51,7 +51,9 @@ def test_names_are_spelled_only_at_home(pattern, homes):
 def test_nor_is_a_layout_reached_by_its_class():
     for path, tree in TREES.items():
         for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and re.search(r"layouts\.(builtin|gguf\.layout)", node.module):
+            if isinstance(node, ast.ImportFrom) and re.search(
+                r"layouts\.(builtin|read_only|gguf\.layout)", node.module
+            ):
                 assert path.parts[0] in ("layouts", "runtimes"), path
 
 

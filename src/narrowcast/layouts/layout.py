@@ -1,6 +1,5 @@
 """What a layout is: a table of rows, what its loaders expect, and how its config is read and written."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -65,7 +64,7 @@ class InputConvention(NamedTuple):
     fp8_scale: float | None = None  # of "dynamic" FP8 inputs, where it does not follow them at all
 
 
-class Layout(ABC):
+class Layout:
     name: ClassVar[str]
     rows: ClassVar[tuple[LayoutRow, ...]]
     methods: ClassVar[tuple[str, ...]] = ()  # its values of quant_method
@@ -95,6 +94,11 @@ class Layout(ABC):
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
+
+    @property
+    def is_only_read(self) -> bool:
+        """Then it is not offered as a target, and no runtime's loader has been tried on it."""
+        return not any(row.writes for row in self.rows)
 
     def naming_for(self, family: Family) -> str | None:
         return self.naming_by_family.get(family.name, self.naming)
@@ -155,5 +159,6 @@ class Layout(ABC):
         """The weight files of an output folder."""
         return shards.by_size(layers, stem, limit)
 
-    @abstractmethod
-    def write_config(self, written: WrittenModel) -> OutputConfig: ...
+    def write_config(self, written: WrittenModel) -> OutputConfig:
+        """For a layout with a row that is written."""
+        raise NotImplementedError

@@ -8,7 +8,7 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.format import Format
 from narrowcast.formats.registry import FORMATS
-from narrowcast.layouts import builtin
+from narrowcast.layouts import builtin, read_only
 from narrowcast.layouts.builtin.compressed_tensors import CompressedTensors
 from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.gguf.layout import Gguf
@@ -17,8 +17,9 @@ from narrowcast.layouts.row import LayoutRow, by_activations
 
 
 def _built_in() -> dict[str, Layout]:
-    for module in pkgutil.iter_modules(builtin.__path__):
-        importlib.import_module(f"{builtin.__name__}.{module.name}")
+    for package in (builtin, read_only):
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
     kinds: list[Any] = [Gguf, *Layout.__subclasses__()]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -26,7 +27,7 @@ def _built_in() -> dict[str, Layout]:
 
 
 LAYOUTS = _built_in()  # in the order of detection
-_ONLY_READ = [LAYOUTS.pop(name) for name, layout in list(LAYOUTS.items()) if not layout.rows]
+_ONLY_READ = [LAYOUTS.pop(name) for name, layout in list(LAYOUTS.items()) if layout.is_only_read]
 
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {

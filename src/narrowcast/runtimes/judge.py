@@ -55,7 +55,7 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
     runtime, findings = RUNTIMES.get(name, Runtime(name)), []
     if runtime.leaves_encoders_to and subject.is_part and not subject.model.is_diffusion:
         return _judged(subject, runtime.leaves_encoders_to, in_full)
-    if subject.layout and not subject.layout.rows and not runtime.only_layout:
+    if subject.layout and subject.layout.is_only_read and not runtime.only_layout:
         untried = f"{name} has not been verified with the {subject.layout.name} layout."
         return [Finding.of("runtime-unverified", subject.label, untried)], None
     if cause := _wrong_kind(subject, runtime):

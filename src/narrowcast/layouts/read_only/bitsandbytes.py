@@ -14,7 +14,7 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import BadCodesError, Fault, FaultError
 from narrowcast.formats.bits import Array, ceil_div
 from narrowcast.io.file import parse_json
-from narrowcast.layouts.config import OutputConfig, Positive, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.config import Positive, StoredConfig, parse_config, unsupported
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import REPAIR, read_contents
 from narrowcast.weights.weight import Weight
@@ -125,9 +125,6 @@ class Bitsandbytes(Layout):
             for fault in dense.faults
         ]
         return Contents(dense.weights | weights, faults=faults)
-
-    def write_config(self, written: WrittenModel) -> OutputConfig:
-        raise NotImplementedError
 
 
 def _take_four_bits(described: Entry, rest: dict[str, Entry]) -> Weight:
