@@ -27,6 +27,7 @@ class Field:
     always: bool = False  # an optional field that is written even where it changes nothing
     written: bool = True  # or else it is only read
     needed: ClassVar[bool] = False  # an input scale without which the weight cannot be decoded
+    stored_in_terms_of: ClassVar[str | None] = None  # the part that `combine` needs
 
     def wanted(self, scheme: Scheme) -> bool:
         if self.part == "input_scale":

@@ -21,6 +21,7 @@ from narrowcast.weights.weight import Weight
 @dataclass
 class Contents:
     weights: dict[str, Weight] = field(default_factory=dict)
+    hints: list[Entry] = field(default_factory=list)  # what only the producer's runtime uses, and no output needs
     kv_scales: dict[str, Entry] = field(default_factory=dict)  # by canonical name
     extras: list[Entry] = field(default_factory=list)  # activation settings that no layout of ours can write
     faults: list[Fault] = field(default_factory=list)
@@ -146,6 +147,9 @@ class Layout:
     ) -> Counterpart | None:
         """For a layout whose files could be of several kinds of model: as one with this config and these weights."""
         return None
+
+    def amend(self, files: ModelFiles, contents: Contents, rest: dict[str, Entry]) -> None:
+        """After the table was searched: take from `rest` what else belongs to layers. What stays there is dense."""
 
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
         """For a runtime whose tensors are not the model's own. Formats are then chosen for its tensors."""

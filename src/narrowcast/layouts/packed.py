@@ -36,7 +36,8 @@ class PackedWeight(Weight):
         if not names <= {field.part for field, _ in self.stored}:
             yield from super().scan(names)
             return
-        wanted = [pair for pair in self.stored if pair[0].part in (*names, "input_scale")]
+        needed = [field.stored_in_terms_of for field, _ in self.stored if field.part in names]
+        wanted = [pair for pair in self.stored if pair[0].part in (*names, *needed, "input_scale")]
         for index, rows in self.slabs(16 * SLAB_VALUES):
             yield self._read_fields(wanted, index, rows, Scratch())
 

@@ -34,6 +34,7 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
     contents, rest = Contents(), dict(files.tensors)
     if layout and stored_config:
         _take_layers(contents, rest, layout, stored_config)
+        layout.amend(files, contents, rest)
         if stored_config.assumed and any("zero_points" in weight.parts for weight in contents.weights.values()):
             cause = f"It has no config, so narrowcast assumes that {stored_config.assumed}."
             remedy = "If they are not, every weight is off by one step: put its config.json beside it."

@@ -58,6 +58,8 @@ def plan_component(
         )
     if lost:
         warnings = [*warnings, f"{some_layers(lost, 'activation or KV-cache tensors')} are dropped."]
+    if hints := [entry.name for entry in component.contents.hints]:
+        warnings = [*warnings, f"{some_layers(hints, f'tensors that only {component.layout_name} uses')} are left out."]
     return ComponentPlan(component, layout, steps + cache_steps, cache_steps, tuple(dict.fromkeys(warnings)))
 
 
