@@ -17,7 +17,9 @@ def assert_decodes(folder, values, rows=slice(None)):
         actual = values[name][..., rows, :]
         if folder.name.startswith("llmcompressor"):  # it decodes in bfloat16
             actual = actual.astype(BF16).astype(np.float32)
-        np.testing.assert_array_equal(actual, wanted, err_msg=name)
+        # ModelOpt has no decoder for its INT4. Its simulation divides by the scale's reciprocal.
+        tolerance = 1e-6 if folder.name.startswith("modelopt-int4") else 0
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize("folder", sorted((DATA / "producers").glob("*/")), ids=lambda path: path.name)

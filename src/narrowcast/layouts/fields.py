@@ -26,6 +26,7 @@ class Field:
     optional: bool = False  # read where present, and written where the weight has the part
     always: bool = False  # an optional field that is written even where it changes nothing
     written: bool = True  # or else it is only read
+    shared: bool = False  # one value may serve every matrix of a stack
     needed: ClassVar[bool] = False  # an input scale without which the weight cannot be decoded
     stored_in_terms_of: ClassVar[str | None] = None  # the part that `combine` needs
 

@@ -1,6 +1,6 @@
 """What a layout is: a table of rows, what its loaders expect, and how its config is read and written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,6 +25,12 @@ class Contents:
     kv_scales: dict[str, Entry] = field(default_factory=dict)  # by canonical name
     extras: list[Entry] = field(default_factory=list)  # activation settings that no layout of ours can write
     faults: list[Fault] = field(default_factory=list)
+
+    def is_unused(self, extra: Entry) -> bool:
+        """Whether it is the input scale of a layer whose config has no use for one."""
+        layer = extra.name.removesuffix("input_scale").removesuffix("activation_scale")[:-1]
+        weight = self.weights.get(f"{layer}.weight") or self.weights.get(layer)
+        return bool(weight and weight.scheme and not weight.scheme.activations.startswith("static"))
 
 
 @dataclass
@@ -141,6 +147,10 @@ class Layout:
     def read(self, files: ModelFiles) -> Contents | None:
         """For a layout whose weights cannot be found from its table alone. It may fill in `files.config`."""
         return None
+
+    def in_pieces(self, files: ModelFiles, stored_config: StoredConfig) -> Iterable[Weight]:
+        """The few weights that its table cannot describe. Their tensors are not offered to the table."""
+        return ()
 
     def read_like(
         self, files: ModelFiles, config: Mapping[str, Any], weights: Mapping[str, Weight]

@@ -51,9 +51,9 @@ class PackedWeight(Weight):
             if field.part != "note":
                 out = scratch.array(field.part, field.shape(format, height, cols), DTYPES[entry.dtype])
                 start = field.items_before(format, rows.start, cols) * out.itemsize
-                parts |= field.load(
-                    entry.read_into(index * (entry.nbytes // self.count) + start, out), format, height, cols
-                )
+                if entry.nbytes > out.nbytes:  # or else all matrices of a stack share it
+                    start += index * (entry.nbytes // self.count)
+                parts |= field.load(entry.read_into(start, out), format, height, cols)
         for field, _ in stored:
             field.combine(parts)
         return parts

@@ -33,6 +33,10 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
         return own
     contents, rest = Contents(), dict(files.tensors)
     if layout and stored_config:
+        for weight in layout.in_pieces(files, stored_config):
+            contents.weights[weight.name] = weight
+            for entry in weight.entries:
+                rest.pop(entry.name, None)
         _take_layers(contents, rest, layout, stored_config)
         layout.amend(files, contents, rest)
         if stored_config.assumed and any("zero_points" in weight.parts for weight in contents.weights.values()):
@@ -234,7 +238,8 @@ def _require_fit(field: Field, entry: Entry, format: Format, stack: Shape, matri
     expected = (*stack, *field.shape(format, *matrix))
     # Some writers squeeze scales. That loses nothing, since the config gives the block.
     squeezed = len(entry.shape) != len(expected) and without_ones(entry.shape) == without_ones(expected)
-    if entry.shape != expected and not squeezed:
+    is_shared = field.shared and not without_ones(entry.shape) and not field.shape(format, *matrix)
+    if entry.shape != expected and not squeezed and not is_shared:
         cause = f"Its shape is {list(entry.shape)}, but {format.label} on {list(matrix)} needs {list(expected)}."
         raise FaultError(Fault("bad-shape", entry.name, cause, "Check the block size in the config. " + REPAIR))
 

@@ -30,6 +30,19 @@ FAMILIES = [
     ),
     Family("Llama 4", ("llama4", "llama4_text"), stacked_experts=True),
     Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True, turned_by_shape=True),
+    Family(
+        "DeepSeek-V4",
+        ("deepseek_v4", "deepseek_v41"),
+        roles=(
+            Role(
+                "loaders always build it dense",
+                r"\.compressor\.(indexer\.)?(wkv|wgate|kv_proj|gate_proj)\.$|\.(weights_proj|indexer\.wk)\.$",
+                is_built_dense=True,
+            ),
+        ),
+        head="head",
+    ),
+    Family("MiMo-V2", ("mimo_v2", "mimo_v2_flash", "mimo_v2_pro"), qkv_ranks="num_key_value_heads"),
     Family("Mixtral", ("mixtral", "phimoe", "minimax", "minimax_m2"), expert_names=("w1", "w3", "w2")),
 ]
 

@@ -22,12 +22,14 @@ class Family:
     kinds: tuple[str, ...] = ()  # values of `model_type` or `_class_name` in its config
     signature: str | None = None  # a tensor name that gives it away where there is no config
     roles: tuple[Role, ...] = ()  # more kinds of layer that stay dense
+    head: str | None = None  # the name of its output head, if that is not the usual one
     linear: str | None = None  # linear layers whose names suggest another role
     expert_names: tuple[str, str, str] = (GATE, UP, DOWN)
     stacked_experts: bool = False  # its checkpoints hold experts as stacks of [in, out] matrices
     never_single: bool = False  # and no runtime is known to load them one by one
     turned_by_shape: bool = False  # transformers turns a stack only where the shape shows the need: never a square one
     interleaved: bool = False  # gate and up alternate, row by row
+    qkv_ranks: str | None = None  # the setting that says for how many ranks its fused projection was quantized apart
     blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
     diffusers_classes: tuple[str, ...] = ()
     native_signature: str | None = None  # a tensor that only its authors' naming has, where there are two

@@ -158,6 +158,8 @@ class ModelMap:
         key = any_expert(layer)  # thousands of experts share a few answers
         if key not in self._roles:
             role = next((role for role in (*self.family.roles, *roles.BY_NAME) if role.fits(key)), None)
+            if key == self.family.head:
+                role = roles.HEAD
             if self.family.linear and re.search(self.family.linear, f".{key}."):
                 role = None
             if role is roles.MODULATION and not self.is_in_blocks(key):

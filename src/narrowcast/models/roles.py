@@ -12,6 +12,7 @@ class Role:
     description: str  # shown as the reason why a tensor stays dense
     pattern: str = "(?!)"  # for the roles that a name gives away
     is_optional: bool = False  # a rule that names it quantizes it, and so may a runtime's demand
+    is_built_dense: bool = False  # its loaders never expect codes, so no skip list need name it
 
     def fits(self, layer: str) -> bool:
         return self._compiled.search(f".{layer}.") is not None

@@ -11,6 +11,7 @@ from narrowcast.models.declaring import to_declare_dense, towers_of
 from narrowcast.models.experts import module_names
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts
+from narrowcast.models.weight_keys import with_weight_keys
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.runtimes.loadable import Layer, Loadable
 
@@ -21,6 +22,8 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
     """Its documents include config.json."""
     own = planned.layout.write_config(_written_model(planned)) if planned.layout else OutputConfig()
     config = _cleaned(planned.component.files.config, planned.dtype)
+    formats = {step.weight.layer: step.scheme.format for step in planned.steps if step.scheme}
+    config = with_weight_keys(config, formats, planned.component.model)
     if planned.dtype and planned.quantizes:
         config.setdefault("dtype", DTYPES[planned.dtype].name)
     if own.quantization_config is not None:

@@ -72,7 +72,7 @@ def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps
 def kv_scale_steps(component: Component, layout: Layout | None) -> tuple[list[Step], list[str]]:
     """Steps for the source's KV-cache scales, and the names of the scales for which the layout has no place."""
     suffixes = layout.kv_scales if layout else {}
-    steps, lost = [], [entry.name for entry in component.contents.extras]
+    steps, lost = [], [entry.name for entry in component.contents.extras if not component.contents.is_unused(entry)]
     for name, entry in component.contents.kv_scales.items():
         ours = next((suffix for suffix in suffixes if name.endswith(suffix)), None)
         if layout is None or ours is None or DenseWeight.of(entry).size != 1:

@@ -51,6 +51,8 @@ def plan_component(
         _require_shared_scales(steps, layout, component.model)
 
     cache_steps, lost = kv_scale_steps(component, layout)
+    if unused := [entry.name for entry in component.contents.extras if component.contents.is_unused(entry)]:
+        warnings = [*warnings, f"{some_layers(unused, 'input scales that the config does not use')} are left out."]
     if lost and layout and is_lossless:
         raise InvalidValueError(
             f"{lost[0]}: The {layout.name} layout has no place for this scale, and converting drops nothing. "

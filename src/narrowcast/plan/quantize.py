@@ -299,6 +299,8 @@ def _has_input_scale_for(format: Format, weight: Weight) -> bool:
     """An input scale is measured for one number type, and after any smoothing, which decoding folds into the weight."""
     if weight.scheme is None or "input_scale" not in weight.parts or "smoothing" in weight.parts:
         return False
+    if weight.scheme.activations.startswith("static "):  # of another type than the weight
+        return False
     return (weight.scheme.format.element, weight.scheme.format.outer) == (format.element, format.outer)
 
 

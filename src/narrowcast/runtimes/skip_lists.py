@@ -220,6 +220,8 @@ def _severity(subject: Loadable, weight: Weight, kind: SkipList, runtime: str | 
     place = subject.model.loaders[runtime].place(weight.layer) if runtime in subject.model.loaders else None
     if place and place.kind in (DENSE, OTHER) and role is not roles.HEAD:
         return None
+    if role.is_built_dense:
+        return None
     if role is roles.LINEAR:
         return ERROR
     is_outside = (kind.blocks_only or subject.model.is_diffusion) and not IN_BLOCK.search(f".{weight.name}")

@@ -1,6 +1,7 @@
 """Fine-grained FP8 (`quant_method: fp8`), as DeepSeek publishes it and transformers, vLLM and SGLang load it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -13,9 +14,11 @@ from narrowcast.layouts.config import OutputConfig, Positive, StoredConfig, Writ
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR
+from narrowcast.layouts.pieces import blocks_by_rank, table_shards
 from narrowcast.layouts.row import FLOAT_SCALES, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, ending_or_start, exact, segments, segments_or_start
 from narrowcast.models import roles
+from narrowcast.weights.weight import Weight
 
 
 class _HfFp8Config(msgspec.Struct):
@@ -26,6 +29,7 @@ class _HfFp8Config(msgspec.Struct):
     scale_fmt: str | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
+    moe_quant_algo: str | None = None
 
 
 _ELEMENT_NAMES = ("e4m3", "e4m3fn", "e4m3fnuz", "e5m2")
@@ -55,6 +59,32 @@ def _input(suffix: str) -> Field:
 _SKIP_SYNTAXES = {"transformers": ending_or_start, "vLLM": exact, "SGLang": segments}
 _BLOCKS = ("block", "group")
 _STACKED: dict[str, Any] = {"writes": False, "weight_suffix": "_proj"}
+_IN_BLOCKS = _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *SERVERS), evidence=_RAN)
+_SPELLINGS = (".weight_scale_inv", ".weight_scale", ".scale")
+_NVFP4_SCALES = Field(".weight_scale", "scales", ("F8_E4M3",))
+# Experts that were quantized again, under ModelOpt's names and under those of compressed-tensors.
+_NVFP4_EXPERTS = (
+    (
+        codes(".weight", "U8"),
+        _NVFP4_SCALES,
+        Field(".weight_scale_2", "outer_scale", packing=SCALAR),
+        _input(".input_scale"),
+    ),
+    (
+        codes(".weight_packed", "U8"),
+        _NVFP4_SCALES,
+        Field(".weight_global_scale", "outer_scale", packing=SCALAR, divides=True),
+        replace(_input(".input_global_scale"), divides=True),
+    ),
+)
+# An embedding has scales for each row, whatever blocks the config gives linear layers.
+_OF_TABLES = [Scheme(FORMATS[name]) for name in ("mxfp8", "mxfp4", "fp8-tensor")]
+
+
+def has_other_experts(config: Mapping[str, Any]) -> bool:
+    """Whether ModelOpt quantized only the experts of an FP8 model, and added its own keys to that model's config."""
+    is_mixed = config.get("moe_quant_algo") or config.get("quant_algo") == "MIXED_PRECISION"
+    return bool(is_mixed) and config.get("quant_method") in HfFp8.methods
 
 
 class HfFp8(Layout):
@@ -75,9 +105,9 @@ class HfFp8(Layout):
             runtimes=("transformers", "SGLang"),
             evidence=_RAN,
         ),
-        _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *SERVERS), evidence=_RAN),
+        _IN_BLOCKS,
         _fp8(("tensor",), _FP8, _scales(".weight_scale", True), _input(".input_scale"), runtimes=SERVERS),
-        # Read only: transformers' per-tensor names, stacked experts, and DeepSeek-V4's names and FP4 experts.
+        # Read only: transformers' per-tensor names, stacked experts, other names for the scales, and FP4 experts.
         _fp8(("tensor",), _FP8, _scales(".weight_scale_inv", True), _input(".activation_scale"), writes=False),
         _fp8(_BLOCKS, codes("_proj", "F8_E4M3"), _scales("_proj_scale_inv"), **_STACKED),
         _fp8(
@@ -87,11 +117,9 @@ class HfFp8(Layout):
             _input("_proj_activation_scale"),
             **_STACKED,
         ),
-        _fp8(_BLOCKS, _FP8, _scales(".scale"), writes=False),
-        *(
-            standard("mxfp4", codes(".weight", "I8"), _scales(suffix), writes=False)
-            for suffix in (".weight_scale_inv", ".scale")
-        ),
+        *(_fp8(_BLOCKS, _FP8, _scales(suffix), writes=False) for suffix in _SPELLINGS[1:]),
+        *(standard("mxfp4", codes(".weight", "I8", "U8"), _scales(suffix), writes=False) for suffix in _SPELLINGS),
+        *(standard("nvfp4", *fields, activations=("static",), writes=False) for fields in _NVFP4_EXPERTS),
     )
 
     def recognizes(self, config: Mapping[str, Any]) -> bool:
@@ -117,8 +145,12 @@ class HfFp8(Layout):
             formats = [format_of("e4m3", config.weight_block_size or TENSOR, "float32")]
         schemes = [Scheme(format, config.activation_scheme) for format in formats]
         schemes.append(Scheme(FORMATS["mxfp4"], "mxfp8"))
+        if has_other_experts(given):
+            if (config.moe_quant_algo or "NVFP4").upper() != "NVFP4":
+                raise unsupported(subject, f"experts in {config.moe_quant_algo} beside FP8 layers")
+            schemes.insert(-1, Scheme(FORMATS["nvfp4"], "static"))
         ignored = [*(config.modules_to_not_convert or ()), *(config.ignored_layers or ())]
-        return StoredConfig.of(
+        stored = StoredConfig.of(
             subject,
             schemes,
             (),
@@ -126,6 +158,15 @@ class HfFp8(Layout):
             power_of_two_scales=config.scale_fmt == "ue8m0",
             guessed=not given,
         )
+
+        def schemes_of(layer: str) -> list[Scheme]:
+            is_table = "embed" in layer and roles.EMBEDDING.fits(layer)
+            return [*schemes, *_OF_TABLES] if is_table else schemes
+
+        return replace(stored, schemes=schemes_of)
+
+    def in_pieces(self, files: ModelFiles, stored_config: StoredConfig) -> Iterable[Weight]:
+        return [*blocks_by_rank(files, _IN_BLOCKS, stored_config), *table_shards(files, self.rows)]
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
         ((scheme, row),) = written.groups

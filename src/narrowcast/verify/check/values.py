@@ -126,7 +126,7 @@ def _scales(weight: Weight, slab: QuantizedTensor, index: int, top: int, powers_
         if may_underflow and not values.all() and (lost := (values == 0) & (_units(slab, part) > 0)).any():
             narrow = slab.format.scale_type.name in ("float16", "e4m3") and not lost.all()
             rules["scale-underflow" if narrow else "scale-impossible"] = lost, " for a block whose codes are not zero"
-        if per_block and powers_of_two:
+        if per_block and powers_of_two and not slab.format.outer:  # NVFP4 experts may lie beside such layers
             rules["not-power-of-two"] = np.abs(np.frexp(values)[0]) > 0.5, ", although the config declares UE8M0"
         for code, (bad, why) in rules.items():
             if bad.any():

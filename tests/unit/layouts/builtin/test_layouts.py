@@ -170,7 +170,7 @@ def test_other_fp8_types(tmp_path, dtype, codes, scale, expected):
         ({"a.weight._data": np.ones(1, np.float32)}, None, "quanto"),
         ({}, config("torchao"), "torchao"),
         ({}, config("quark"), "quark"),
-        ({}, config("modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
+        ({}, config("modelopt", quant_algo="NVFP4_SVD"), "NVFP4_SVD"),
         ({}, config("awq", version="gemv"), "gemv"),
         ({}, config("gptq", checkpoint_format="marlin"), "marlin"),
     ],
