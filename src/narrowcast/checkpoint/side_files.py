@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from narrowcast.containers import safetensors
-from narrowcast.containers.model_files import ModelFiles
+from narrowcast.containers.model_files import CONFIG_KEYS, PARAMS_KEY, ModelFiles
 from narrowcast.errors import FaultError
 from narrowcast.io import file_kinds, listing
 from narrowcast.io.file import SourceFile
@@ -33,6 +33,8 @@ def left_behind(
     for name in others:
         if reason := file_kinds.why_left_behind(name):
             reasons[name] = reason
+        elif name == listing.PARAMS and _declares_quantization(others[name]):
+            reasons[name] = file_kinds.QUANTIZATION
         elif (file_kinds.may_hold_weights(name) or _ARCHIVE.search(name)) and name.partition("/")[0] not in listed:
             by_series.setdefault(listing.series_of(name) or name, []).append(name)
 
@@ -52,6 +54,14 @@ def left_behind(
         if name.endswith(".index.json") and any(other.startswith(name.partition(".")[0]) for other in reasons):
             reasons[name] = SECOND_COPY
     return dict(sorted(reasons.items()))
+
+
+def _declares_quantization(params: SourceFile) -> bool:
+    """Mistral publishes both forms in one folder. This file describes the copy that stays behind."""
+    try:
+        return any(map(params.read_json().get, (PARAMS_KEY, *CONFIG_KEYS)))
+    except FaultError:
+        return False
 
 
 def _why_not_own(name: str, series: list[SourceFile], files: ModelFiles | None) -> str | None:

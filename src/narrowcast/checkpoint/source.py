@@ -72,7 +72,8 @@ class Component:
             [Layer.of(weight) for weight in weights if weight.scheme],
             self.is_quantized,
             is_part=bool(self.folder),
-            has_config_file="config.json" in self.files.by_name,
+            has_config_file=self.files.config_name in self.files.by_name,
+            is_consolidated=self.files.is_consolidated,
             is_whole=not any(fault.fatal for fault in self.faults),
             metadata=self.files.metadata,
         )

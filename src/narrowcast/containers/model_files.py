@@ -12,6 +12,8 @@ from narrowcast.io import file_kinds, listing
 from narrowcast.io.file import SourceFile, parse_json
 
 MAX_TENSORS = 5_000_000
+CONFIG_KEYS = ("quantization_config", "compression_config")
+PARAMS_KEY = "quantization"  # in params.json, beside those
 
 
 @dataclass
@@ -21,15 +23,20 @@ class ModelFiles:
     weight_files: list[str] = field(default_factory=list)
     index: str | None = None
     is_lone: bool = False  # one file was named, not its folder
+    is_consolidated: bool = False  # Mistral's own form, whose config is params.json
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
 
     @property
+    def config_name(self) -> str:
+        return listing.PARAMS if self.is_consolidated else "config.json"
+
+    @property
     def own_files(self) -> dict[str, SourceFile]:
         """The weights, their index and the config."""
-        names = (*self.weight_files, self.index or "", "config.json")
+        names = (*self.weight_files, self.index or "", "config.json", self.config_name)
         return {name: self.by_name[name] for name in names if name in self.by_name}
 
     @property
@@ -51,6 +58,8 @@ class ModelFiles:
 
     @property
     def quantization_config(self) -> dict[str, Any]:
+        if self.is_consolidated and self.config.get(PARAMS_KEY):
+            return quantization_config_in({CONFIG_KEYS[0]: self.config[PARAMS_KEY]})
         return quantization_config_in(self.config)
 
 
@@ -58,7 +67,7 @@ def quantization_config_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """From a model's config, wherever and however that holds it; empty if it has none."""
     text_config = config.get("text_config")
     for holder in (config, text_config if isinstance(text_config, dict) else {}):
-        for key in ("quantization_config", "compression_config"):
+        for key in CONFIG_KEYS:
             if isinstance(holder.get(key), dict):
                 method = {"quant_method": holder[key]["method"]} if "method" in holder[key] else {}
                 return method | dict(holder[key])
@@ -116,7 +125,9 @@ def open_model_files(label: str, members: Mapping[str, SourceFile], lone: str | 
     if index and not files.faults:
         files.faults += _index_faults(files, members[index], weight_map)
     files.faults += duplicates
-    files.config = files.document("config.json") or {}
+    has_params = listing.PARAMS in members and names[0].startswith(listing.CONSOLIDATED)
+    files.is_consolidated = has_params or metadata_key(listing.PARAMS) in files.metadata
+    files.config = files.document(files.config_name) or {}
     return files
 
 

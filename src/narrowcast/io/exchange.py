@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from narrowcast.io.disk import flush
-from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, series_of
+from narrowcast.io.listing import PARAMS, PIPELINE_INDEX, PROJECTOR, series_of
 
 RECORD = "exchange"
 _VERSION = 1
@@ -62,7 +62,7 @@ def _rank(name: str) -> int:
     own = name.rpartition("/")[2]
     if own.lower().endswith(".gguf") and not own.startswith(PROJECTOR):
         return int(series_of(own) is None or "-00001-of-" in own)
-    return 3 if name == PIPELINE_INDEX else 2 * (own == "config.json")
+    return 3 if name == PIPELINE_INDEX else 2 * (own in ("config.json", PARAMS))
 
 
 def _move(origin: Path, target: Path, name: str) -> None:

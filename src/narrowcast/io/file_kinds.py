@@ -58,6 +58,7 @@ _WEIGHTS = re.compile(rf"\.({_WEIGHT_ENDINGS})$", re.IGNORECASE)
 # What loaders read beside the weights.
 _SETTINGS = re.compile(
     r"(config|model_index|modules|tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template|normalizer)\.json"
+    r"|params\.json"
     r"|(generation|tokenizer|processor|(video_)?preprocessor|scheduler|sentence_bert)_config\.json"
     r"|config_sentence_transformers\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
     r"|(vocab|merges)\.txt|tokenizer\.model(\.v\w+)?|(spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model"

@@ -12,6 +12,7 @@ from narrowcast.io.file import SourceFile
 
 STEMS = ("model", "diffusion_pytorch_model", "quant_model_weights")
 INDEX = ".safetensors.index.json"
+CONSOLIDATED, PARAMS = "consolidated", "params.json"  # the stem of Mistral's own files, and their config
 PIPELINE_INDEX = "model_index.json"
 PROJECTOR = "mmproj"  # llama.cpp's word for a vision tower's file, and the start of its name
 
@@ -39,7 +40,7 @@ def unindexed_weights(names: Collection[str]) -> list[str]:
     files = [name for name in files if file_kinds.why_left_behind(name) != file_kinds.TRAINING]
     return (
         [name for name in files if series_of(name) and name.startswith(STEMS)]
-        or [name for name in files if not name.startswith("consolidated")]
+        or [name for name in files if not name.startswith(CONSOLIDATED)]
         or files
         or gguf_models(top)
     )

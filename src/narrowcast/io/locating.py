@@ -64,7 +64,7 @@ def _require_settled(label: str, output: Path) -> None:
 
 def _neighbours(path: Path) -> list[Path]:
     """The files that may belong with one, itself included."""
-    if listing.series_of(path.name) or path.stem in listing.STEMS:
+    if listing.series_of(path.name) or path.stem in (*listing.STEMS, listing.CONSOLIDATED):
         return sorted(path.parent.iterdir())
     return [path]
 
@@ -119,6 +119,8 @@ def _one_file(label: str, name: str, beside: Mapping[str, SourceFile], folder: P
         for other, file in beside.items():
             if other == "config.json" or file_kinds.why_left_behind(other) == file_kinds.QUANTIZATION:
                 files[other] = file
+    elif name == f"{listing.CONSOLIDATED}.safetensors" and listing.PARAMS in beside:
+        files[listing.PARAMS] = beside[listing.PARAMS]
     return Located(files, folder, name)
 
 

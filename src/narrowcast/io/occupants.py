@@ -16,7 +16,9 @@ from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, STEMS
 RECIPE_FILE = "narrowcast-recipe.json"
 
 _STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_ALSO_STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d{{5}}-of-\d{{5}})?\.gguf|gptq_model-\d+bit[\w-]*\.safetensors")
+_ALSO_STANDARD = re.compile(
+    rf"({'|'.join(STEMS)})(-\d{{5}}-of-\d{{5}})?\.gguf|(gptq_model-\d+bit[\w-]*|consolidated)\.safetensors"
+)
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
 _LOADED = re.compile(r"(\.safetensors|pytorch_model[^/]*\.bin)$")
 # All that a new repository holds.

@@ -1,5 +1,6 @@
 """What a layout is: a table of rows, what its loaders expect, and how its config is read and written."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -28,7 +29,7 @@ class Contents:
 
     def is_unused(self, extra: Entry) -> bool:
         """Whether it is the input scale of a layer whose config has no use for one."""
-        layer = extra.name.removesuffix("input_scale").removesuffix("activation_scale")[:-1]
+        layer = re.sub(r"[._](input_scale|activation_scale|qscale_act)$", "", extra.name)
         weight = self.weights.get(f"{layer}.weight") or self.weights.get(layer)
         return bool(weight and weight.scheme and not weight.scheme.activations.startswith("static"))
 

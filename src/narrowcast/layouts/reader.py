@@ -11,6 +11,7 @@ from narrowcast.formats.bits import Shape, without_ones
 from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.registry import format_of
 from narrowcast.layouts.config import StoredConfig
+from narrowcast.layouts.consolidated import rows_to_read, take_other_scales
 from narrowcast.layouts.fields import Field, scale_type_of
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.packed import PackedWeight
@@ -20,7 +21,7 @@ from narrowcast.weights.weight import DenseWeight, common_step
 
 # Tensors that only a quantized layer has, in any layout that we know of.
 _QUANTIZATION_TENSOR = re.compile(
-    r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|scale_weight|qweight|qzeros"
+    r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|q?scale_weight|qweight|qzeros"
     r"|comfy_quant|pre_quant_scale|mul_scale|absmax|quant_state\.\w+|SCB|_weight_(qdata|scale))|_proj_(scale_inv|weight_scale|blocks|scales))$"
 )
 # Configs say only "FP8"; the tensor says which.
@@ -38,6 +39,7 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
             for entry in weight.entries:
                 rest.pop(entry.name, None)
         _take_layers(contents, rest, layout, stored_config)
+        take_other_scales(contents, rest)
         layout.amend(files, contents, rest)
         if stored_config.assumed and any("zero_points" in weight.parts for weight in contents.weights.values()):
             cause = f"It has no config, so narrowcast assumes that {stored_config.assumed}."
@@ -68,7 +70,7 @@ def read_contents(files: ModelFiles, layout: Layout | None, stored_config: Store
 def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, stored_config: StoredConfig) -> None:
     # For each type of codes: the rows that have it, with the endings of their codes and of their scales.
     by_dtype: dict[str, list[tuple[LayoutRow, str, str]]] = {}
-    for row in layout.rows:
+    for row in rows_to_read(layout.rows, rest):
         if stored_config.tags and row.tag not in stored_config.tags:
             continue
         codes = row.fields[0]

@@ -44,6 +44,11 @@ def found_only_by_pattern(model: ModelMap, layer: str) -> list[str]:
 
 def every_name(model: ModelMap, layer: str) -> list[str]:
     """Its own first, and then those that any runtime may give it."""
+    if model.family.usual_names:
+        usual = sglang_names.renamed(layer, model.family.usual_names)
+        # With a vision tower, vLLM builds the language model under a prefix.
+        names = [start + name for start in ("", "language_model.") for name in (usual, merged_name(usual))]
+        return list(dict.fromkeys([layer, *names]))
     if model.is_diffusion or not model.kinds:
         return [layer]
     names = [layer, *looked_up_as(model, layer, TRANSFORMERS), *looked_up_as(model, layer, VLLM)]

@@ -3,15 +3,36 @@
 from narrowcast.models.diffusion.denoisers import DENOISER_FAMILIES
 from narrowcast.models.diffusion.other_denoisers import OTHER_DENOISERS
 from narrowcast.models.family import Family
-from narrowcast.models.roles import Role
+from narrowcast.models.roles import TOWER, Role
 
-__all__ = ["FAMILIES", "GENERIC", "Family"]
+__all__ = ["CONSOLIDATED", "FAMILIES", "GENERIC", "ROTATED_IN_PAIRS", "Family"]
+
+ROTATED_IN_PAIRS = ("wq", "wk")  # in Mistral's own form
+CONSOLIDATED = Family(
+    "Mistral, consolidated",
+    signature=r"^layers\.0\.attention\.(wq|wq_a|wkv_b)\.weight$",
+    roles=(Role(TOWER.description, r"^\.(vision_encoder|mm_\w+_embeddings)\.", is_built_dense=True),),
+    head="output",
+    expert_names=("w1", "w3", "w2"),
+    usual_names=(
+        (r"^(layers|norm)\.", r"model.\1."),
+        (r"^tok_embeddings\b", "model.embed_tokens"),
+        (r"^output\b", "lm_head"),
+        (r"\.attention\.w([qkvo])\b", r".self_attn.\1_proj"),
+        (r"\.feed_forward\.w1\b", ".mlp.gate_proj"),
+        (r"\.feed_forward\.w2\b", ".mlp.down_proj"),
+        (r"\.feed_forward\.w3\b", ".mlp.up_proj"),
+        (r"\.attention_norm\.", ".input_layernorm."),
+        (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    ),
+)
 
 FAMILIES = [
     Family("Llama", ("llama",)),
     Family("Mistral", ("mistral",)),
     Family("Qwen2", ("qwen2",)),
     Family("Qwen3", ("qwen3",)),
+    CONSOLIDATED,
     *OTHER_DENOISERS,
     *DENOISER_FAMILIES,
     Family(

@@ -29,6 +29,7 @@ class Family:
     never_single: bool = False  # and no runtime is known to load them one by one
     turned_by_shape: bool = False  # transformers turns a stack only where the shape shows the need: never a square one
     interleaved: bool = False  # gate and up alternate, row by row
+    usual_names: tuple[tuple[str, str], ...] = ()  # patterns and replacements that give loaders' names for its layers
     qkv_ranks: str | None = None  # the setting that says for how many ranks its fused projection was quantized apart
     blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
     diffusers_classes: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ import numpy as np
 from narrowcast.checkpoint.source import Component
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.parts import part_block
+from narrowcast.layouts.consolidated import row_to_write
 from narrowcast.layouts.layout import Arrangement, Layout
 from narrowcast.models.diffusion.renaming import DIFFUSERS, NATIVE, Translated, translated
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, Step, dense_step, quantized_step, some_layers
@@ -25,11 +26,20 @@ def arrange(planned: ComponentPlan, is_lone: bool) -> ComponentPlan:
         planned = _apply(layout.arrange(weights, component.files, component.model), planned)
     if layout and layout.bias_type:
         planned = _apply(_biases(planned.steps, layout.bias_type), planned)
+    if component.files.is_consolidated:
+        planned = replace(planned, steps=[_as_mistral_spells_it(step) for step in planned.steps])
     return planned
 
 
 def joins_layers(component: Component, layout: Layout) -> bool:
     return component.model.naming == DIFFUSERS and layout.naming_for(component.model.family) == NATIVE
+
+
+def _as_mistral_spells_it(step: Step) -> Step:
+    if step.scheme is None or step.row is None:
+        return step
+    own = quantized_step(step.weight, LayerTarget(step.scheme, row_to_write(step.row), step.encoding), step.reason)
+    return replace(step, row=own.row, fields=own.fields, outputs=own.outputs)
 
 
 def _without_bundled(planned: ComponentPlan) -> ComponentPlan:

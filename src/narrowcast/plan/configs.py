@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast.containers.entry import DTYPES, TensorSpec
+from narrowcast.containers.model_files import CONFIG_KEYS, PARAMS_KEY
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import as_it_is_read
 from narrowcast.layouts.config import OutputConfig, WrittenModel
@@ -15,11 +16,9 @@ from narrowcast.models.weight_keys import with_weight_keys
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.runtimes.loadable import Layer, Loadable
 
-_CONFIG_KEYS = ("quantization_config", "compression_config")
-
 
 def output_config(planned: ComponentPlan) -> OutputConfig:
-    """Its documents include config.json."""
+    """Its documents include the model's config."""
     own = planned.layout.write_config(_written_model(planned)) if planned.layout else OutputConfig()
     config = _cleaned(planned.component.files.config, planned.dtype)
     formats = {step.weight.layer: step.scheme.format for step in planned.steps if step.scheme}
@@ -28,7 +27,12 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
         config.setdefault("dtype", DTYPES[planned.dtype].name)
     if own.quantization_config is not None:
         config["quantization_config"] = own.quantization_config
-    return replace(own, documents={**own.documents, "config.json": config}) if config else own
+    documents, files = dict(own.documents), planned.component.files
+    if files.is_consolidated:
+        config.pop(PARAMS_KEY, None)
+        if defaults := files.document("config.json"):  # vLLM takes from it what params.json leaves unsaid
+            documents["config.json"] = _cleaned(defaults, planned.dtype)
+    return replace(own, documents=documents | {files.config_name: config}) if config else own
 
 
 def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = False) -> Loadable:
@@ -43,7 +47,7 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = F
     weights = [step.weight for step in planned.steps]
     model, metadata = component.model, planned.placement.metadata if planned.placement else written.metadata
     if planned.dtype and layers:
-        model = ModelMap(written.documents["config.json"], component.weights)
+        model = ModelMap(written.documents[component.files.config_name], component.weights)
     return Loadable(
         component.files.label,
         model,
@@ -54,6 +58,7 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = F
         layers,
         gpu=planned.gpu,
         has_config_file=not is_lone,
+        is_consolidated=component.files.is_consolidated,
         metadata=metadata,
     )
 
@@ -85,6 +90,6 @@ def _cleaned(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
     for key, value in config.items():
         if dtype and value and key in ("dtype", "torch_dtype"):
             value = DTYPES[dtype].name
-        if key not in _CONFIG_KEYS:
+        if key not in CONFIG_KEYS:
             cleaned[key] = _cleaned(value, dtype) if isinstance(value, dict) else value
     return cleaned

@@ -116,6 +116,8 @@ def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -
         metadata = _inherited_metadata(files) | metadata | {"format": "pt"}
 
     stem = (layout and layout.stem) or STEMS[component.model.is_diffusion]
+    if files.is_consolidated:
+        stem = listing.CONSOLIDATED
     whole = plan.destination.path.name if plan.destination.lone else stem + container.suffix
     if plan.destination.lone and plan.destination.suffix != container.suffix:
         raise InvalidValueError(

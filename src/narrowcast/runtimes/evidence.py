@@ -10,6 +10,7 @@ from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.diffusion.evidence import verdicts_that_cover
 from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.rules import consolidated
 from narrowcast.runtimes.runtime import Runtime, is_expert
 from narrowcast.runtimes.verdicts import (
     MIXED,
@@ -41,6 +42,11 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
 
         build = llama_cpp.build_that_ran(subject)
         return build if isinstance(build, Finding) else Evidence(RUN, build)
+    if subject.is_consolidated:
+        if runtime.is_judged and consolidated.was_judged(subject):
+            return Evidence(RUN, consolidated.VERSION)
+        cause = f"{name} has not been verified with consolidated files of this model in this format."
+        return Finding.of("runtime-unverified", subject.label, cause)
     if model.kinds and model.kinds[0] in runtime.read_for and not _table_cases(subject):
         return Evidence(READ, runtime.version)
     rows = verdicts_for(model, name) if runtime.is_judged else []

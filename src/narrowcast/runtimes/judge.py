@@ -149,6 +149,8 @@ def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:
         return None
     if runtime.only_layout and (layout is None or layout.name != runtime.only_layout):
         return f"{name} loads only the {runtime.only_layout} layout."
+    if subject.is_consolidated and not runtime.reads_params:
+        return f"{name} is not known to load consolidated files with a params.json."
     if layout is None or not subject.is_quantized:
         return None
     if subject.model.is_diffusion and not runtime.serves_diffusion:

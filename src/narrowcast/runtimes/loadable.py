@@ -68,6 +68,7 @@ class Loadable:
     gpu: int | None = None  # the compute capability that it is meant for
     is_part: bool = False  # of a pipeline, whose dense parts a runtime loads as they are
     has_config_file: bool = True  # a lone file keeps its config in its header, where only we look
+    is_consolidated: bool = False  # in Mistral's own form
     is_whole: bool = True  # or else layers may be absent because a file is damaged
     metadata: Mapping[str, Any] = field(default_factory=dict)  # in the header of its files
 

@@ -112,6 +112,7 @@ class Runtime:
     needs: tuple[Needs, ...] = ()  # of a GPU
     fuses: bool = True  # it merges siblings such as q, k and v into one matrix
     serves_diffusion: bool = True
+    reads_params: bool = False  # it has a loader for Mistral's own form
     unserved: tuple[str, ...] = ()  # values of model_type
     only_layout: str | None = None  # it loads nothing else, not even dense safetensors
     has_family_table: bool = False  # it serves diffusion models, and `diffusion` has the verdicts of its loader

@@ -110,11 +110,11 @@ def _names(
     if model.is_diffusion:
         renamed = () if runtime == DIFFUSERS.name else layers
         return {layer: [layer, omni_name(layer)] for layer in renamed if omni_name(layer) != layer}
-    for layer in layers if model.kinds else ():
+    for layer in layers if model.kinds or model.family.usual_names else ():
         expert = single_expert(layer) if "experts." in layer else None
         if expert and expert[1]:
             continue
-        if runtime in model.loaders:
+        if runtime in model.loaders and not model.family.usual_names:
             own = looked_up_as(model, layer, runtime)
             names = own if is_literal and not expert else list(dict.fromkeys([layer, *own]))
         else:

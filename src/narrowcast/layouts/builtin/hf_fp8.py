@@ -11,6 +11,7 @@ from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.format import TENSOR, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.layouts.config import OutputConfig, Positive, StoredConfig, WrittenModel, parse_config, unsupported
+from narrowcast.layouts.consolidated import FORMAT_KEY, in_usual_words
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR
@@ -121,6 +122,13 @@ class HfFp8(Layout):
         *(standard("mxfp4", codes(".weight", "I8", "U8"), _scales(suffix), writes=False) for suffix in _SPELLINGS),
         *(standard("nvfp4", *fields, activations=("static",), writes=False) for fields in _NVFP4_EXPERTS),
     )
+
+    def claims(self, config: Mapping[str, Any]) -> bool:
+        return FORMAT_KEY in config or super().claims(config)
+
+    def config_of(self, files: ModelFiles) -> Mapping[str, Any]:
+        config = super().config_of(files)
+        return in_usual_words(config, files.label) if FORMAT_KEY in config else config
 
     def recognizes(self, config: Mapping[str, Any]) -> bool:
         return self.claims(config) and "weight_block_size" in config

@@ -9,6 +9,7 @@ from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import experts_module, fused_group
 from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.rules.consolidated import misorders_rows
 from narrowcast.runtimes.rules.transformers import T5
 from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 from narrowcast.weights.weight import Weight
@@ -30,6 +31,10 @@ _EXPERT_ACTIVATIONS = {
 
 def _blocks(subject: Loadable) -> list[Layer]:
     return [layer for layer in subject.kinds if layer.format.name == "fp8-block"]
+
+
+def _runs_blocks_as_mxfp8(subject: Loadable) -> bool:
+    return "deepseek_v41" in subject.model.kinds and subject.config.get("weight_block_size") == [32, 32]
 
 
 def _has_unusual_groups(layer: Layer) -> bool:
@@ -91,12 +96,16 @@ def _catch_all_wins(subject: Loadable) -> bool:
 _RULES: list[Rule | ModelRule] = [
     Rule(_COMPRESSED, (), "has no method for experts in this format with these activations", _lacks_expert_method),
     ModelRule(_FP8_BLOCKS, "refuses FP8 blocks that end inside a fused layer", _splits_a_block, _CAVEAT),
+    ModelRule(
+        (), "misorders the rows of consolidated queries and keys in this format; use fp8", misorders_rows, _CAVEAT
+    ),
     ModelRule((), "always builds some layers dense that are quantized here", _quantizes_a_dense_module, _CAVEAT),
     Rule(
         _FP8_BLOCKS,
         ("fp8-block",),
         "has kernels for 128x128 blocks only",
         lambda layer: layer.format.block != _BLOCK,
+        unless=_runs_blocks_as_mxfp8,
     ),
     Rule(_COMPRESSED, (), "needs groups and multiples of 128 in W4A8, and of 256 in experts", _misfits_w4a8),
     Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
@@ -142,4 +151,4 @@ _NEEDS = (
     Needs(80, (*_COMPRESSED, "gpt-oss"), ("mxfp4",)),
     Needs(90, _COMPRESSED, ("int4",), ("fp8-channel",), newest=90),
 )
-VLLM = Runtime("vLLM", _RULES, needs=_NEEDS, is_judged=True, serves_diffusion=False, unserved=T5)
+VLLM = Runtime("vLLM", _RULES, needs=_NEEDS, is_judged=True, reads_params=True, serves_diffusion=False, unserved=T5)

@@ -126,5 +126,12 @@ _NEEDS = (
     Needs(100, COMPRESSED + FP8, ("mxfp8",)),
 )
 SGLANG = Runtime(
-    "SGLang", _RULES, needs=_NEEDS, version="1.0.1", read_for=tuple(ARCHITECTURES), serves_diffusion=False, unserved=T5
+    "SGLang",
+    _RULES,
+    needs=_NEEDS,
+    version="1.0.1",
+    read_for=tuple(ARCHITECTURES),
+    reads_params=True,
+    serves_diffusion=False,
+    unserved=T5,
 )

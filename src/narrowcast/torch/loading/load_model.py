@@ -14,6 +14,7 @@ from narrowcast.extras import require
 from narrowcast.io.locating import Location
 from narrowcast.models.model_map import ModelMap
 from narrowcast.torch.loading.configs import document_of, hub_arguments, without_quantization
+from narrowcast.torch.loading.consolidated import as_transformers_has_it
 from narrowcast.torch.loading.request import BaseNarrowcastConfig, LoadRequest
 from narrowcast.torch.loading.session import STRATEGIES, unknown_model
 
@@ -67,6 +68,8 @@ def load_model(
                 "model. Load each component's folder on its own, and pass the models to the pipeline's from_pretrained."
             )
         return _pipeline(source, wanted, device_map, request, options)
+    if source.components[0].files.is_consolidated:
+        source.components[0] = as_transformers_has_it(source.components[0])
     document = _known_config(source.components[0], config)
     if config is not None:
         source.components[0].model = ModelMap(document, source.components[0].weights.keys())

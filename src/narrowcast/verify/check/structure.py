@@ -26,8 +26,8 @@ def check_declared(component: Component) -> Iterator[Finding]:
     if layout is None or not any(weight.scheme for weight in component.weights.values()) or layout.is_declared(files):
         return
     is_language = any(name.endswith(f"{roles.TOKEN_TABLE}.weight") for name in component.weights)
-    if "model_type" in files.config or (is_language and not files.is_lone):
-        lacks = "its config.json has no quantization_config" if files.config else "it has no config.json"
+    if "model_type" in files.config or files.is_consolidated or (is_language and not files.is_lone):
+        lacks = f"its {files.config_name} has no quantization_config" if files.config else "it has no config.json"
         yield Finding.of("missing-config", files.label, f"Its weights are quantized, but {lacks}.")
     elif "_class_name" in files.config and not _has_own_naming(component, layout):
         cause = "Its weights are quantized, but its config.json has no quantization_config."

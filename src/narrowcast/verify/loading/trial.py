@@ -56,6 +56,8 @@ def _require_triable(component: Component) -> None:
             "It is GGUF, which transformers reads only from whole files, and which is made for llama.cpp. "
             "Use --runtime llama.cpp instead."
         )
+    if files.is_consolidated:
+        raise NotJudgedError("It is in Mistral's own form, which transformers does not load. Use --runtime vllm.")
     if "config.json" not in files.by_name:
         raise NotJudgedError("It has no config.json, so there is no model to build. Give the model's folder.")
     if "_class_name" in files.config and "model_type" not in files.config:
