@@ -14,6 +14,7 @@ from narrowcast.containers.entry import Entry
 from narrowcast.layouts.config import Positive, bad_config, parse_config, unsupported
 from narrowcast.layouts.layout import Contents
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.models.facts import VLLM
 
 FORMAT_KEY = "qformat_weight"
 WEIGHT_SCALE, INPUT_SCALE = ".qscale_weight", ".qscale_act"
@@ -52,7 +53,8 @@ def respelled(row: LayoutRow) -> LayoutRow:
 
 def row_to_write(row: LayoutRow) -> LayoutRow:
     """vLLM reorders the rows of queries and keys, and a `qscale_weight` with them, but no `weight_scale`."""
-    return respelled(row) if set(row.blocks) <= {"channel", "tensor"} and row.fields[0].suffix == ".weight" else row
+    is_by_row = set(row.blocks) <= {"channel", "tensor"} and row.fields[0].suffix == ".weight"
+    return respelled(row) if is_by_row and VLLM in row.runtimes else row
 
 
 def rows_to_read(rows: tuple[LayoutRow, ...], names: Collection[str]) -> tuple[LayoutRow, ...]:

@@ -100,6 +100,7 @@ class Layout:
     tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}
     fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
+    may_cast_cache: ClassVar[bool] = False  # its producer declares a KV cache without scales where it means a cast
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from narrowcast.containers.entry import Entry
 from narrowcast.containers.model_files import ModelFiles
+from narrowcast.errors import InvalidValueError
+from narrowcast.formats.bits import ceil_div
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS, format_of
-from narrowcast.layouts.config import StoredConfig
+from narrowcast.layouts.config import StoredConfig, WrittenModel
 from narrowcast.layouts.fields import Field, scale_type_of
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
@@ -29,11 +31,7 @@ def blocks_by_rank(files: ModelFiles, row: LayoutRow, config: StoredConfig) -> I
     No one grid of blocks covers such a matrix, so it is read as the values that its pieces decode to.
     """
     fused = [name.removesuffix(".weight") for name in files.tensors if name.endswith(f".{QKV}.weight")]
-    if not fused:
-        return
-    model = ModelMap(files.config, ())
-    ranks = model.family.qkv_ranks and model.setting(model.family.qkv_ranks)
-    if type(ranks) is not int or ranks < 2:
+    if not fused or (ranks := _ranks(ModelMap(files.config, ()))) < 2:
         return
     for layer in fused:
         schemes = [scheme for scheme in config.schemes(layer) if row.holds(scheme.format)]
@@ -48,6 +46,25 @@ def blocks_by_rank(files: ModelFiles, row: LayoutRow, config: StoredConfig) -> I
         if first and first.scheme and first.shape[0] % first.row_step:
             whole = Gathered.of(list(filter(None, pieces)), np.arange(ranks * first.shape[0]))
             yield replace(whole, stored_as=f"{first.scheme.format.name} in {ranks} pieces")
+
+
+def require_one_reading(written: WrittenModel, block_rows: int) -> None:
+    """One grid of blocks for such a projection must not have the shape that the ranks' grids would have."""
+    ranks = _ranks(written.model)
+    for tensor in written.tensors if ranks > 1 else ():
+        layer = tensor.name.removesuffix(".weight")
+        if layer.endswith(f".{QKV}") and layer in written.quantized:
+            rows, share = tensor.shape[0], tensor.shape[0] // ranks
+            if share % block_rows and ranks * ceil_div(share, block_rows) == ceil_div(rows, block_rows):
+                raise InvalidValueError(
+                    f"{layer}: Loaders would take its blocks to start again every {share} rows. "
+                    f"Keep it dense with --skip {QKV}, or choose another format."
+                )
+
+
+def _ranks(model: ModelMap) -> int:
+    ranks = model.family.qkv_ranks and model.setting(model.family.qkv_ranks)
+    return ranks if type(ranks) is int else 1
 
 
 def table_shards(files: ModelFiles, rows: Sequence[LayoutRow]) -> Iterator[Weight]:

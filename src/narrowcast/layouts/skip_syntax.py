@@ -24,6 +24,7 @@ class SkipList(NamedTuple):
     strict: tuple[Role, ...] = ()
     blocks_only: bool = False  # ...unless they lie outside the blocks, which these loaders never quantize,
     spared: tuple[Role, ...] = ()  # or have one of these roles
+    names_linear_class: bool = False  # its usual scheme is for a class, of which a server's head is none
     needed: bool = True  # loaders go by the list, not by the tensors
     lists_all: bool = False  # every layer has an entry, so one that has none is expected quantized
     whole_names: bool = False  # in every loader, a plain entry picks only the layer of just that name
@@ -48,6 +49,11 @@ def exact(entry: str) -> Iterator[Matcher]:
 
 def exact_or_regex(entry: str) -> Iterator[Matcher]:
     yield matchers.expression(entry[3:]) if entry.startswith("re:") else matchers.equal_to(entry)
+
+
+def ending(entry: str) -> Iterator[Matcher]:
+    yield matchers.equal_to(entry)
+    yield matchers.ending_with(f".{entry}")
 
 
 def ending_or_start(entry: str) -> Iterator[Matcher]:

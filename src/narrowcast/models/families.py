@@ -19,9 +19,13 @@ CONSOLIDATED = Family(
         (r"^tok_embeddings\b", "model.embed_tokens"),
         (r"^output\b", "lm_head"),
         (r"\.attention\.w([qkvo])\b", r".self_attn.\1_proj"),
-        (r"\.feed_forward\.w1\b", ".mlp.gate_proj"),
-        (r"\.feed_forward\.w2\b", ".mlp.down_proj"),
-        (r"\.feed_forward\.w3\b", ".mlp.up_proj"),
+        (r"\.attention\.w(q_a|q_b|kv_b)\b", r".self_attn.\1_proj"),
+        (r"\.attention\.wkv_a_with_mqa\b", ".self_attn.kv_a_proj_with_mqa"),
+        (r"(layers\.\d+)\.(gate|experts|shared_experts)\b", r"\1.mlp.\2"),
+        (r"\.feed_forward\.", ".mlp."),
+        (r"\.w1\b", ".gate_proj"),
+        (r"\.w2\b", ".down_proj"),
+        (r"\.w3\b", ".up_proj"),
         (r"\.attention_norm\.", ".input_layernorm."),
         (r"\.ffn_norm\.", ".post_attention_layernorm."),
     ),
@@ -53,7 +57,7 @@ FAMILIES = [
     Family("Qwen3-VL-MoE", ("qwen3_vl_moe", "qwen3_vl_moe_text"), stacked_experts=True, turned_by_shape=True),
     Family(
         "DeepSeek-V4",
-        ("deepseek_v4", "deepseek_v41"),
+        ("deepseek_v4", "deepseek_v41", "deepseek_ref"),
         roles=(
             Role(
                 "loaders always build it dense",
@@ -62,6 +66,7 @@ FAMILIES = [
             ),
         ),
         head="head",
+        in_some_blocks=r"\.compressor\.",
     ),
     Family("MiMo-V2", ("mimo_v2", "mimo_v2_flash", "mimo_v2_pro"), qkv_ranks="num_key_value_heads"),
     Family("Mixtral", ("mixtral", "phimoe", "minimax", "minimax_m2"), expert_names=("w1", "w3", "w2")),

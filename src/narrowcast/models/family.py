@@ -30,6 +30,7 @@ class Family:
     turned_by_shape: bool = False  # transformers turns a stack only where the shape shows the need: never a square one
     interleaved: bool = False  # gate and up alternate, row by row
     usual_names: tuple[tuple[str, str], ...] = ()  # patterns and replacements that give loaders' names for its layers
+    in_some_blocks: str = "(?!)"  # tensors that its config gives only to some blocks, unlike its class's defaults
     qkv_ranks: str | None = None  # the setting that says for how many ranks its fused projection was quantized apart
     blocks: str | None = None  # a diffusion model's lists of blocks; nothing outside them is quantized
     diffusers_classes: tuple[str, ...] = ()

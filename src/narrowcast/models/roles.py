@@ -56,6 +56,9 @@ SMALL_GATE = Role(
     "small gate of a recurrent or sparse layer",
     r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj|dt_proj|x_proj|indexer\.weights_proj)\.$",
 )
+# Wherever these are, a model's own code makes them dense in FP8.
+INDEX_WEIGHTS = Role("weights of an indexer's heads", r"\.indexer\.weights_proj\.$")
+DRAFT_INPUT = Role("input of a draft layer", r"\.eh_proj\.$")
 ADAPTER = Role("adapter", r"\.lora_(A|B|up|down)\.")
 
 # They turn the timestep into every block's gains, so an error there reaches all tokens alike.
@@ -78,6 +81,7 @@ BY_NAME = (TOWER, DRAFT, HEAD, EMBEDDING, NORM, ROUTER, CONVOLUTION, SMALL_GATE,
 # The usual names of a language model's first and last layer, which may be tied.
 TOKEN_TABLE, OUTPUT_HEAD = "embed_tokens", "lm_head"
 BLOCK_NORM = "input_layernorm"  # every block has one, as wide as the final norm
+ROUTER_BIAS = "e_score_correction_bias"  # a router that has one is a module of its own, and no linear layer
 CLASSIFIERS = r"classif|score|head|qa_outputs|logits?_proj|\bcls\b"
 
 # Buffers that a model computes for itself: as old checkpoints store them, as running models hold them, and as any

@@ -22,6 +22,8 @@ MODULES: dict[str, Renames] = {
     "kimi_k25": ((r"^language_model\.", ""),),
     "nemotron_h": ((r"^backbone\.", "model."),),
 }
+# What it does to the entries of a config for Kimi K2.5, as vLLM does too.
+KIMI_ENTRIES = ((r"^language_model\.layers\.", "language_model.model.layers."),)
 # These give a config's entries names that no module has, so only patterns and the ends of names still match.
 SPOILS_ENTRIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 

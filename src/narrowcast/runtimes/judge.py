@@ -15,6 +15,7 @@ from narrowcast.runtimes.diffusion.vllm_omni import VLLM_OMNI
 from narrowcast.runtimes.evidence import Evidence, evidence_for
 from narrowcast.runtimes.hardware import gpus_for
 from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.own_loaders import takes_form
 from narrowcast.runtimes.rules.transformers import TRANSFORMERS
 from narrowcast.runtimes.rules.vendors import OTHER_SERVERS
 from narrowcast.runtimes.rules.vllm import VLLM
@@ -63,7 +64,7 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
     elif subject.layout and subject.layers:
         unloaded: dict[str, Finding] = {}  # each cause once, with its first tensor
         for layer in () if subject.layout.name in runtime.borrows else subject.kinds:
-            if finding := _unloaded(subject.layout, layer, name):
+            if not takes_form(subject, name, layer) and (finding := _unloaded(subject.layout, layer, name)):
                 unloaded.setdefault(finding.cause, finding)
         for rule in (*runtime.rules, *runtime.demands):
             if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):

@@ -1,12 +1,15 @@
 """A config's skip list against the tensors: dense layers that it misses, and entries that match too little or much."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import counted
 from narrowcast.findings import ERROR, WARNING, Finding
 from narrowcast.layouts.config import StoredConfig, rule_patterns
+from narrowcast.layouts.row import SERVERS
 from narrowcast.layouts.skip_syntax import (
     SkipList,
     Syntax,
@@ -21,11 +24,14 @@ from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternError, PatternSet
 from narrowcast.models import roles
 from narrowcast.models.declaring import every_name, looked_up_as
-from narrowcast.models.facts import DENSE, EXPERTS, OTHER, TRANSFORMERS, VLLM
+from narrowcast.models.facts import DENSE, EXPERTS, OTHER, TRANSFORMERS, UNKNOWN, VLLM
 from narrowcast.models.names import IN_BLOCK
-from narrowcast.models.projections import DOWN, omni_name, single_expert, stacked_experts
+from narrowcast.models.projections import DOWN, merged_name, omni_name, single_expert, stacked_experts
+from narrowcast.models.sglang_names import renamed
+from narrowcast.models.weight_keys import BUILT_DENSE_KEY
 from narrowcast.runtimes.diffusion.diffusers import DIFFUSERS
 from narrowcast.runtimes.loadable import Loadable
+from narrowcast.runtimes.own_loaders import own_loader
 from narrowcast.runtimes.runtime import is_expert
 from narrowcast.weights.weight import Weight
 
@@ -47,7 +53,10 @@ def check_skips(subject: Loadable, runtime: str | None) -> list[Finding]:
 
 
 def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: str | None) -> Iterator[Finding]:
-    syntax, label = kind.by_runtime.get(runtime or "", kind.syntax), subject.label
+    own = own_loader(subject, runtime or VLLM)
+    syntax, label = (runtime and own.syntax) or kind.by_runtime.get(runtime or "", kind.syntax), subject.label
+    if own.entries:
+        config = replace(config, ignored=[renamed(entry, own.entries) for entry in config.ignored])
     weights = {weight.layer: weight for weight in subject.weights if not weight.name.endswith(".bias")}
     quantized = {layer.weight.layer: layer.weight.name for layer in subject.layers}
 
@@ -79,6 +88,8 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     if subject.config or config.rules:
         cause = f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
         unlisted = [weight for layer, weight in weights.items() if layer not in skipped and layer not in quantized]
+        biased = {name.removesuffix(f".{roles.ROUTER_BIAS}") for name in weights if name.endswith(roles.ROUTER_BIAS)}
+        unlisted = [weight for weight in unlisted if not (weight.layer in biased and roles.ROUTER.fits(weight.layer))]
         for weight in _targets(unlisted, named, config, kind, label):
             if severity := ERROR if weight.layer in named else _severity(subject, weight, kind, runtime):
                 yield Finding.of("undeclared-dense", weight.name, cause, severity)
@@ -108,14 +119,19 @@ def _names(
     model, found = subject.model, {}
     is_literal = runtime == TRANSFORMERS and subject.layout is not None and not subject.layout.entries_are_renamed
     if model.is_diffusion:
-        renamed = () if runtime == DIFFUSERS.name else layers
-        return {layer: [layer, omni_name(layer)] for layer in renamed if omni_name(layer) != layer}
+        asked = () if runtime == DIFFUSERS.name else layers
+        return {layer: [layer, omni_name(layer)] for layer in asked if omni_name(layer) != layer}
     for layer in layers if model.kinds or model.family.usual_names else ():
         expert = single_expert(layer) if "experts." in layer else None
         if expert and expert[1]:
             continue
         if runtime in model.loaders and not model.family.usual_names:
             own = looked_up_as(model, layer, runtime)
+            is_unknown = model.loaders[runtime].is_known and model.loaders[runtime].place(layer) is None
+            if runtime == TRANSFORMERS and is_unknown and model.table_role(layer) is roles.HEAD:
+                own = [layer, roles.OUTPUT_HEAD]  # it has no facts if it was tied as the class was recorded
+            if runtime == VLLM and not model.loaders[VLLM].is_known and not expert:
+                own = [layer, merged_name(layer)]  # a list may name the fused module
             names = own if is_literal and not expert else list(dict.fromkeys([layer, *own]))
         else:
             names = [layer] if layer in quantized else every_name(model, layer)
@@ -206,6 +222,8 @@ def _without_excuse(entries: list[str], kind: SkipList, subject: Loadable, layer
     entries = [entry for entry in entries if not (entry.isidentifier() and entry[0].isupper())]
     if not entries:
         return set()
+    tensors = {weight.name for weight in subject.weights}
+    entries = [entry for entry in entries if entry not in tensors]
     unstored = subject.other_names.union(map(omni_name, layers) if subject.model.is_diffusion else ())
     entries = [entry for entry in entries if entry not in unstored and entry not in layers]
     for syntax in (kind.syntax, *kind.by_runtime.values()):
@@ -217,17 +235,42 @@ def _without_excuse(entries: list[str], kind: SkipList, subject: Loadable, layer
 
 def _severity(subject: Loadable, weight: Weight, kind: SkipList, runtime: str | None) -> str | None:
     role = subject.model.role(weight)
-    place = subject.model.loaders[runtime].place(weight.layer) if runtime in subject.model.loaders else None
-    if place and place.kind in (DENSE, OTHER) and role is not roles.HEAD:
+    takers = {name for row in subject.layout.rows for name in row.runtimes} if subject.layout else set()
+    loaders = [name for name in subject.model.loaders if name == runtime or name in takers]
+    # Of any other runtime, we know only what these do.
+    answers = [_builds_dense(subject, weight, kind, name) for name in ([runtime] if runtime in loaders else loaders)]
+    if role.is_built_dense or (True in answers and False not in answers and runtime in (None, *loaders, *SERVERS)):
         return None
-    if role.is_built_dense:
-        return None
+    severity = _severity_by_role(subject, weight, kind, runtime)
+    return WARNING if severity and runtime is None and _is_spared_by_its_class(subject, weight, VLLM) else severity
+
+
+def _builds_dense(subject: Loadable, weight: Weight, kind: SkipList, runtime: str) -> bool | None:
+    """Whether a loader takes it dense without an entry. None where that is not known."""
+    model, place = subject.model, subject.model.loaders[runtime].place(weight.layer)
+    if model.role(weight) is roles.HEAD:
+        return runtime == VLLM and kind.names_linear_class
+    if _is_spared_by_its_class(subject, weight, runtime):
+        return True
+    return None if place is None or place.kind == UNKNOWN else place.kind in (DENSE, OTHER)
+
+
+def _is_spared_by_its_class(subject: Loadable, weight: Weight, runtime: str) -> bool:
+    modules = subject.model.setting(BUILT_DENSE_KEY) if runtime == VLLM else None
+    if isinstance(modules, list) and any(f".{module}." in weight.layer for module in modules):
+        return True
+    return re.search(own_loader(subject, runtime).dense, weight.layer) is not None
+
+
+def _severity_by_role(subject: Loadable, weight: Weight, kind: SkipList, runtime: str | None) -> str | None:
+    role = subject.model.role(weight)
     if role is roles.LINEAR:
         return ERROR
     is_outside = (kind.blocks_only or subject.model.is_diffusion) and not IN_BLOCK.search(f".{weight.name}")
     if is_outside or any(other.fits(weight.layer) for other in _NO_LINEAR):
         return None
-    if role in kind.spared:  # but transformers spares the head only if there is no list
+    is_spared = role is not roles.TOWER and any(other.fits(weight.layer) for other in kind.spared)
+    if role in kind.spared or is_spared:  # but transformers spares the head only if there is no list
         has_list = subject.stored_config and subject.stored_config.ignored
         return ERROR if runtime == "transformers" and role is roles.HEAD and has_list else None
     return ERROR if role in kind.strict else WARNING

@@ -162,7 +162,7 @@ class CompressedTensors(Layout):
     name = "compressed-tensors"
     tables = MappingProxyType({HEAD: (), EMBEDDING: ("int4", "int8-channel", "int4-channel", "int8-group")})
     methods = ("compressed-tensors",)
-    skip_list = SkipList(exact_or_regex, strict=EVERY_LINEAR, whole_names=True)
+    skip_list = SkipList(exact_or_regex, strict=EVERY_LINEAR, names_linear_class=True, whole_names=True)
     entries_are_renamed = False
     input_convention = InputConvention(mxfp4_rule="even", int8_reach=127.5)
     mixes = True

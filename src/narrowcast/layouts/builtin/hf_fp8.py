@@ -15,7 +15,7 @@ from narrowcast.layouts.consolidated import FORMAT_KEY, in_usual_words
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packings.basic import PLAIN, SCALAR
-from narrowcast.layouts.pieces import blocks_by_rank, table_shards
+from narrowcast.layouts.pieces import blocks_by_rank, require_one_reading, table_shards
 from narrowcast.layouts.row import FLOAT_SCALES, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, ending_or_start, exact, segments, segments_or_start
 from narrowcast.models import roles
@@ -58,6 +58,7 @@ def _input(suffix: str) -> Field:
 
 
 _SKIP_SYNTAXES = {"transformers": ending_or_start, "vLLM": exact, "SGLang": segments}
+_SPARED = (roles.HEAD, roles.ROUTER, roles.INDEX_WEIGHTS, roles.DRAFT_INPUT)
 _BLOCKS = ("block", "group")
 _STACKED: dict[str, Any] = {"writes": False, "weight_suffix": "_proj"}
 _IN_BLOCKS = _fp8(_BLOCKS, _FP8, _scales(".weight_scale_inv"), runtimes=("transformers", *SERVERS), evidence=_RAN)
@@ -93,7 +94,7 @@ class HfFp8(Layout):
     methods = ("fp8", "mxfp8")
     rank = 62
     is_recipe = False
-    skip_list = SkipList(segments_or_start, _SKIP_SYNTAXES, (roles.TOWER,), spared=(roles.HEAD, roles.ROUTER))
+    skip_list = SkipList(segments_or_start, _SKIP_SYNTAXES, (roles.TOWER,), spared=_SPARED)
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
     extras = (".input_scale", ".activation_scale", "_activation_scale")
     rows = (
@@ -178,6 +179,7 @@ class HfFp8(Layout):
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
         ((scheme, row),) = written.groups
+        require_one_reading(written, scheme.format.block[0] or 1)
         config: dict[str, Any] = {
             "quant_method": row.tag,
             "activation_scheme": scheme.activations,

@@ -146,6 +146,7 @@ class ModelOpt(Layout):
     skip_list = SkipList(glob, dict.fromkeys(("vLLM", "vllm-omni"), contained_or_glob), EVERY_LINEAR)
     config_file = "hf_quant_config.json"
     mixes = True
+    may_cast_cache = True
     kv_scales: ClassVar = {suffix: f".{layer}{suffix}" for suffix, layer in _KV_TENSORS.items()}
     # In W4A8_AWQ, the second weight scale only brings the decoded weight into FP8's range.
     extras = (".input_scale", "_input_scale", ".output_scale", ".weight_scale_2")

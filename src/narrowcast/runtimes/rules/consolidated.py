@@ -1,6 +1,7 @@
 """What vLLM makes of Mistral's own form. `tests/interop/test_consolidated.py` has its loader show this."""
 
 from narrowcast.layouts.consolidated import WEIGHT_SCALE
+from narrowcast.models.facts import VLLM
 from narrowcast.models.families import ROTATED_IN_PAIRS
 from narrowcast.runtimes.loadable import Layer, Loadable
 
@@ -30,7 +31,9 @@ def misorders_rows(subject: Loadable) -> bool:
     if not subject.is_consolidated or subject.model.config.get("qk_nope_head_dim"):
         return False
     turned = [layer for layer in subject.kinds if layer.weight.layer.rpartition(".")[2] in ROTATED_IN_PAIRS]
-    return not all(_survives(layer, subject.model.config.get("head_dim")) for layer in turned)
+    return not all(
+        _survives(layer, subject.model.config.get("head_dim")) for layer in turned if VLLM in layer.row.runtimes
+    )
 
 
 def _survives(layer: Layer, head_size: object) -> bool:

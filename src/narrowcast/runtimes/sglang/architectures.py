@@ -16,7 +16,7 @@ from narrowcast.models.projections import (
     any_expert,
     experts_module,
 )
-from narrowcast.models.sglang_names import MODULES, Renames, renamed
+from narrowcast.models.sglang_names import KIMI_ENTRIES, MODULES, Renames, renamed
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.weights.weight import Weight
 
@@ -43,6 +43,7 @@ class SglangArchitecture(NamedTuple):
     entries: Renames = ()  # what its hf_to_sglang_mapper does to the config's own entries
     dense: str = "(?!)"  # stored layers that it builds without asking
     is_llama: bool = False  # Llama's load_weights reads its language model
+    has_gate: bool = True  # or else an up projection is merged with nothing
     fuses_experts: bool = True  # or else each of their layers is a module
 
 
@@ -73,8 +74,8 @@ ARCHITECTURES = {
     "gemma4": SglangArchitecture(USUAL, MODULES["gemma4"], dense=r"patch_embedder\."),
     "llama4": SglangArchitecture(USUAL, dense=r"vision_model\..*\.self_attn\."),
     "gpt_oss": SglangArchitecture(dense=r"\.self_attn\.|lm_head"),
-    "kimi_k25": SglangArchitecture((QKV_A,), MODULES["kimi_k25"], dense=r"vision_tower\."),
-    "nemotron_h": SglangArchitecture((QKV,), MODULES["nemotron_h"], MODULES["nemotron_h"]),
+    "kimi_k25": SglangArchitecture((QKV_A,), MODULES["kimi_k25"], KIMI_ENTRIES, dense=r"vision_tower\."),
+    "nemotron_h": SglangArchitecture((QKV,), MODULES["nemotron_h"], MODULES["nemotron_h"], has_gate=False),
 }
 # model_loader.utils picks this class for Mixtral in some layouts.
 _PLAIN_MIXTRAL = SglangArchitecture(dense="lm_head", fuses_experts=False)
@@ -139,7 +140,8 @@ def modules_of(subject: Loadable, architecture: SglangArchitecture) -> dict[str,
         name = renamed(experts or weight.layer, architecture.modules)
         if name.startswith("layers.") and not architecture.modules:  # an embedding model is stored bare
             name = f"model.{name}"
-        if last_part(name) != "kv_a_proj_with_mqa" or subject.model.setting("q_lora_rank"):
+        is_alone = last_part(name) == UP and not architecture.has_gate
+        if not is_alone and (last_part(name) != "kv_a_proj_with_mqa" or subject.model.setting("q_lora_rank")):
             name = fused_name(name)
         modules.setdefault(name, schemes.get(weight.layer))
     return modules

@@ -40,7 +40,7 @@ def check_completeness(component: Component) -> Iterator[Finding]:
         yield from _lone_biases(shapes)
         return
     findings = list(_lengths(census))
-    absent = list(_absent(census))
+    absent = _in_blocks_that_need_them(census, model.family.in_some_blocks)
     sized = census, shapes
     if absent or component.model.family.stacked_experts:  # a stack may be there as single experts
         with suppress(InvalidValueError):
@@ -124,6 +124,17 @@ def _are_drafts(census: Census, module: str, places: set[Place]) -> bool:
     strange = [pair for pair in census.unknown.values() if scope_of(pair[0]) == module]
     usual = {pattern for pattern, place in strange if place not in places}
     return places <= {place for pattern, place in strange if pattern not in usual}
+
+
+def _in_blocks_that_need_them(census: Census, optional: str) -> list[tuple[str, Place]]:
+    """The absent tensors. A block may lack the optional ones, but only all of them."""
+    having: set[Place] = set()
+    for pattern, found in census.found.items():
+        if re.search(optional, pattern):
+            having.update(found)
+    return [
+        (pattern, place) for pattern, place in _absent(census) if place in having or not re.search(optional, pattern)
+    ]
 
 
 def _absent(census: Census) -> Iterator[tuple[str, Place]]:

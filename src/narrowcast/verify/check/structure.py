@@ -59,9 +59,8 @@ def check_kv_scales(component: Component) -> Iterator[Finding]:
     if component.layout is None:
         return
     config, scales = component.layout.config_of(component.files), component.contents.kv_scales
-    scheme, nested = config.get("kv_cache_scheme"), config.get("quantization")
-    is_static = isinstance(scheme, dict) and not scheme.get("dynamic")
-    is_static |= isinstance(nested, dict) and str(nested.get("kv_cache_quant_algo")).upper() == "FP8"
+    scheme = config.get("kv_cache_scheme")
+    is_static = isinstance(scheme, dict) and not scheme.get("dynamic") and not component.layout.may_cast_cache
     if is_static and not _has_kv_scales(component):
         cause = "The config declares a static KV-cache scheme, but no layer has KV-cache scales."
         yield Finding.of("missing-kv-scale", component.files.label, cause)

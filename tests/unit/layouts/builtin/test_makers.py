@@ -157,6 +157,12 @@ def test_fp8_blocks_that_restart_for_each_rank(tmp_path, rows):
     assert errors(source) == []
     nc.quantize_checkpoint(source, tmp_path / "out", "fp8")
     assert nc.diff_checkpoints(source, tmp_path / "out", allow_tuned=True)["ok"]
+    if rows == 100:
+        with pytest.raises(nc.NarrowcastError, match="start again every 100 rows"):
+            nc.quantize_checkpoint(source, tmp_path / "blocks", "fp8-block", layout="hf-fp8")
+    else:
+        nc.quantize_checkpoint(source, tmp_path / "blocks", "fp8-block", layout="hf-fp8")
+        assert nc.diff_checkpoints(source, tmp_path / "blocks", allow_tuned=True)["ok"]
 
 
 def test_only_mimo_restarts_its_blocks(tmp_path):
@@ -222,3 +228,20 @@ def test_a_skip_list_in_the_loaders_names(tmp_path):
     scheme["modules_to_not_convert"] = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
     config = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
     assert errors(save(tmp_path, tensors, config=config | {"quantization_config": scheme})) == []
+
+
+def test_mistrals_nvfp4_experts(tmp_path):
+    """Its skip list has both its own names and vLLM's."""
+    tensors, values = nvfp4("layers.0.experts.0.w2", divides=True)
+    dense = ("layers.0.attention.wq_a", "layers.0.attention.wo", "layers.0.gate", "output", "tok_embeddings")
+    dense += ("vision_encoder.transformer.layers.0.attention.wq", "vision_language_adapter.w_in")
+    save(tmp_path, tensors | {f"{layer}.weight": weight(128, 128) for layer in dense})
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    numbers = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    group = {"targets": ["Linear"], "weights": numbers, "input_activations": numbers | {"dynamic": "local"}}
+    ignored = ["model.embed_tokens", "re:vision_.*", "re:.*q_a_proj$", "re:.*gate$", "re:.*self_attn.*", "lm_head"]
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"all": group}, "ignore": ignored}
+    (tmp_path / "params.json").write_text(json.dumps({"qk_nope_head_dim": 64, "quantization_config": scheme}))
+    assert_values(tmp_path, {"layers.0.experts.0.w2.weight": values})
+    assert nc.check_checkpoint(tmp_path)["findings"] == []
+    assert errors(tmp_path, runtime="vllm") == []
