@@ -121,6 +121,7 @@ class ZeroFinder:
                     return Zeros(f"All bytes of {entry.name} are zero.", False)
                 # Whole rows of zeros there stand for rows of zeros in the weight, or pad a tile.
                 is_unexplained = bool(rows.filled.all()) and field.packing.row_step in (1, WHOLE)
+                is_unexplained &= not field.packing.pads_with_rows
                 if found := _cut_run(stored, entry.name, also_whole_rows=is_unexplained):
                     return found
         return self._aligned_run(weight, rows)

@@ -3,7 +3,7 @@
 from narrowcast.models.diffusion.denoisers import DENOISER_FAMILIES
 from narrowcast.models.diffusion.other_denoisers import OTHER_DENOISERS
 from narrowcast.models.family import Family
-from narrowcast.models.roles import TOWER, Role
+from narrowcast.models.roles import TOKEN_TABLE, TOWER, Role
 
 __all__ = ["CONSOLIDATED", "FAMILIES", "GENERIC", "ROTATED_IN_PAIRS", "Family"]
 
@@ -31,6 +31,10 @@ CONSOLIDATED = Family(
     ),
 )
 
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D = Role("Conv1D layer, stored [in, out], which no loader quantizes", r"\.(c_attn|q_attn|c_proj|c_fc)\.$")
+_TOKEN_TABLES = (TOKEN_TABLE, "wte", "word_embeddings", "embed_in", "tok_embeddings")
+
 FAMILIES = [
     Family("Llama", ("llama",)),
     Family("Mistral", ("mistral",)),
@@ -41,9 +45,9 @@ FAMILIES = [
     *DENOISER_FAMILIES,
     Family(
         "GPT-2",
-        ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"),
+        _WITH_CONV1D,
         signature=r"(^|\.)h\.0\.attn\.c_attn\.weight$",
-        roles=(Role("Conv1D layer, stored [in, out], which no loader quantizes", r"\.(c_attn|q_attn|c_proj|c_fc)\.$"),),
+        roles=(_CONV1D,),
     ),
     Family(
         "GPT-OSS",
@@ -73,3 +77,8 @@ FAMILIES = [
 ]
 
 GENERIC = Family("generic")
+
+
+def is_in_by_out(layer: str, kind: object) -> bool:
+    """Whether a layer's dense weight has its inputs first, in a model of this `model_type`."""
+    return layer.rpartition(".")[2] in _TOKEN_TABLES or (kind in _WITH_CONV1D and _CONV1D.fits(layer))

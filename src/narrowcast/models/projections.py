@@ -40,6 +40,9 @@ EXPERT_PROJECTIONS = {GATE: GATE, "w1": GATE, UP: UP, "w3": UP, DOWN: DOWN, "w2"
 KEY_PROJECTIONS = (KEY, QKV, "query_key_value", "kv_b_proj")
 SELF_ATTENTION = "self_attn"
 
+_ACTIVATIONS = ("act", "act_fn", "gelu_impl", "activation_fn")
+_AFTER_ACTIVATION = (DOWN, "c_proj", "dense_4h_to_h", "fc_out", "fc2")
+
 # What vLLM calls the layers that it merges.
 _MERGED_NAMES = {"q_proj": QKV, KEY: QKV, VALUE: QKV, GATE: GATE_UP, UP: GATE_UP}
 # From a diffusers layer to the module that vllm-omni builds for it.
@@ -73,6 +76,12 @@ def attention_module(layer: str) -> str | None:
     """The self-attention module whose keys this layer makes."""
     parent, _, own = layer.rpartition(".")
     return parent if own in (KEY, QKV) and parent.endswith(f".{SELF_ATTENTION}") else None
+
+
+def layers_after_activation(module: str) -> list[str]:
+    """What the layer that takes an activation function's output may be called; nothing for another module."""
+    parent, _, own = module.rpartition(".")
+    return [f"{parent}.{name}" for name in _AFTER_ACTIVATION] if own in _ACTIVATIONS else []
 
 
 def looks_like_experts(weight: Weight) -> bool:

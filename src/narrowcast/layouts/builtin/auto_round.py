@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
+from narrowcast.containers.entry import Entry
+from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, parse_config, unsupported
 from narrowcast.layouts.fields import EXPONENTS, Field, codes
-from narrowcast.layouts.layout import InputConvention, Layout
+from narrowcast.layouts.layout import Contents, InputConvention, Layout
 from narrowcast.layouts.packings.int32_words import (
     FIRST_ZERO_POINTS,
     awq_row,
@@ -18,6 +20,7 @@ from narrowcast.layouts.packings.int32_words import (
     integer_config,
     integer_scheme,
 )
+from narrowcast.layouts.quirks.zero_point_labels import zero_point_faults
 from narrowcast.layouts.row import DECODED, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import SkipList, exact_or_regex
 from narrowcast.models.declaring import every_name
@@ -68,6 +71,9 @@ class AutoRound(Layout):
         _mx("mxfp8", codes(".weight", "F8_E4M3"), "transformers", "vLLM", "diffusers", "vllm-omni"),
         _mx("mxfp4", codes(".weight_packed", "U8"), "transformers", "vLLM", "diffusers"),
     )
+
+    def amend(self, files: ModelFiles, contents: Contents, rest: dict[str, Entry]) -> None:
+        contents.faults += zero_point_faults(files, contents)
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         config = parse_config(given, _AutoRoundConfig, subject)

@@ -36,6 +36,7 @@ class Packing:
     """
 
     row_step = 1
+    pads_with_rows = False  # the tensor may end in whole rows of zeros
 
     def shape(self, extent: Extent) -> Shape:
         return extent.rows, extent.cols

@@ -168,11 +168,11 @@ def test_other_fp8_types(tmp_path, dtype, codes, scale, expected):
         ({"a.comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, None, "convrot"),
         ({"a.comfy_quant": marker(format="convrot_w4a4")}, None, "convrot_w4a4"),
         ({"a.weight._data": np.ones(1, np.float32)}, None, "quanto"),
-        ({}, config("torchao"), "torchao"),
-        ({}, config("quark"), "quark"),
         ({}, config("modelopt", quant_algo="NVFP4_SVD"), "NVFP4_SVD"),
-        ({}, config("awq", version="gemv"), "gemv"),
-        ({}, config("gptq", checkpoint_format="marlin"), "marlin"),
+        ({}, config("hqq"), "hqq"),
+        ({}, config("awq", version="bitblas"), "bitblas"),
+        ({}, config("gptq", checkpoint_format="bitblas"), "bitblas"),
+        ({}, config("gptq", rotation="hadamard"), "rotation that is applied at run time"),
     ],
 )
 def test_what_we_cannot_read_is_refused_by_name(tmp_path, tensors, declared, name):

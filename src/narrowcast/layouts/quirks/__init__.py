@@ -1,0 +1,1 @@
+"""What published AWQ and GPTQ checkpoints need beyond their tables."""
