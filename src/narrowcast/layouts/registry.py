@@ -31,7 +31,6 @@ _ONLY_READ = [LAYOUTS.pop(name) for name, layout in list(LAYOUTS.items()) if lay
 
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {
-    "torchao": ("._weight_qdata",),
     "quanto": (".weight._data",),
 }
 
@@ -42,7 +41,8 @@ def get_layout(name: str) -> Layout:
 
 def detect_layout(files: ModelFiles, asked: str | None) -> Layout | None:
     """None for a dense checkpoint. `asked` settles what the files leave open, and never overrules a config."""
-    found = next((layout for layout in (*LAYOUTS.values(), *_ONLY_READ) if layout.detects(files)), None)
+    by_rank = sorted((*LAYOUTS.values(), *_ONLY_READ), key=lambda layout: layout.rank)
+    found = next((layout for layout in by_rank if layout.detects(files)), None)
     config = files.quantization_config
     if config and found is None:
         raise unsupported(files.label, f"the quantization method '{config.get('quant_method', 'unnamed')}'")
