@@ -95,6 +95,7 @@ class Layout:
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer
     fuses: ClassVar[bool] = True  # its runtimes merge q/k/v and gate/up
+    orders_by_rank: ClassVar[bool] = False  # vLLM takes a family's `qkv_ranks` to say how fused rows are ordered
     holds_bundles: ClassVar[bool] = False  # a file may have a text encoder and a VAE beside its denoiser
     # Beside linear layers: the roles that a rule may quantize, and in which formats; in any, where none is listed.
     tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}

@@ -1,7 +1,7 @@
 """Weights that their makers store in pieces, which no row of a layout's table describes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.layouts.config import StoredConfig, WrittenModel
 from narrowcast.layouts.fields import Field, scale_type_of
+from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.models.model_map import ModelMap
@@ -60,6 +61,21 @@ def require_one_reading(written: WrittenModel, block_rows: int) -> None:
                     f"{layer}: Loaders would take its blocks to start again every {share} rows. "
                     f"Keep it dense with --skip {QKV}, or choose another format."
                 )
+
+
+def warnings_of_order(
+    model: ModelMap, before: Layout | None, after: Layout | None, weights: Iterable[Weight]
+) -> list[str]:
+    """vLLM takes such a projection's rows rank by rank in one layout, and as all queries, keys and values elsewhere."""
+    if _ranks(model) < 2 or bool(before and before.orders_by_rank) == bool(after and after.orders_by_rank):
+        return []
+    for weight in weights:
+        if weight.layer.endswith(f".{QKV}"):
+            return [
+                f"{weight.layer} and its like keep the order of their rows, which vLLM reads rank by rank only in "
+                "hf-fp8, so it would misread this output. Check the order in the runtime that you use."
+            ]
+    return []
 
 
 def _ranks(model: ModelMap) -> int:

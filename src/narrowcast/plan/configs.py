@@ -8,6 +8,7 @@ from narrowcast.containers.model_files import CONFIG_KEYS, PARAMS_KEY
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import as_it_is_read
 from narrowcast.layouts.config import OutputConfig, WrittenModel
+from narrowcast.layouts.pieces import warnings_of_order
 from narrowcast.models.declaring import to_declare_dense, towers_of
 from narrowcast.models.experts import module_names
 from narrowcast.models.model_map import ModelMap
@@ -20,6 +21,9 @@ from narrowcast.runtimes.loadable import Layer, Loadable
 def output_config(planned: ComponentPlan) -> OutputConfig:
     """Its documents include the model's config."""
     own = planned.layout.write_config(_written_model(planned)) if planned.layout else OutputConfig()
+    source = planned.component
+    warnings = warnings_of_order(source.model, source.layout, planned.layout, source.weights.values())
+    own = replace(own, warnings=[*own.warnings, *warnings])
     config = _cleaned(planned.component.files.config, planned.dtype)
     formats = {step.weight.layer: step.scheme.format for step in planned.steps if step.scheme}
     config = with_weight_keys(config, formats, planned.component.model)

@@ -94,6 +94,7 @@ class HfFp8(Layout):
     methods = ("fp8", "mxfp8")
     rank = 62
     is_recipe = False
+    orders_by_rank = True
     skip_list = SkipList(segments_or_start, _SKIP_SYNTAXES, (roles.TOWER,), spared=_SPARED)
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
     extras = (".input_scale", ".activation_scale", "_activation_scale")

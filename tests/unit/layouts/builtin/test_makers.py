@@ -155,7 +155,8 @@ def test_fp8_blocks_that_restart_for_each_rank(tmp_path, rows):
     source = save(tmp_path / "source", tensors, config=config)
     assert_values(source, {f"{layer}.weight": np.concatenate([values for _, values in pieces])})
     assert errors(source) == []
-    nc.quantize_checkpoint(source, tmp_path / "out", "fp8")
+    warnings = nc.quantize_checkpoint(source, tmp_path / "out", "fp8")["warnings"]
+    assert any("rank by rank" in warning for warning in warnings)
     assert nc.diff_checkpoints(source, tmp_path / "out", allow_tuned=True)["ok"]
     if rows == 100:
         with pytest.raises(nc.NarrowcastError, match="start again every 100 rows"):
