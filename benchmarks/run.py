@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 import commands
+import cpu_kernels
 import gguf_quality
 import inference
-import kernels
 import peers
 import quality
 import scale
@@ -21,8 +21,8 @@ SECTIONS = {
     "llama-quantize": peers.llama_quantize,
     "start-up": commands.starting,
     "verify": commands.verifying,
-    "kernels": kernels.against_memory,
-    "torch-compile": kernels.against_torch_compile,
+    "kernels": cpu_kernels.against_memory,
+    "torch-compile": cpu_kernels.against_torch_compile,
     "planning": scale.planning,
     "patterns": scale.patterns,
     "growth": scale.growth,
