@@ -9,6 +9,7 @@ from pathlib import Path
 import commands
 import cpu_kernels
 import gguf_quality
+import gpu
 import inference
 import peers
 import quality
@@ -28,6 +29,7 @@ SECTIONS = {
     "growth": scale.growth,
     "layers": inference.layers,
     "generation": inference.generation,
+    "gpu": gpu.on_device,
     "quality": quality.against_llmcompressor,
     "gguf-quality": gguf_quality.against_llama_cpp,
 }
