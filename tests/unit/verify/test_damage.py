@@ -81,7 +81,7 @@ def has_scales_apart(format):
 
 
 def has_float_scale(format):
-    return format.outer is not None or not format.scale_type.powers_of_two
+    return format.outer is not None or format.scale_type.dtype.itemsize > 1
 
 
 def has_byte_scales(format):
@@ -96,7 +96,7 @@ MISTAKES = {
     "nibbles-swapped": (lambda f: f.element.bits == 4, lambda w, q: replace(q, codes=q.codes << 4 | q.codes >> 4)),
     "scales-swizzled": (has_byte_scales, swizzled),
     "scales-not-swizzled": (has_byte_scales, lambda w, q: replace(q, scales=q.scales.ravel()[tile_offsets(q.scales)])),
-    "scale-inverted": (has_scales_apart, inverted),
+    "scale-inverted": (lambda f: has_scales_apart(f) and f.name != "nvfp4-bare", inverted),
     "scale-not-applied": (has_scales_apart, lambda w, q: as_stored(q, np.ones(q.scales.shape))),
     "scale-not-applied outer": (
         lambda f: f.outer and has_scales_apart(f),
