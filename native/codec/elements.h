@@ -139,7 +139,7 @@ struct IntegerDecoder {
   Element element;
 
   INLINE F32 value(U32 code) const {
-    if constexpr (Bits == 8) return to_float(I32(code << 24) >> 24);
+    if constexpr (Bits == 8) return to_float((I32(code << 24) >> 24) & (element.lowest < 0 ? -1 : 0xff));
     else return to_float(I32(code & ((1 << Bits) - 1)) - element.bias);
   }
 };

@@ -6,7 +6,7 @@ namespace narrowcast::grids {
 namespace {
 
 using GridFields =
-    std::tuple<size_t, size_t, bool, float, float, float, std::vector<std::tuple<float, float, bool>>>;
+    std::tuple<size_t, size_t, bool, bool, int, float, float, float, std::vector<std::tuple<float, float, bool>>>;
 using PlaneFields = std::vector<std::tuple<size_t, size_t, size_t, size_t>>;
 
 // The caller names a target that the codec's own check of the processor has passed.
@@ -21,13 +21,17 @@ const Kernels& kernels_of(const std::string& target) {
 
 // The result points into `trials`.
 Search grid_search_of(const ElementFields& element_fields, const GridFields& fields, std::vector<Trial>& trials) {
-  const auto& [width, span, has_minima, lowest, highest, room, given] = fields;
+  const auto& [width, span, has_minima, has_zero_points, float_type, lowest, highest, room, given] = fields;
   const Element element = element_of(element_fields);
-  require(element.integer && element.bits < 8, "a grid has integer codes of fewer than 8 bits");
-  require((width == 16 || width == 32) && (span == 0 || span * width == kSuperBlock), "impossible blocks");
+  item_bytes(float_type);
+  require(element.integer && (element.bits < 8 || has_minima), "a grid has integer codes, and at 8 bits minima");
+  require(width > 0 && width % 16 == 0 && width < 1u << 30, "impossible blocks");
+  require(span == 0 || (width <= 32 && span <= 16 && span * width == kSuperBlock), "impossible super-blocks");
+  require(has_minima || (width <= 32 && !has_zero_points), "wide blocks and zero points need minima");
   require(!element.has_table || (width == 32 && !has_minima), "a table goes with blocks of 32, without minima");
   for (const auto& [stretch, shift, from_best] : given) trials.push_back({stretch, shift, from_best});
-  return {element, width, span, has_minima, lowest, highest, room, trials.data(), trials.size()};
+  return {element, width, span, has_minima, has_zero_points, Dense(float_type),
+          lowest,  highest, room, trials.data(), trials.size()};
 }
 
 Fitted fitted_of(const Matrix<float, 3>& grids, size_t down, size_t across) {
@@ -47,8 +51,12 @@ float fit(const std::string& target, Matrix<const uint8_t> values, int type, Mat
   const Weights weights{values.data(), Dense(type), checked_grid(rows, cols, {1, search.width})};
   const Fitted fitted = fitted_of(grids, rows, weights.grid.across);
   const Kernels& kernels = kernels_of(target);
+  struct alignas(64) Column {
+    uint8_t bytes[kScratchBytes];
+  };
+  std::vector<Column> scratch(search.width);
   nb::gil_scoped_release release;
-  return kernels.fit(weights, search, importance.data(), codes.data(), fitted);
+  return kernels.fit(weights, search, importance.data(), codes.data(), fitted, scratch.data());
 }
 
 void round_panel(const std::string& target, Matrix<float> values, Matrix<const float> spread,

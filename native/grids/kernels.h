@@ -5,7 +5,7 @@
 
 namespace narrowcast::grids {
 
-constexpr size_t kSuperBlock = 256;
+constexpr size_t kSuperBlock = 256, kScratchBytes = 128;
 
 struct Trial {
   float stretch, shift;
@@ -14,8 +14,10 @@ struct Trial {
 
 struct Search {
   Element element;
-  size_t width, span;  // values in a block, 16 or 32; blocks in a super-block, or 0
+  size_t width, span;  // values in a block, a multiple of 16; blocks in a super-block, or 0
   bool has_minima;
+  bool has_zero_points;               // a minimum is a whole number of steps
+  Dense float_type;                   // of scales and minima, where there are no super-blocks
   float lowest_scale, highest_scale;  // where there are super-blocks
   float room;
   const Trial* trials;
@@ -39,7 +41,8 @@ struct Records {
 };
 
 struct Kernels {
-  float (*fit)(const Weights&, const Search&, const float* importance, uint8_t* codes, const Fitted&);
+  // `scratch` has kScratchBytes for each column of a block, and starts on a cache line.
+  float (*fit)(const Weights&, const Search&, const float* importance, uint8_t* codes, const Fitted&, void* scratch);
   void (*round_panel)(const feedback::Panel&, const Search&, const Fitted&);
   void (*to_planes)(const Records&, const uint8_t* stream, uint8_t* records);
   void (*from_planes)(const Records&, const uint8_t* records, uint8_t* stream);

@@ -47,6 +47,7 @@ void pack_stream(const uint8_t* codes, size_t count, int bits, uint8_t* stream) 
     constexpr int kBits = decltype(width)::value;
     if constexpr (kBits < 8)
       for (size_t i = 0; i < count; i += kChunk) pack_bytes<kBits>(stream + i / 8 * kBits, load<Bytes>(codes + i));
+    else std::memcpy(stream, codes, count);
   });
 }
 

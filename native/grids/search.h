@@ -46,31 +46,44 @@ struct TableCodes {
   }
 };
 
-INLINE F32 as_float16(F32 x) {
-  uint16_t halves[kLanes];
-  Float16::write(halves, clamp(x, splat(-65504.f), splat(65504.f)));
-  return Float16::read(halves);
+template <class Type>
+INLINE F32 rounded_to(F32 x) {
+  typename Type::Stored stored[kLanes];
+  Type::write(stored, x);
+  return Type::read(stored);
 }
 
-INLINE F32 as_scale(F32 x) {
-  const Scales float16{{2, 10, 15, 0x1p-24f, 65504.f, false, 1, 0, 1, false, nullptr, 0}};
-  return F32(U32(float16.representable(magnitude(x))) | (U32(x) & kSign));
+INLINE F32 as_minimum(F32 x, Dense type) {
+  if (type == Dense::float16) return rounded_to<Float16>(clamp(x, splat(-65504.f), splat(65504.f)));
+  return type == Dense::bfloat16 ? rounded_to<BFloat16>(x) : x;
+}
+
+INLINE F32 as_scale(F32 x, Dense type = Dense::float16) {
+  auto within = [&](int mantissa_bits, int bias, float smallest, float largest) INLINED {
+    const Scales scales{{2, mantissa_bits, bias, smallest, largest, false, 1, 0, 1, false, nullptr, 0}};
+    return F32(U32(scales.representable(magnitude(x))) | (U32(x) & kSign));
+  };
+  if (type == Dense::float16) return within(10, 15, 0x1p-24f, 65504.f);
+  return type == Dense::bfloat16 ? within(7, 127, 0x1p-126f, 0x1p127f) : within(23, 127, 0x1p-126f, 0x1p127f);
 }
 
 struct Plain {
   F32 size, step, middle, depth;
 };
 
-template <int Width>
-INLINE Plain plain_grid(const F32* values, const Search& search) {
+INLINE Plain plain_grid(const F32* values, size_t width, const Search& search) {
   F32 lowest = values[0], highest = values[0], size = {};
-  for (int i = 0; i < Width; ++i) {
+  for (size_t i = 0; i < width; ++i) {
     lowest = lesser(lowest, values[i]), highest = greater(highest, values[i]);
     size = greater_magnitude(size, magnitude(values[i]));
   }
   lowest += 0.f, highest += 0.f;  // so that zeros of either sign count alike
   if (!search.has_minima) return {size, (-lowest >= highest ? lowest : highest) / search.element.lowest, F32{}, F32{}};
   if (search.span) lowest = lesser(lowest, F32{});
+  if (search.has_zero_points) {
+    highest = greater(highest, F32{});
+    lowest = lesser(lowest, 0.f - highest / (search.element.highest - 1));
+  }
   return {size, (highest - lowest) / search.element.highest, (highest + lowest) * 0.5f, 0.f - lowest};
 }
 
@@ -93,12 +106,15 @@ INLINE Stored stored_grid(F32 step, F32 middle, float shift, const Outers& outer
     grid.scale = whole(clamp(wanted, splat(search.lowest_scale), splat(search.highest_scale)));
     grid.scale = grid.scale == 0 ? (wanted < 0 ? splat(-1) : splat(1)) : grid.scale;
   } else {
-    grid.scale = as_scale(step);
+    grid.scale = as_scale(step, search.float_type);
   }
-  if (search.has_minima) {
+  if (search.has_zero_points) {
+    const F32 wanted = (search.element.highest / 2 + shift) - middle / grid.scale;
+    grid.minimum = whole(clamp(wanted, splat(1), splat(search.element.highest))) * grid.scale;
+  } else if (search.has_minima) {
     const F32 wanted = grid.scale * outers.scale * (search.element.highest / 2 + shift) - middle;
     grid.minimum = search.span ? whole(clamp(wanted * outers.per_minimum, F32{}, splat(search.highest_scale)))
-                               : as_float16(wanted);
+                               : as_minimum(wanted, search.float_type);
     grid.minimum += 0.f;
   }
   return grid;
@@ -143,10 +159,14 @@ INLINE Stored best_grid(const Plain& plain, const Outers& outers, const Search& 
       least = wins ? error : least;
     }
   }
-  return {plain.size == 0 ? F32{} : best.scale, plain.size == 0 ? F32{} : best.minimum};
+  const Stored blank = search.has_zero_points ? Stored{splat(1), splat((search.element.highest + 1) / 2)} : Stored{};
+  return {plain.size == 0 ? blank.scale : best.scale, plain.size == 0 ? blank.minimum : best.minimum};
 }
 
-// Calls visit(width, has minima, codes).
+// Whether the kernels for blocks of 16 and 32 serve. The others are for any width, and need minima.
+INLINE bool is_narrow(const Search& search) { return search.width <= 32; }
+
+// Calls visit(width, has minima, codes), for a narrow search.
 template <class Visit>
 INLINE auto with_search(const Search& search, Visit visit) {
   if (search.element.has_table) return visit(Constant<32>{}, std::false_type{}, TableCodes(search.element));

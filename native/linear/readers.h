@@ -176,6 +176,7 @@ using IntegerReader = WordReader<Bits, Computed<Bits, IntegerDecoder<Bits>>>;
 template <class Visit>
 INLINE auto with_reader(const Element& element, Visit visit) {
   if (element.bits == 8) {
+    if (element.integer && element.lowest == 0) return visit(IntegerReader<8>(element));
     if (element.integer) return visit(WordReader<8, SignedByte>(element));
 #if defined(__AVX2__)
     if (element.mantissa_bits == 3 && element.bias == 7) return visit(E4M3Reader(element));

@@ -57,6 +57,7 @@ def quantize_checkpoint(
     calibration_size: str | None = None,
     calibration_seed: int | None = None,
     calibration_guidance: float | None = None,
+    zero_point: bool = False,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
     """Quantize a checkpoint, and return the document that `narrowcast quantize --json` prints.
@@ -67,7 +68,7 @@ def quantize_checkpoint(
     target, capability = None if layout is None else get_layout(layout), capability_of(gpu)
     if target_bits is not None and format is None and recipe is None:
         format = narrowest_format(target)
-    config = _config(format, recipe, flags | {"activations": activations})
+    config = _config(format, recipe, flags | {"activations": activations, "zero_point": zero_point or None})
     if target_bits is not None:  # it chooses in the preset's place
         config = replace(config, preset=None)
     skips = Skips([skip] if isinstance(skip, str) else list(skip))

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from narrowcast import kernels
-from narrowcast.codec import fitting
+from narrowcast.codec import fitting, zero_points
 from narrowcast.codec.rotation import rotated
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
@@ -16,7 +16,7 @@ from narrowcast.codec.weighted import search_weighted
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import TENSOR, grid
-from narrowcast.kernels import grids, reference
+from narrowcast.kernels import reference
 from narrowcast.kernels.spec import SMALLEST_OUTER_SCALE, Coding
 
 Group = TypeVar("Group")
@@ -83,7 +83,7 @@ def encode_rows(
     """
     if encoding.format.rotation:
         return _rotate_rows(values, encoding, codes, scales, importance)
-    if encoding.format.is_fitted:
+    if encoding.format.needs_grid_search:
         return _fit_rows(values, encoding, codes, scales, importance)
     if importance is not None and encoding.search.offsets and encoding.format.block != TENSOR:
         tensor = encode_rows(values, encoding.unsearched, codes, scales, tensor_scale, outer_divides)
@@ -139,17 +139,15 @@ def _fit_rows(
     values: Array, encoding: Encoding, codes: Array, scales: Array, importance: Array | None
 ) -> QuantizedTensor:
     format = encoding.format
-    fitting.require_whole_blocks(format, values.shape[1])
-    search = fitting.grid_search(format, encoding.scale_rule, importance is not None)
-    importance = np.ones(values.shape[1], np.float32) if importance is None else importance
-    found, largest = grids.fit(values, search, importance, codes)
+    fit = zero_points.fit if format.zero_point else fitting.fit
+    tensor, largest = fit(values, format, encoding.scale_rule, importance, codes)
     if not math.isfinite(largest):
         raise NotFiniteError(values)
     if largest > fitting.largest_value(format):
+        kind = "float16" if format.outer else format.scale_type.name
         raise InvalidValueError(
-            f"The value {largest:g} needs a larger scale than float16 holds. Choose another format, or skip it."
+            f"The value {largest:g} needs a larger scale than {kind} holds. Choose another format, or skip it."
         )
-    tensor = fitting.fitted_tensor(format, codes, found)
     scales[:] = tensor.scales
     return tensor
 

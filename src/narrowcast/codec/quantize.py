@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,9 +30,11 @@ def quantize(
     rounding: str | None = None,
     block_size: BlockSize | None = None,
     threads: int | None = None,
+    zero_point: bool = False,
 ) -> QuantizedTensor:
     """Quantize an `[out, in]` NumPy array or torch tensor, or a stack of them, each with scales of its own."""
-    encoding = Encoding.of(get_format(format).with_options(block_size, scale_type), scale_rule, rounding)
+    chosen = get_format(format).with_options(block_size, scale_type)
+    encoding = Encoding.of(replace(chosen, zero_point=True) if zero_point else chosen, scale_rule, rounding)
     values = as_dense(weight)
     if values.ndim < 2 or values.size == 0:
         raise InvalidValueError(

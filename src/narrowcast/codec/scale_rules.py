@@ -34,8 +34,12 @@ class Encoding:
 
     @staticmethod
     def of(format: Format, scale_rule: str | None = None, rounding: str | None = None) -> "Encoding":
-        if format.zero_point or not (format.element.writable or format.is_fitted):
+        if not (format.element.writable or format.is_fitted):
             raise InvalidValueError(f"{format.label} can be read but not made. Run 'narrowcast formats' for a choice.")
+        if format.zero_point and not takes_zero_points(format):
+            raise InvalidValueError(
+                f"{format.name} cannot have zero points. They go with int4 and int8-channel, under float scales."
+            )
         return Encoding(format, *Encoding.check(format, scale_rule, rounding))
 
     @staticmethod
@@ -49,8 +53,8 @@ class Encoding:
                 "here. Use 'max' or 'search'."
             )
         mode = parse_choice("rounding mode", "rint" if rounding is None else rounding, ROUNDINGS)
-        if format.is_fitted and mode != "rint":
-            raise InvalidValueError(f"{format.name} is only rounded to nearest, not by '{mode}'. Leave that out.")
+        if format.needs_grid_search and mode != "rint":
+            raise InvalidValueError(f"{format.label} is only rounded to nearest, not by '{mode}'. Leave that out.")
         return rule, mode
 
     @property
@@ -80,6 +84,11 @@ class Encoding:
             bump_above=_bump_above(self.scale_rule, element),
             offsets=offsets if self.scale_rule == "search" else (),
         )
+
+
+def takes_zero_points(format: Format) -> bool:
+    is_plain = not (format.fixed or format.minima or format.rotation or format.outer)
+    return is_plain and format.element.integer and format.block[0] == 1 and format.scale_type.dtype.itemsize > 1
 
 
 def _bump_above(rule: str, element: Element) -> int:

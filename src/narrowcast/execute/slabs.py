@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from narrowcast.containers.entry import DTYPES
 from narrowcast.errors import InvalidValueError, file_errors, naming_errors
 from narrowcast.execute.glance import looks_odd
 from narrowcast.formats.bits import Array, DType, ceil_div, round_up
+from narrowcast.formats.parts import BLOCK_PARTS
 from narrowcast.io.disk import write_at
 from narrowcast.plan.steps import Step
 from narrowcast.weights.weight import DenseWeight, dense_values
@@ -134,11 +135,13 @@ def conformed(tensor: QuantizedTensor, step: Step) -> QuantizedTensor:
     assert step.scheme is not None
     format = step.scheme.format
     if format != tensor.format:
-        scales = recast_scales(tensor.scales, tensor.format.scale_type, format.scale_type)
-        assert scales is not None  # the plan has looked at them
-        absent = tensor.zero_points is None and format.zero_point
-        zero_points = np.zeros(scales.shape, np.int8) if absent else tensor.zero_points
-        tensor = replace(tensor, format=format, scales=scales, zero_points=zero_points)
+        parts: dict[str, Any] = {}
+        for name in tensor.parts.keys() & BLOCK_PARTS:
+            parts[name] = recast_scales(tensor.parts[name], tensor.format.scale_type, format.scale_type)
+            assert parts[name] is not None  # the plan has looked at them
+        if tensor.zero_points is None and format.zero_point:
+            parts["zero_points"] = np.zeros(tensor.scales.shape, np.int8)
+        tensor = replace(tensor, format=format, **parts)
     if step.input_maximum is not None:
         reach = format.element.highest * (format.scale_type.largest if format.outer else 1)
         divides = step.divides("input_scale")

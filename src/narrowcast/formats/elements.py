@@ -67,6 +67,7 @@ def _code_values(element: Element) -> Array:
     return values
 
 
+_UNSIGNED = (2, 3, 4, 5, 6, 8)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 ELEMENTS = {
@@ -85,7 +86,7 @@ ELEMENTS = {
         Element("int6", 6, 31.0, bias=32, integer=True),
         Element("int7", 7, 63.0, bias=64, integer=True),
         Element("int8", 8, 127.0, bias=0, integer=True),
-        *(Element(f"uint{bits}", bits, 2.0**bits - 1, bias=0, integer=True, unsigned=True) for bits in (2, 4, 5)),
+        *(Element(f"uint{bits}", bits, 2.0**bits - 1, bias=0, integer=True, unsigned=True) for bits in _UNSIGNED),
         Element("iq4", 4, 113.0, bias=0, integer=True, table=_IQ4),
     )
 }

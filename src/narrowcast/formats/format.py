@@ -74,8 +74,13 @@ class Format:
 
     @property
     def is_fitted(self) -> bool:
+        """Whether its blocks get a fitted grid, whose step may be zero or negative."""
+        return self.minima or (self.fixed and (self.scale_type.integer or not self.element.writable))
+
+    @property
+    def needs_grid_search(self) -> bool:
         """Whether `kernels.grids` encodes it, and not the kernels that serve any block and scale type."""
-        return self.fixed and (self.scale_type.integer or self.minima or not self.element.writable)
+        return self.is_fitted or self.zero_point
 
     @property
     def bits_per_weight(self) -> float:
@@ -109,7 +114,7 @@ class Format:
             raise InvalidValueError(f"{self.name} always has blocks of {self.block[1]}. Leave out the block size.")
         if self.fixed and scale != self.scale_type:
             raise InvalidValueError(f"{self.name} always has {self.scale_type.name} scales. Leave out the scale type.")
-        return validated(replace(self, block=block, scale_type=scale))
+        return self if self.fixed else validated(replace(self, block=block, scale_type=scale))
 
     def _parse_block(self, size: BlockSize) -> Block:
         if self.block[1] is None:
@@ -144,6 +149,11 @@ def validated(format: Format) -> Format:
         raise InvalidValueError(
             f"{format.name}: {cols} codes of {format.element.bits} bits end inside a byte. "
             "Choose a block width that is a multiple of 4."
+        )
+    if format.minima and (rows != 1 or (cols or 1) % 16 or format.scale_type.dtype.itemsize == 1):
+        raise InvalidValueError(
+            f"{format.name} has float scales, for groups of a multiple of 16 along a row. Choose --block-size 32, 64 "
+            "or 128, and leave out the scale type."
         )
     if format.outer == TENSOR and (format.scale_type.name != "e4m3" or format.block == TENSOR):
         raise InvalidValueError(f"{format.name}: a tensor scale goes on top of e4m3 block scales only.")

@@ -38,6 +38,7 @@ def part_block(format: Format, part: str) -> Block:
 def parts_of(format: Format) -> list[str]:
     """Those that encoding gives a weight."""
     has = {"outer_scale": format.outer, "minima": format.minima, "outer_minimum": format.minima and format.outer}
+    has["zero_points"] = format.zero_point
     return ["codes", "scales", *(part for part, is_there in has.items() if is_there)]
 
 

@@ -32,7 +32,9 @@ FORMATS = {
         _row("mxfp4", "e2m1", (1, 32), "ue8m0"),
         _row("mxfp4-dualscale", "e2m1", (1, 32), "ue8m0", outer=(1, 512)),
         _row("nvfp4", "e2m1", (1, 16), "e4m3", outer=TENSOR),
+        _row("nvfp4-bare", "e2m1", (1, 16), "e4m3"),
         _row("int4", "int4", (1, 128)),
+        *(replace(_row(f"affine{bits}", f"uint{bits}", (1, 64)), minima=True) for bits in (2, 3, 4, 5, 6, 8)),
         _row("q8_0", "int8", (1, 32), "float16"),
         replace(_row("q4_0", "int4", (1, 32), "float16"), signed_scale=True),
         replace(_row("q4_1", "uint4", (1, 32), "float16"), minima=True),
@@ -90,6 +92,8 @@ def format_of(
     for known in FORMATS.values():
         if known == format and known.fixed and known.scale_type.dtype.itemsize == 1:
             return known
+    if format.element.unsigned:
+        return replace(format, name=f"affine{format.element.bits}", minima=True)
     name = f"{'fp8' if element == 'e4m3' else element}-{'convrot' if rotation else format.granularity}"
     return replace(format, name={"int4-group": "int4", "fp8-group": "fp8-block"}.get(name, name))
 

@@ -2,6 +2,8 @@
 
 A block's grid is `code value * step - minimum`. Each trial is first rounded to what the format can store, and is then
 judged by the error that it really leaves, so no later rounding can spoil the choice.
+
+With zero points, the minimum is a whole number of steps. That is never 0, which GPTQ's packing could not store.
 """
 
 from collections.abc import Callable
@@ -11,13 +13,12 @@ import numpy as np
 
 from narrowcast import kernels
 from narrowcast.formats.bits import Array, pack_bits
-from narrowcast.formats.elements import Element
+from narrowcast.formats.elements import SCALE_TYPES, Element, ScaleType
 from narrowcast.formats.format import Format
 from narrowcast.kernels import _grids, native
 from narrowcast.kernels.feedback import Panel
 
-_SMALLEST, _LARGEST = np.float32(2.0**-24), np.float32(65504)  # of float16
-_LEAST_NORMAL = np.float32(2.0**-14)
+_FLOAT16 = SCALE_TYPES["float16"]
 
 
 class GridTrial(NamedTuple):
@@ -68,7 +69,8 @@ def _fields(search: GridSearch) -> tuple[tuple[object, ...], tuple[object, ...]]
     format, kind = search.format, search.format.scale_type
     width, span = _sizes(format)
     scales = (kind.smallest, kind.largest) if span else (0, 0)
-    fields = width, span, format.minima, *scales, search.room, search.trials
+    float_type = native.DENSE_INDEX[(_FLOAT16 if span else kind).dtype]
+    fields = width, span, format.minima, format.zero_point, float_type, *scales, search.room, search.trials
     return native.element_fields(format.element), fields
 
 
@@ -88,14 +90,16 @@ def _residual(units: Array, element: Element) -> Array:
     return np.asarray(units - element.values[_nearest_code(units, element) % len(element.values)])
 
 
-def _as_float16(values: Array) -> Array:
-    return values.clip(-_LARGEST, _LARGEST).astype(np.float16).astype(np.float32)
+def _nearest_float(values: Array, kind: ScaleType) -> Array:
+    values = values.clip(-kind.largest, kind.largest) if kind is _FLOAT16 else values
+    return values.astype(kind.dtype).astype(np.float32)
 
 
-def _as_scale(values: Array) -> Array:
-    """A float16 that is not zero. Subnormals go upward, since rounding down would clip much of the block."""
-    size = np.abs(values).clip(_SMALLEST, _LARGEST)
-    size = np.where(size < _LEAST_NORMAL, np.ceil(size / _SMALLEST) * _SMALLEST, _as_float16(size))
+def _as_scale(values: Array, kind: ScaleType = _FLOAT16) -> Array:
+    """Never zero. Subnormals go upward, since rounding down would clip much of the block."""
+    smallest = np.float32(kind.smallest)
+    size = np.abs(values).clip(smallest, np.float32(kind.largest))
+    size = np.where(size < 2.0 ** (1 - kind.bias), np.ceil(size / smallest) * smallest, _nearest_float(size, kind))
     return np.asarray(np.copysign(size, values))
 
 
@@ -115,6 +119,9 @@ def _plain(blocks: Array, format: Format) -> _Plain:
         return _Plain(size, extreme / np.float32(format.element.lowest), np.zeros_like(size), np.zeros_like(size))
     if format.outer:  # its minima have no sign
         lowest = np.minimum(lowest, np.float32(0))
+    if format.zero_point:
+        highest = np.maximum(highest, np.float32(0))
+        lowest = np.minimum(lowest, np.float32(0) - highest / np.float32(format.element.highest - 1))
     step = (highest - lowest) / np.float32(format.element.highest)
     return _Plain(size, step, (highest + lowest) * np.float32(0.5), np.float32(0) - lowest)
 
@@ -138,12 +145,15 @@ def _stored(step: Array, middle: Array, shift: float, outers: tuple[Array, Array
         scale = np.rint(wanted.clip(kind.smallest, kind.largest))
         scale = np.where(scale == 0, np.where(wanted < 0, np.float32(-1), np.float32(1)), scale)
     else:
-        scale = _as_scale(step)
+        scale = _as_scale(step, kind)
     minimum = np.zeros_like(scale)
-    if format.minima:
+    if format.zero_point:
+        wanted = (np.float32(format.element.highest / 2) + np.float32(shift)) - middle / scale
+        minimum = np.rint(wanted.clip(1, format.element.highest)) * scale
+    elif format.minima:
         wanted = scale * outers[0] * (np.float32(format.element.highest / 2) + np.float32(shift)) - middle
         whole = np.rint((wanted * (np.float32(1) / outers[1])).clip(0, kind.largest))
-        minimum = whole if format.outer else _as_float16(wanted)
+        minimum = whole if format.outer else _nearest_float(wanted, kind)
     return Grids(scale, minimum + np.float32(0), *outers)
 
 
@@ -167,7 +177,8 @@ def _best(
         error = cost(_in_steps(blocks, grid)) * np.square(grid.scales * outers[0])
         scales, minima = (np.where(error < least, new, old) for new, old in zip(grid[:2], best[:2], strict=True))
         best, least = Grids(scales, minima, *outers), np.fmin(error, least)
-    scales, minima = (np.where(plain.size == 0, np.float32(0), part) for part in best[:2])
+    blank = (1, (format.element.highest + 1) / 2) if format.zero_point else (0, 0)
+    scales, minima = (np.where(plain.size == 0, np.float32(own), part) for own, part in zip(blank, best, strict=False))
     return Grids(scales, minima, *outers)
 
 

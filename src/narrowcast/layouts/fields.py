@@ -12,7 +12,7 @@ from narrowcast.errors import BadCodesError
 from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.elements import SCALE_TYPES
 from narrowcast.formats.format import TENSOR, Block, Format, Scheme, grid
-from narrowcast.formats.parts import PARTS, part_block
+from narrowcast.formats.parts import BLOCK_PARTS, PARTS, part_block
 from narrowcast.layouts.packings.basic import PLAIN, CodeBytes, Extent, Packing
 
 
@@ -46,7 +46,7 @@ class Field:
 
     def dtype(self, format: Format) -> str:
         own = DTYPE_NAMES[format.scale_type.dtype]
-        return own if self.part == "scales" and own in DENSE_DTYPES and own in self.dtypes else self.dtypes[0]
+        return own if self.part in BLOCK_PARTS and own in DENSE_DTYPES and own in self.dtypes else self.dtypes[0]
 
     def spec(self, layer: str, format: Format, stack: Shape, matrix_shape: tuple[int, int]) -> TensorSpec:
         return TensorSpec(layer + self.suffix, self.dtype(format), (*stack, *self.shape(format, *matrix_shape)))
@@ -88,7 +88,7 @@ class Field:
     def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
         """The parts that the field's bytes hold for a slab."""
         part = self.packing.unpack(stored, self.extent(format, rows, cols))
-        if self.part == "scales":
+        if self.part in BLOCK_PARTS:
             part = part.view(format.scale_type.dtype)
         elif PARTS[self.part].is_scale:
             part = part.astype(np.float32)

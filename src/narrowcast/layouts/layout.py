@@ -100,6 +100,7 @@ class Layout:
     # Beside linear layers: the roles that a rule may quantize, and in which formats; in any, where none is listed.
     tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}
     fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
+    stand_ins: ClassVar[Mapping[str, str]] = {}  # by format: what its users mean by that name, where it has another
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     may_cast_cache: ClassVar[bool] = False  # its producer declares a KV cache without scales where it means a cast
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()

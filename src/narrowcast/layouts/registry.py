@@ -61,7 +61,8 @@ def detect_layout(files: ModelFiles, asked: str | None) -> Layout | None:
 
 def rows_for(layout: Layout, format: Format) -> list[LayoutRow]:
     """The rows that can write a format, with some scale type."""
-    rows = [row for row in layout.rows if row.writes_parts(frozenset()) and row.holds(format)]
+    parts = frozenset(["zero_points"] if format.zero_point else [])
+    rows = [row for row in layout.rows if row.writes_parts(parts) and row.holds(format)]
     exact = [row for row in rows if row.scale_types == (format.scale_type.name,) and format.block in row.blocks]
     if format.fixed or (exact and format.scale_type.dtype.itemsize == 1):
         return exact

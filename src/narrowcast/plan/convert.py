@@ -8,7 +8,7 @@ from narrowcast.codec.tensor import recast_scales
 from narrowcast.errors import InvalidValueError, naming_errors
 from narrowcast.formats.elements import SCALE_TYPES, ScaleType
 from narrowcast.formats.format import Format, Scheme
-from narrowcast.formats.parts import EXTRA_PARTS, PARTS
+from narrowcast.formats.parts import BLOCK_PARTS, EXTRA_PARTS, PARTS
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.layout import Layout
@@ -191,7 +191,8 @@ def _with_exact_scales(weight: Weight, format: Format, row: LayoutRow, config: S
 
 
 def _scales_fit(weight: Weight, old: ScaleType, new: ScaleType) -> bool:
-    return all(recast_scales(parts["scales"], old, new) is not None for parts in weight.scan({"scales"}))
+    names = weight.parts & set(BLOCK_PARTS)
+    return all(recast_scales(parts[name], old, new) is not None for parts in weight.scan(names) for name in names)
 
 
 def nearest_format(format: Format | None, layout: Layout) -> str:

@@ -311,10 +311,13 @@ def _surprises(config: LayerConfig, target: LayerTarget, weights: list[Weight], 
         warnings.append(
             f"The static input scales of {some_layers(lost)} are dropped: activations are now '{activations}'."
         )
-    if config.zero_point:
-        warnings.append("The recipe asks for zero points, but narrowcast writes symmetric integers.")
-    if config.format.granularity != target.scheme.format.granularity:
+    format = target.scheme.format
+    if config.zero_point and not (format.zero_point or format.minima):
         warnings.append(
-            f"{layout.name} has no {config.format.name}, so '{config.format_name}' is {target.scheme.format.name} here."
+            f"Zero points were asked for, but with these options {layout.name} has {format.name} only symmetric."
+        )
+    if config.format.granularity != format.granularity and config.format.name not in layout.stand_ins:
+        warnings.append(
+            f"{layout.name} has no {config.format.name}, so '{config.format_name}' is {format.name} here."
         )
     return warnings

@@ -1,5 +1,6 @@
 """Settling what a user left open about a layer's scheme, from the layout's table."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +24,16 @@ _MXFP8 = FORMATS["mxfp8"]
 
 
 def target_for(config: LayerConfig, layout: Layout, model_dtype: str) -> LayerTarget:
-    config = replace(config, zero_point=False)  # our integers are symmetric, which a layout stores as zero points of 0
+    """Without the zero points that were asked for, if only they stand in the way."""
+    if stand_in := layout.stand_ins.get(config.format.name):
+        config = replace(config, format_name=stand_in, zero_point=False)
+    if config.zero_point:
+        with suppress(InvalidValueError):
+            return _target(config, layout, model_dtype)
+    return _target(replace(config, zero_point=False), layout, model_dtype)
+
+
+def _target(config: LayerConfig, layout: Layout, model_dtype: str) -> LayerTarget:
     held = [format for format in config.formats if rows_for(layout, format)]
     if not held:
         raise InvalidValueError(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from narrowcast.calibration.passes.rounders import FittedRounder, Rounder, ScaledRounder
+from narrowcast.calibration.passes.rounders import Rounder, rounder_for
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError
@@ -42,6 +42,8 @@ def searched_width(format: Format, cols: int) -> int:
     """The width of the blocks whose scales are chosen as they are reached; 1 where they must be fixed beforehand."""
     height, width = format.block
     fits = height == 1 and width is not None and width <= PANEL_WIDTH and cols % width == 0
+    if format.zero_point:
+        fits = fits and (width or 1) % ROW_MULTIPLE == 0
     return width if width and fits and (format.is_fitted or format.outer in (None, TENSOR)) else 1
 
 
@@ -90,7 +92,8 @@ def input_metric(matrix: torch.Tensor, rows: int, format: Format) -> Metric:
         raise InvalidValueError("Its inputs are not finite. Check the weights before it with 'narrowcast check'.")
     # A layer may have seen fewer tokens than it has inputs, as an expert does, and is then trusted less.
     damping = max(DAMPING, _DAMPING_PER_INPUT * len(matrix) / rows)
-    return Metric(matrix, searched_width(format, len(matrix)), damping, FITTED_DAMPING if format.is_fitted else 0)
+    own_damping = FITTED_DAMPING if format.needs_grid_search else 0
+    return Metric(matrix, searched_width(format, len(matrix)), damping, own_damping)
 
 
 def round_matrix(
@@ -101,9 +104,9 @@ def round_matrix(
         plain = replace(encoder, encoding=encoder.encoding.unrotated)
         tensor = round_matrix(rotated(target, size), plain, inputs.rotated(size), gradients)
         return replace(tensor, format=encoder.encoding.format)
-    rows, kind = len(target), FittedRounder if encoder.encoding.format.is_fitted else ScaledRounder
-    columns = inputs.order.cpu().numpy()
+    rows, columns = len(target), inputs.order.cpu().numpy()
     group = searched_width(encoder.encoding.format, len(columns))
+    kind = rounder_for(encoder.encoding.format, group)
     rounder = kind(target.cpu().numpy(), encoder, columns, group, inputs.importance.cpu().numpy()[columns.argsort()])
 
     outputs = None if gradients is None else Metric(gradients, damping=_OUTPUT_DAMPING)

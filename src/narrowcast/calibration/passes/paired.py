@@ -162,7 +162,7 @@ class PairedPass:
             self._inputs = _Inputs(inputs, gram(actual_rows), drift)
         shared, encoder = self._inputs, self._encoders[layer]
         format = encoder.encoding.format
-        kind = searched_width(format, weight.shape[1]), format.is_fitted
+        kind = searched_width(format, weight.shape[1]), format.needs_grid_search
         if kind not in shared.metrics:
             shared.metrics[kind] = input_metric(shared.gram, len(actual), format)
         metric = shared.metrics[kind]

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from narrowcast.calibration.passes.search import SharedEncoder
+from narrowcast.codec import zero_points
 from narrowcast.codec.fitting import grid_search
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.formats.bits import Array, pack_bits, unpack_bits
+from narrowcast.formats.format import Format
 from narrowcast.formats.parts import BLOCK_PARTS
 from narrowcast.kernels import feedback, grids, reference
 from narrowcast.kernels.feedback import Panel
@@ -19,6 +21,8 @@ _ROOM = 1.1
 
 class Rounder(ABC):
     """One matrix on its way to `tensor`. It is rounded in the order of `columns`, `group` of them under one scale."""
+
+    chosen_parts = BLOCK_PARTS
 
     def __init__(self, values: Array, encoder: SharedEncoder, columns: Array, group: int, importance: Array) -> None:
         self.encoder, self.columns, self.group = encoder, columns, group
@@ -35,7 +39,7 @@ class Rounder(ABC):
     def keep(self, rows: Array, codes: Array, *chosen: Array) -> None:
         tensor, blocks = self.tensor, self.columns[:: self.group].argsort()
         tensor.codes[rows] = pack_bits(codes[:, self.columns.argsort()], tensor.format.element.bits)
-        for name, part in zip(BLOCK_PARTS, chosen, strict=False):
+        for name, part in zip(self.chosen_parts, chosen, strict=False):
             tensor.parts[name][rows] = self.stored(np.ascontiguousarray(part[:, blocks]))
 
     def stored(self, part: Array) -> Array:
@@ -60,14 +64,16 @@ class ScaledRounder(Rounder):
         encoding, outer = self.encoder.encoding, self.tensor.outer_scale
         coding, search = Coding(encoding.format.element, (1, self.group), encoding.rounding), encoding.search
         if self.group == 1:
-            steps = np.ascontiguousarray(self._given_steps(rows, self.columns[columns]).T)
+            steps = np.ascontiguousarray(self._per_value(self._steps, rows, self.columns[columns]).T)
+            if self.tensor.zero_points is not None:  # moved by its zero point, a value has the same code and error
+                panel.values[:] += steps * self._per_value(self.tensor.zero_points, rows, self.columns[columns]).T
             return feedback.round_panel(panel, coding, search, steps)[:1]
         if outer is not None:
             search = search._replace(outer=float(outer[0, 0]), outer_divides=self.encoder.outer_divides)
         return feedback.round_panel(panel, coding, search)
 
-    def _given_steps(self, rows: Array, columns: Array) -> Array:
-        return np.asarray(self._steps[np.ix_(rows // self._block[0], columns // self._block[1])])
+    def _per_value(self, grid: Array, rows: Array, columns: Array) -> Array:
+        return np.asarray(grid[np.ix_(rows // self._block[0], columns // self._block[1])])
 
     def stored(self, part: Array) -> Array:
         return reference.stored_scales(part, self.encoder.encoding.search)
@@ -77,7 +83,10 @@ class ScaledRounder(Rounder):
             return super().decoded(rows)
         element = self.tensor.format.element
         codes = unpack_bits(self.tensor.codes[rows], element.bits, len(self.columns))[:, self.columns]
-        return np.asarray(element.values[codes] * self._given_steps(rows, self.columns))
+        units = element.values[codes]
+        if self.tensor.zero_points is not None:
+            units -= self._per_value(self.tensor.zero_points, rows, self.columns)
+        return np.asarray(units * self._per_value(self._steps, rows, self.columns))
 
 
 class FittedRounder(Rounder):
@@ -99,3 +108,24 @@ class FittedRounder(Rounder):
         outers = (ones if part is None else part[where].T for part in (tensor.outer_scale, tensor.outer_minimum))
         codes, found = grids.round_panel(panel, self._search, *outers)
         return (codes, found.scales, found.minima) if tensor.format.minima else (codes, found.scales)
+
+
+class ZeroPointRounder(Rounder):
+    chosen_parts = ("scales", "zero_points")
+
+    def start(self, values: Array, importance: Array) -> QuantizedTensor:
+        encoding = self.encoder.encoding
+        grid = zero_points.as_grid(encoding.format, self.group)
+        self._search = grid_search(grid, encoding.scale_rule, is_weighted=True)
+        return self.encoder.encode(values, searching=False)
+
+    def round_panel(self, panel: Panel, rows: Array, columns: slice) -> tuple[Array, ...]:
+        format, ones = self.tensor.format, np.ones((len(panel.values) // self.group, len(rows)), np.float32)
+        codes, found = grids.round_panel(panel, self._search, ones, ones)
+        return zero_points.signed_codes(codes, format), found.scales, zero_points.zero_points_of(found, format)
+
+
+def rounder_for(format: Format, group: int) -> type[Rounder]:
+    if format.is_fitted:
+        return FittedRounder
+    return ZeroPointRounder if format.zero_point and group > 1 else ScaledRounder

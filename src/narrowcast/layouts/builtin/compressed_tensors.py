@@ -191,7 +191,7 @@ class CompressedTensors(Layout):
         _row("int8", ("tensor",), "int-quantized", "dynamic static", _INT8, _ONE_SCALE, _INPUT),
         _row("int8", ("tensor",), "int-quantized", "none", _INT8, _ONE_SCALE, runtimes=_TRANSFORMERS),
         _row("int8", ("channel", "group"), "pack-quantized", "none", *_WORDS),
-        _row("int4", ("channel", "group"), "pack-quantized", "none fp8-channel", *_WORDS),
+        _row("int4", ("channel", "group"), "pack-quantized", "none fp8-channel int8-channel", *_WORDS),
         *_only_read(),
     )
 

@@ -26,6 +26,7 @@ _EXPERT_ACTIVATIONS = {
     "fp8-channel": ("dynamic",),
     "fp8-tensor": ("static",),
     "fp8-block": ("dynamic",),
+    "int4": ("none", "fp8-channel"),
 }
 
 
@@ -65,10 +66,14 @@ def would_split_a_block(model: ModelMap, weight: Weight, format: Format, row: La
 
 
 def _misfits_w4a8(layer: Layer) -> bool:
-    if layer.format.name != "int4" or layer.scheme.activations == "none":
+    if layer.format.name != "int4" or layer.scheme.activations != "fp8-channel":
         return False
     multiple = 256 if is_expert(layer) else 128
     return layer.format.block != (1, 128) or any(size % multiple for size in layer.weight.matrix_shape)
+
+
+def _is_asymmetric_w4a8(layer: Layer) -> bool:
+    return layer.format.zero_point and layer.scheme.activations == "fp8-channel"
 
 
 def _quantizes_a_dense_module(subject: Loadable) -> bool:
@@ -108,6 +113,7 @@ _RULES: list[Rule | ModelRule] = [
         unless=_runs_blocks_as_mxfp8,
     ),
     Rule(_COMPRESSED, (), "needs groups and multiples of 128 in W4A8, and of 256 in experts", _misfits_w4a8),
+    Rule(_COMPRESSED, ("int4",), "takes no zero points with FP8 activations", _is_asymmetric_w4a8),
     Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
     Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),
     ModelRule(_FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),

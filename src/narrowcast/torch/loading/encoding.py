@@ -36,7 +36,7 @@ class StepEncoder:
                 assert isinstance(stored, QuantizedTensor)
                 return Packed.of(stored)
         scale = self._tensor_scale((self._partners[step], index)) if step in self._partners else None
-        if step.encoding.format.is_fitted or (values := _on_accelerator(weight, index)) is None:
+        if step.encoding.format.needs_grid_search or (values := _on_accelerator(weight, index)) is None:
             return Packed.of(_encode(step, index, step.encoding, scale))
         with naming(Slab(step, index, 0, len(values))):
             divides = step.divides("outer_scale")
