@@ -31,7 +31,7 @@ def narrowest_format(layout: Layout | None) -> str:
     """Where none is named."""
     if layout:
         _require_mixing(layout)
-    names = ("nvfp4", "mxfp4", "int4")
+    names = ("nvfp4", "affine4", "mxfp4", "int4")
     return next((name for name in names if layout and rows_for(layout, FORMATS[name])), names[0])
 
 

@@ -111,7 +111,7 @@ class Refinement:
             with naming_errors(weight.name):
                 values = values_of(weight)
                 self.keep(name, encoder.encode(values) if squares is None else encoder.weighted(values, squares))
-            return squares is not None
+            return squares is not None or bool(self._planned.component.model.table_role(name))  # ids have no statistics
 
         left = [name for name in self.layers if name not in self._kept]
         measured = run_all(encode, left, threads)

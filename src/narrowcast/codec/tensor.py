@@ -1,6 +1,7 @@
 """A quantized weight in memory, and decoding it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -128,6 +129,14 @@ class QuantizedTensor:
             largest = float(np.abs(values).max())
         require_range(largest, out.dtype)
         return largest
+
+
+def joined_rows(bands: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """One matrix of consecutive bands of rows, which have the same tensor-wide parts."""
+    first = bands[0]
+    names = [name for name in first.parts if part_block(first.format, name)[0]]
+    parts = {name: np.concatenate([band.parts[name] for band in bands]) for name in names}
+    return first.with_parts((sum(band.shape[0] for band in bands), first.shape[1]), parts)
 
 
 def recast_scales(scales: Array, old: ScaleType, new: ScaleType) -> Array | None:

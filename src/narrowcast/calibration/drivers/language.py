@@ -17,6 +17,7 @@ from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError, NarrowcastError, naming_errors
 from narrowcast.models.roles import TOWERS
 from narrowcast.torch.loading.configs import hub_arguments, transformers_config
+from narrowcast.weights.weight import Weight
 
 _TOWER = re.compile(rf"(^|\.)({TOWERS})\.")
 _OTHERWISE = (
@@ -108,7 +109,7 @@ class StreamedModel:
                 self.model = _factory(config).from_config(copy.deepcopy(config), **options)
             self._supply = Supply(self.model, source.components[0])
         self.model.eval().requires_grad_(False)
-        self.experts = self._supply.experts
+        self.experts, self._map = self._supply.experts, source.components[0].model
         self._expected = {name: value for name, value in self.model.state_dict().items() if not _TOWER.search(name)}
         self._paths = {module: name for name, module in self.model.named_modules()}
         self._require_weights()
@@ -122,9 +123,15 @@ class StreamedModel:
         self._resident: set[str] = set()
         self.after_block: Callable[[], None] = lambda: None
 
+    @functools.cached_property
+    def head(self) -> Weight | None:
+        """The output head's weight in the checkpoint, which where it is tied is the embedding's."""
+        module = self.model.get_output_embeddings()
+        return self._supply.direct.get(f"{self._paths[module]}.weight") if isinstance(module, nn.Linear) else None
+
     def require_linears(self, layers: Collection[str]) -> None:
         for layer in layers:
-            if layer in self.linears:
+            if layer in self.linears or self._map.table_role(layer):
                 continue
             if self._supply.is_rearranged(layer):
                 raise cannot_run(self.label, f"transformers splits or merges {layer}, which --skip can leave dense")
@@ -228,6 +235,18 @@ class StreamedModel:
         if not outputs:
             raise cannot_run(self.label, "its forward pass does not call its blocks")
         return outputs.pop()
+
+    def run_to_head(self, ids: torch.Tensor) -> torch.Tensor | None:
+        """The output head's inputs; None if the model does not call it as a module."""
+
+        def finish(_module: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+            inputs.append(given[0])
+            raise _Finished
+
+        inputs: list[torch.Tensor] = []
+        with self.model.get_output_embeddings().register_forward_pre_hook(finish), suppress(_Finished):
+            self.model(input_ids=ids.to(self.device), use_cache=False)
+        return inputs.pop() if inputs else None
 
 
 def states_of(output: Any) -> torch.Tensor:

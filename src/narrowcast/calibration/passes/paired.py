@@ -16,13 +16,17 @@ from torch import nn
 from narrowcast.calibration.drivers.language import StreamedModel, replacing_forward, states_of
 from narrowcast.calibration.passes.feedback import Metric, gram, input_metric, round_matrix, searched_width
 from narrowcast.calibration.passes.search import SharedEncoder
-from narrowcast.codec.tensor import QuantizedTensor
+from narrowcast.codec.tensor import QuantizedTensor, joined_rows
+from narrowcast.codec.threads import Scratch, row_ranges
 from narrowcast.errors import naming_errors
+from narrowcast.formats.bits import ceil_div, round_up
 from narrowcast.models.projections import single_expert
+from narrowcast.torch.arrays import to_torch
+from narrowcast.weights.weight import Weight
 
 # The share of the error from earlier layers that a layer tries to undo. All of it would fit the text too closely.
 _CORRECTION = 0.5
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS, _HEAD_BAND = 2048, 1 << 25
 
 
 def _product(left: torch.Tensor, right: torch.Tensor, minus: torch.Tensor, weights: Any = None) -> torch.Tensor:
@@ -106,7 +110,22 @@ class PairedPass:
             for experts in model.experts:
                 experts.paired = True
                 stack.callback(setattr, experts, "paired", False)
-            model.run_blocks(ids.repeat(2, 1))
+            if model.head is None or model.head.layer not in self._encoders:
+                model.run_blocks(ids.repeat(2, 1))
+            elif (inputs := model.run_to_head(ids.repeat(2, 1))) is not None:
+                with naming_errors(model.head.layer):
+                    self._quantize_head(model.head, *inputs.flatten(0, -2).chunk(2))
+
+    def _quantize_head(self, head: Weight, original: torch.Tensor, actual: torch.Tensor) -> None:
+        """A band of rows at a time, since it is many times as large as any other layer."""
+        self._observe(head.layer, original)
+        encoder, bands = self._encoders[head.layer], []
+        metric = input_metric(gram(actual), len(actual), encoder.encoding.format)
+        height = round_up(ceil_div(_HEAD_BAND, head.shape[1]), encoder.encoding.format.block[0] or 1)
+        for span in row_ranges(head.shape[0], round_up(height, head.row_step or head.shape[0])):
+            values = to_torch(head.values(0, slice(*span), Scratch())).to(actual.device, torch.float32)
+            bands.append(round_matrix(values, encoder, metric))
+        self._keep(head.layer, joined_rows(bands))
 
     def _forward(self, layer: str, module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
