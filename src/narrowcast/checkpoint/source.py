@@ -72,7 +72,7 @@ class Component:
             [Layer.of(weight) for weight in weights if weight.scheme],
             self.is_quantized,
             is_part=bool(self.folder),
-            has_config_file=self.files.config_name in self.files.by_name,
+            has_config_file=self.files.config_name in self.files.by_name or not self.files.is_lone,
             is_consolidated=self.files.is_consolidated,
             is_whole=not any(fault.fatal for fault in self.faults),
             metadata=self.files.metadata,

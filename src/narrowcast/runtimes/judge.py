@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from narrowcast.containers.safetensors import CONTAINER
 from narrowcast.findings import WARNING, Finding
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import LAYOUTS
@@ -156,6 +157,8 @@ def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:
         return None
     if subject.model.is_diffusion and not runtime.serves_diffusion:
         return f"{name} is not known to load a quantized diffusion model."
+    if not subject.has_config_file and (runtime.is_judged or runtime.read_for) and layout.container is CONTAINER:
+        return f"{name} loads a folder with a config.json, and no lone file. Name a folder as the output."
     if unserved := [kind for kind in subject.model.kinds if kind in runtime.unserved]:
         return f"{name} does not serve {unserved[0]} models."
     if not subject.layers and not any(name in row.runtimes for row in layout.rows):
@@ -177,7 +180,7 @@ def _unloaded(layout: Layout, layer: Layer, runtime: str) -> Finding | None:
 
 def _single_experts(subject: Loadable, runtime: Runtime) -> Iterator[Finding]:
     family = subject.model.family
-    if runtime is not TRANSFORMERS and family.never_single:
+    if runtime.fuses and family.never_single:
         for layer in subject.kinds:
             if single_expert(layer.weight.layer):
                 cause = f"{runtime.name} does not load {family.name} experts one by one; mxfp4 keeps their stacks."
