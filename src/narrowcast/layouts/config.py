@@ -96,6 +96,7 @@ class OutputConfig:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # for the header of each weight file
     side_files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the metadata of each, by its kind
     warnings: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)  # more keys for config.json
     may_split: bool = False  # in GGUF: its runtime loads a model from several files
 
 

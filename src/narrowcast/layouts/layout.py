@@ -12,6 +12,7 @@ from narrowcast.errors import Fault, canonical
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel
 from narrowcast.layouts.row import LayoutRow
 from narrowcast.layouts.skip_syntax import SkipList
+from narrowcast.models.diffusion.renaming import Translated
 from narrowcast.models.families import Family
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.roles import Role
@@ -42,6 +43,7 @@ class Arrangement:
     dense_types: dict[str, str] = field(default_factory=dict)  # the type it must have if it is stored dense
     added: list[Weight] = field(default_factory=list)  # dense tensors that its runtime needs beside them
     warnings: list[str] = field(default_factory=list)
+    translated: list[Translated] | None = None  # all that is stored, where weights are also joined, cut or left out
 
 
 @dataclass
@@ -87,6 +89,7 @@ class Layout:
     naming: ClassVar[str | None] = None  # the names that its runtime gives a diffusion model: "native" or "diffusers"
     naming_by_family: ClassVar[Mapping[str, str]] = {}
     config_file: ClassVar[str] = ""  # where its config is, if config.json has none
+    config_keys: ClassVar[tuple[str, ...]] = ()  # its own in config.json, beside quantization_config
     stem: ClassVar[str | None] = None  # of its weight files, if not the model's usual one
     stacks_of: ClassVar[str | None] = None  # it holds only this family's experts, stacked
     bias_type: ClassVar[str | None] = None  # of a quantized layer's bias
@@ -99,6 +102,7 @@ class Layout:
     holds_bundles: ClassVar[bool] = False  # a file may have a text encoder and a VAE beside its denoiser
     # Beside linear layers: the roles that a rule may quantize, and in which formats; in any, where none is listed.
     tables: ClassVar[Mapping[Role, tuple[str, ...]]] = {}
+    quantizes_tables: ClassVar[bool] = False  # with no rule, and even where they are tied
     fallbacks: ClassVar[Mapping[str, str]] = {}  # by format: the one for a layer whose width does not fit it
     stand_ins: ClassVar[Mapping[str, str]] = {}  # by format: what its users mean by that name, where it has another
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
@@ -164,6 +168,10 @@ class Layout:
 
     def amend(self, files: ModelFiles, contents: Contents, rest: dict[str, Entry]) -> None:
         """After the table was searched: take from `rest` what else belongs to layers. What stays there is dense."""
+
+    def why_dense(self, weight: Weight) -> str | None:
+        """For a linear layer that its loaders take only dense."""
+        return None
 
     def place(self, weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap) -> Placement | None:
         """For a runtime whose tensors are not the model's own. Formats are then chosen for its tensors."""

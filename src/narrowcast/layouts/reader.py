@@ -32,6 +32,10 @@ REPAIR = "Download the model again, or quantize it again from its source."
 def read_contents(files: ModelFiles, layout: Layout | None, stored_config: StoredConfig | None) -> Contents:
     if layout and (own := layout.read(files)):
         return own
+    return read_by_rows(files, layout, stored_config)
+
+
+def read_by_rows(files: ModelFiles, layout: Layout | None, stored_config: StoredConfig | None) -> Contents:
     contents, rest = Contents(), dict(files.tensors)
     if layout and stored_config:
         for weight in layout.in_pieces(files, stored_config):

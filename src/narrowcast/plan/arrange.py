@@ -1,6 +1,6 @@
 """Giving a component's steps the names, row order and dense types that the target's runtime asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -68,17 +68,19 @@ def _renamed(planned: ComponentPlan, is_lone: bool) -> ComponentPlan:
             f"{layout and layout.name} needs the {wanted} ones, for which narrowcast has no map. "
             f"Start from the model's {wanted} checkpoint, or choose another layout."
         )
-    by_name = {step.weight.name: step for step in planned.steps}
-    weights = {name: step.weight for name, step in by_name.items()}
-    steps = []
-    for own in translated(weights, family, wanted, shares_scales=True):
-        steps.append(_translated_step(own, [by_name[source.name] for source in own.sources]))
-    planned = replace(planned, steps=steps)
+    weights = {step.weight.name: step.weight for step in planned.steps}
+    planned = _with_translated(planned, translated(weights, family, wanted, shares_scales=True))
     if wanted == DIFFUSERS and not described:
         return planned.with_warnings(
             "The tensors now have diffusers names; add the model's diffusers config to config.json."
         )
     return planned
+
+
+def _with_translated(planned: ComponentPlan, weights: Iterable[Translated]) -> ComponentPlan:
+    by_name = {step.weight.name: step for step in planned.steps}
+    steps = [_translated_step(own, [by_name[source.name] for source in own.sources]) for own in weights]
+    return replace(planned, steps=steps)
 
 
 def _translated_step(own: Translated, steps: Sequence[Step]) -> Step:
@@ -128,6 +130,8 @@ def _biases(steps: Sequence[Step], bias_type: str) -> Arrangement:
 
 
 def _apply(arrangement: Arrangement, planned: ComponentPlan) -> ComponentPlan:
+    if arrangement.translated is not None:
+        planned = _with_translated(planned, arrangement.translated)
     steps = [_arranged(step, arrangement) for step in planned.steps]
     steps += [dense_step(weight, "added for the runtime", weight.dtype or "") for weight in arrangement.added]
     return replace(planned, steps=steps).with_warnings(*arrangement.warnings)

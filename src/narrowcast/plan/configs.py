@@ -27,6 +27,10 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
     config = _cleaned(planned.component.files.config, planned.dtype)
     formats = {step.weight.layer: step.scheme.format for step in planned.steps if step.scheme}
     config = with_weight_keys(config, formats, planned.component.model)
+
+    for key in planned.component.layout.config_keys if planned.component.layout else ():
+        config.pop(key, None)
+    config |= own.settings
     if planned.dtype and planned.quantizes:
         config.setdefault("dtype", DTYPES[planned.dtype].name)
     if own.quantization_config is not None:

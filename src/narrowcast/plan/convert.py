@@ -81,6 +81,10 @@ def _loads_only_dense(weight: Weight, model: ModelMap, layout: Layout) -> bool:
         return True
     if layout.quantizes_any_tensor or not weight.was_quantized:
         return False
+    if layout.why_dense(weight):
+        return True
+    if weight.scheme and layout.quantizes_tables and model.role(weight) in (*layout.tables, roles.ROUTER):
+        return False
     if weight.scheme is None or weight.scheme.format.is_fitted:  # such as the K-quantized head of a Q4_0 file
         return model.role(weight) is not roles.LINEAR
     if model.role(weight).is_optional or needs_codes(weight, model, layout):

@@ -113,7 +113,7 @@ def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -
     planned = planned.with_warnings(*config.warnings)
     metadata = dict(config.metadata)
     if container is safetensors.CONTAINER:
-        metadata = _inherited_metadata(files) | metadata | {"format": "pt"}
+        metadata = _inherited_metadata(files) | metadata | {"format": metadata.get("format", "pt")}
 
     stem = (layout and layout.stem) or STEMS[component.model.is_diffusion]
     if files.is_consolidated:

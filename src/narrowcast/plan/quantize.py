@@ -119,7 +119,7 @@ def _reason(weight: Weight) -> str:
 def _choose(weight: Weight, component: Component, layout: Layout, asked: Asked) -> list[_Choice]:
     """One choice, or one for each expert of a stack that has to be taken apart."""
     role, is_stack = component.model.role(weight), looks_like_experts(weight)
-    decide, why_dense = asked.decide, None
+    decide, why_dense = asked.decide, layout.why_dense(weight)
     if role.is_optional or needs_codes(weight, component.model, layout):
         return [_choose_optional(weight, role, component.model, layout, asked)]
     if role is not roles.LINEAR:
@@ -127,6 +127,8 @@ def _choose(weight: Weight, component: Component, layout: Layout, asked: Asked) 
     elif layout.stacks_of and not is_stack:
         why_dense = f"not an expert, and {layout.name} holds nothing else"
     if role in layout.tables and component.model.table_role(weight.layer):
+        if layout.quantizes_tables and asked.for_files:
+            return [_Choice(weight, weight, decide(weight, None))]
         return [_choose_table(weight, role, component.model, layout, decide)]
     decision = decide(weight, why_dense)
     whole = _Choice(weight, weight, decision)
@@ -317,7 +319,5 @@ def _surprises(config: LayerConfig, target: LayerTarget, weights: list[Weight], 
             f"Zero points were asked for, but with these options {layout.name} has {format.name} only symmetric."
         )
     if config.format.granularity != format.granularity and config.format.name not in layout.stand_ins:
-        warnings.append(
-            f"{layout.name} has no {config.format.name}, so '{config.format_name}' is {format.name} here."
-        )
+        warnings.append(f"{layout.name} has no {config.format.name}, so '{config.format_name}' is {format.name} here.")
     return warnings

@@ -209,6 +209,23 @@ class Recomputed(View):
             return CHANGES[self.change](dense).astype(np.float32).reshape(self.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class AxisMoved(Recomputed):
+    """A convolution with its channels at another axis. A dense one keeps its type."""
+
+    axes: tuple[int, int]
+
+    @staticmethod
+    def between(base: Weight, old: int, new: int) -> "AxisMoved":
+        shape = np.moveaxis(np.broadcast_to(0, base.shape), old, new).shape
+        return AxisMoved(base.name, shape, base, "none", (old, new), row_step=WHOLE, **traits(base, quantized=False))
+
+    def load(self) -> Array:
+        values = self.base.load()
+        dense = values.dequantize() if isinstance(values, QuantizedTensor) else values
+        return np.ascontiguousarray(np.moveaxis(dense, *self.axes))
+
+
 def turned(matrix: Weight) -> Weight:
     """Its transpose, as a weight of that shape."""
     return replace(Transposed.of(matrix), shape=matrix.matrix_shape[::-1], transposed=False)
