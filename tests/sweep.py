@@ -1,6 +1,6 @@
 """Run a runtime's real loader over tiny models of every architecture, and rewrite the tables that narrowcast ships.
 
-    python tests/sweep.py transformers|vllm [ARCHITECTURE...] [--only facts|verdicts] [--models DIR] [--jobs N]
+    python tests/sweep.py transformers|vllm|mlx [ARCHITECTURE...] [--only facts|verdicts] [--models DIR] [--jobs N]
     python tests/sweep.py eval [ARCHITECTURE...]
 
 An architecture is a `model_type`, with all its variants. Plans use both runtimes' facts, so record those first.
@@ -56,7 +56,7 @@ def record(judge, kinds, models, options, counts):
     from judges import recording
 
     kinds = kinds or recording.kinds_for(judge)
-    if options.only != "verdicts" and not options.trials:
+    if options.only != "verdicts" and not options.trials and hasattr(judge, "facts"):
         work = functools.partial(recording.facts_of, judge.__name__, models)
         for kind, facts in apart(work, kinds, options.jobs):
             print(f"{kind:28}", facts if isinstance(facts, str) else f"{len(facts.layers)} layers", flush=True)
@@ -86,7 +86,8 @@ def compare(judge, kinds, models, options, counts):
 
 
 # What each sweep does, and with which judge.
-SWEEPS = {"transformers": (record, "transformers"), "vllm": (record, "vllm"), "eval": (score, "transformers")}
+SWEEPS = {"transformers": (record, "transformers"), "vllm": (record, "vllm"), "mlx": (record, "mlx")}
+SWEEPS["eval"] = (score, "transformers")
 
 
 def main():

@@ -13,6 +13,7 @@ BUG         narrowcast raises another error.
 import json
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,15 +24,26 @@ from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.registry import LAYOUTS, rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models.projections import stacked_experts
-from narrowcast.runtimes.verdicts import MIXED, SKIPPED, TABLES, WITHOUT_EXPERTS, case_of, with_activations
+from narrowcast.runtimes.verdicts import (
+    MIXED,
+    SKIPPED,
+    TABLES,
+    WITHOUT_EXPERTS,
+    ZERO_POINTS,
+    case_of,
+    with_activations,
+)
 
 from judges import WrongDequantizeError
 
 FIRST_BLOCK = r"re:(.*\.)?(layers?|h|blocks?)\.0\."
-SKIPS = {"": [], SKIPPED: [FIRST_BLOCK], WITHOUT_EXPERTS: ["experts"]}
+SKIPS = {"": [], SKIPPED: [FIRST_BLOCK], WITHOUT_EXPERTS: ["experts"], ZERO_POINTS: []}
 SOME_LAYERS = r"re:.*\.(o_proj|out_proj|o_b_proj|dense|o)$"
 # The formats in which each layout is tried with a dense block, where that is not INT4.
 SKIPPING = {"compressed-tensors": ("fp8-channel", "int4"), "hf-fp8": ("fp8-block",), "modelopt": ("nvfp4",)}
+SKIPPING["mlx"] = ("affine4",)
+# What some layers get in a mix: the first of these that the layout holds, beside the first of those.
+MIXED_IN, MIXED_WITH = ("fp8-channel", "affine6"), ("int4", "nvfp4", "mxfp4")
 # And those in which a rule quantizes the head or the embedding too, where the layout has them.
 WITH_TABLES = ("fp8-channel", "int8-channel", "int4", "nvfp4")
 TABLE_LAYERS = {"head": "lm_head", "embedding": "embed_tokens"}
@@ -41,7 +53,7 @@ FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
 class Trial(NamedTuple):
     layout: str
     format: str
-    twist: str = ""  # MIXED, SKIPPED, WITHOUT_EXPERTS or one of TABLES
+    twist: str = ""  # MIXED, one of SKIPS or one of TABLES
     activations: str = ""  # where they are not the default
 
     @property
@@ -56,10 +68,12 @@ class Trial(NamedTuple):
     @property
     def recipe(self):
         if self.twist == MIXED:
-            return {"method": self.format, "rules": {SOME_LAYERS: "fp8-channel"}}
+            other = next(name for name in MIXED_IN if rows_for(LAYOUTS[self.layout], FORMATS[name]))
+            return {"method": self.format, "rules": {SOME_LAYERS: other}}
         if self.twist in TABLE_LAYERS:
             return {"method": self.format, "rules": {TABLE_LAYERS[self.twist]: self.format}}
-        return {"method": self.format, "skip": SKIPS[self.twist], "activations": self.activations or None}
+        options = {"activations": self.activations or None, "zero_point": self.twist == ZERO_POINTS}
+        return {"method": self.format, "skip": SKIPS[self.twist], **options}
 
 
 class Outcome(NamedTuple):
@@ -89,8 +103,11 @@ def trials_for(runtime):
         for role, own in layout.tables.items():
             held = [name for name in WITH_TABLES if name in formats and name in (own or formats)]
             twisted += [Trial(layout.name, name, TABLES[role]) for name in held]
-        if layout.mixes and "fp8-channel" in formats:
-            twisted.append(Trial(layout.name, "int4" if "int4" in formats else "nvfp4", MIXED))
+        if layout.mixes and not set(MIXED_IN).isdisjoint(formats):
+            twisted.append(Trial(layout.name, next(name for name in MIXED_WITH if name in formats), MIXED))
+        for name in ("int4", "int8-channel"):
+            if name in formats and rows_for(layout, replace(FORMATS[name], zero_point=True)):
+                twisted.append(Trial(layout.name, name, ZERO_POINTS))
     # Loading auto-round may spoil the process for other trials, so it comes last, with its usual format first.
     return sorted(plain + twisted, key=lambda trial: (trial.layout == "auto-round") * (1 + (trial.format != "int4")))
 

@@ -48,6 +48,10 @@ def decode(parts, heights, width):
             codes, scales = codes.T, scales.T
         kind = scalar_types.uint4b8 if codes.shape[1] * 8 == width else scalar_types.uint8b128
         values = quant_utils.unpack_quantized_values_into_int32(codes, kind, 1) - kind.bias
+        if (zeros := first("weight_zero_point")) is not None:
+            zeros = zeros.T if parts["in_by_out"] else zeros
+            zeros = quant_utils.unpack_quantized_values_into_int32(zeros, kind, 0)[: len(values)] - kind.bias
+            values = values - zeros.repeat_interleave(width // zeros.shape[1], 1)
         return quant_utils.scaled_dequantize(values, scales)
     if scales.dtype == torch.uint8:
         return mxfp8_utils.dequant_mxfp8_to_bf16(codes, scales).float()

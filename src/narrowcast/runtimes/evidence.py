@@ -6,6 +6,7 @@ from narrowcast.findings import Finding
 from narrowcast.layouts.registry import rows_for
 from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
+from narrowcast.models.facts import TRANSFORMERS, Loader
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import is_matrix, stacked_experts
 from narrowcast.runtimes.diffusion.evidence import verdicts_that_cover
@@ -17,6 +18,7 @@ from narrowcast.runtimes.verdicts import (
     SKIPPED,
     TABLES,
     WITHOUT_EXPERTS,
+    ZERO_POINTS,
     Verdicts,
     case_of,
     verdicts_of,
@@ -55,12 +57,12 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
         what += " whose head or embedding is quantized" if model.kinds and _table_cases(subject) else ""
         return Finding.of("runtime-unverified", subject.label, f"{name} has not been verified with {what}.")
 
-    if any(map(is_expert, subject.kinds)) and not model.loaders[name].has_experts:
+    if any(map(is_expert, subject.kinds)) and not _loader(model, name).has_experts:
         cause = f"{name} has not been verified with {model.kinds[0]} models that have experts."
         return Finding.of("runtime-unverified", subject.label, cause)
 
     cases = _cases(subject, rows)
-    goes_by_names = any(case.endswith((MIXED, SKIPPED)) for case in cases)
+    goes_by_names = name in model.loaders and any(case.endswith((MIXED, SKIPPED)) for case in cases)
     if goes_by_names and not any(model.loaders[name].place(layer.weight.layer) for layer in subject.kinds):
         cause = f"{name} has not been verified with {model.kinds[0]} models whose tensors have these names."
         return Finding.of("runtime-unverified", subject.label, cause)
@@ -77,9 +79,14 @@ def evidence_for(subject: Loadable, runtime: Runtime) -> Evidence | Finding:
     return Evidence(RUN, rows[0].version)
 
 
+def _loader(model: ModelMap, runtime: str) -> Loader:
+    """For the tiny model that it was judged on, which is transformers' where it has no facts of its own."""
+    return model.loaders.get(runtime, model.loaders[TRANSFORMERS])
+
+
 def verdicts_for(model: ModelMap, runtime: str) -> list[Verdicts]:
     """Those of its architecture, and of a language model that was not inside it as it was judged. All, or none."""
-    loader = model.loaders[runtime]
+    loader = _loader(model, runtime)
     kinds = model.kinds[:1] if loader.is_as_built else [*model.kinds[:1], *model.kinds[1:][-1:]]
     rows = [row for kind in kinds if (row := verdicts_of(kind, runtime)) and not row.unbuilt]
     return rows if len(rows) == len(kinds) else []
@@ -96,6 +103,8 @@ def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
 
     needed = []
     for format, activations in dict.fromkeys(layer.scheme for layer in subject.kinds):
+        if format.zero_point:
+            needed.append(f"{format.name} {ZERO_POINTS}")
         plain = format.name
         if has_dense_stacks and was_tried(f"{plain} {WITHOUT_EXPERTS}"):
             plain, dense = f"{plain} {WITHOUT_EXPERTS}", [weight for weight in dense if not stacked_experts(weight)]
@@ -112,5 +121,7 @@ def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
 
 
 def _table_cases(subject: Loadable) -> list[str]:
+    if subject.layout and subject.layout.quantizes_tables:  # every trial has them
+        return []
     kinds = [(layer, subject.model.table_role(layer.weight.layer)) for layer in subject.kinds]
     return [f"{layer.format.name} {TABLES[role]}" for layer, role in kinds if role]

@@ -12,6 +12,7 @@ FILE_NAME = "verdicts.jsonl"
 MIXED, SKIPPED = "mixed", "skipped"
 # After a format's name, where stacks of experts fail if they are quantized and are therefore left dense.
 WITHOUT_EXPERTS = "without experts"
+ZERO_POINTS = "with zero points"  # likewise
 # After a format's name, where a rule gives it to the output head, or to the token embedding.
 TABLES = {roles.HEAD: "head", roles.EMBEDDING: "embedding"}
 

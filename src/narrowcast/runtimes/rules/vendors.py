@@ -46,6 +46,7 @@ VLLM_ASCEND = Runtime(
 OTHER_SERVERS = (
     Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf", runs_gguf_rows=True),
     VLLM_ASCEND,
+    Runtime("MLX", is_judged=True, fuses=False, serves_diffusion=False),
     # Their loaders have not been read for any architecture, so they are promised for none.
     *(Runtime(name, serves_diffusion=False) for name in ("TensorRT-LLM", "GPTQModel", "AutoAWQ")),
 )

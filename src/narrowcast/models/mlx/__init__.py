@@ -1,0 +1,1 @@
+"""Language models as mlx-lm names and arranges them."""
