@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from charts import LLAMA_CPP, OURS, gguf_chart
 from setting import DOCS, MissingInputError, Setting
@@ -22,12 +21,11 @@ WINDOWS = ("-c", 512, "--chunks")
 def against_llama_cpp(setting: Setting) -> str:
     if not (shutil.which("llama-perplexity") and setting.calibration_text and setting.evaluation_text):
         raise MissingInputError("it needs llama.cpp on the PATH, --calibration-text and --evaluation-text")
-    dense, imatrix, prose = (setting.work / name for name in ("granite.gguf", "imatrix.gguf", "prose.txt"))
-    prose.write_text("\n".join(topics[name] for name in ("execmodel", "objects", "naming", "import", "try", "calls")))
+    dense, imatrix = setting.work / "granite.gguf", setting.work / "imatrix.gguf"
     measure([*NARROWCAST, "quantize", GRANITE, dense, "--format", "BF16"], dense)
     measure(["llama-imatrix", "-m", dense, "-f", setting.calibration_text, *WINDOWS, 32, "-o", imatrix], imatrix)
     references = [setting.work / f"logits-{number}" for number in range(2)]
-    for text, logits in zip((setting.evaluation_text, prose), references, strict=True):
+    for text, logits in zip((setting.evaluation_text, setting.prose), references, strict=True):
         measure(["llama-perplexity", "-m", dense, "-f", text, *WINDOWS, 8, "--kl-divergence-base", logits], logits)
 
     results, rows = [], []

@@ -11,6 +11,7 @@ import cpu_kernels
 import gguf_quality
 import gpu
 import inference
+import mlx_quality
 import peers
 import quality
 import scale
@@ -32,6 +33,7 @@ SECTIONS = {
     "gpu": gpu.on_device,
     "quality": quality.against_llmcompressor,
     "gguf-quality": gguf_quality.against_llama_cpp,
+    "mlx-quality": mlx_quality.against_mlx_lm,
 }
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from synthetic import llama_shaped
 
@@ -27,6 +28,13 @@ class Setting:
             llama_shaped(self.work / "source")
             os.sync()
         return self.source or self.work / "source"
+
+    @functools.cached_property
+    def prose(self) -> Path:
+        """Text of another kind than the calibration text: Python's language reference."""
+        chapters = ("execmodel", "objects", "naming", "import", "try", "calls")
+        (self.work / "prose.txt").write_text("\n".join(topics[name] for name in chapters))
+        return self.work / "prose.txt"
 
     @functools.cached_property
     def smollm2(self) -> Path:

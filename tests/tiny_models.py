@@ -66,6 +66,10 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 SPECIAL = {
     "gemma4+moe": _GEMMA_4_TOWERS | {"text_config": _GEMMA_4_EXPERTS},
     "gemma4+towers": _GEMMA_4_TOWERS,
+    "llama4+deep": {
+        "text_config": {"num_hidden_layers": 4, "moe_layers": [0, 1, 2, 3], "no_rope_layers": [1, 1, 1, 0]}
+        | {"layer_types": [*["chunked_attention"] * 3, "full_attention"]}
+    },
     "bamba": {"attn_layer_indices": [1]},
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "codegen": {"n_head": 4},
@@ -125,6 +129,7 @@ PUBLISHED_SETTINGS = {
     "glm4_moe": {"head_dim": 128},
     "xlm-roberta": {"position_embedding_type": "absolute"},
     "lfm2": _LFM_SIZES,
+    "llama4": {"text_config": {"num_experts_per_tok": 1}},
     "lfm2_vl": {"text_config": _LFM_SIZES},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "glm4v_moe": {"text_config": {"head_dim": 128, "use_qk_norm": False}},

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs both judges on every architecture, and rewrites the tables. The argument is what make_vllm_env.sh made.
+# Runs the judges of language models on every architecture, and rewrites the tables. The argument is what make_vllm_env.sh made.
 set -uo pipefail
 
 vllm_python=$(realpath -s "$1")/bin/python
@@ -13,4 +13,5 @@ for table in facts verdicts; do
     python tests/sweep.py transformers --only "$table" --models "$models" --jobs "$(nproc)" || status=1
     "$vllm_python" tests/sweep.py vllm --only "$table" --models "$models" --jobs "$(nproc)" || status=1
 done
+python tests/sweep.py mlx --models "$models" --jobs "$(nproc)" || status=1
 exit "$status"

@@ -35,6 +35,7 @@ class Fault:
     remedy: str
     fatal: bool = True  # the weights cannot be trusted
     may_be_sound: bool = False  # we cannot judge the file, which is not to say that it is wrong
+    spares_headers: bool = False  # names, shapes and sizes are known all the same
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause} {self.remedy}"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from narrowcast.errors import Fault
 
 ERROR, WARNING = "error", "warning"
+UNCLAIMED = "unclaimed-tensor"
 ZERO_FILLED = "zero-filled"
 
 CUT_SHORT = "Unless that is meant, a download or a copy was cut short: get the model again."

@@ -30,8 +30,9 @@ MODELS = {
 REFUSALS = [
     ("gpt-oss", ".*", "whole|padded|ragged", "holds only the experts"),
     ("gguf", ".*", "stacked", "missing required field `hidden_size`"),  # that model is only its experts
-    (".*", "mxfp.*|nvfp4|int4|i?q._.*", "ragged", r"(height|width) \d+ is not a multiple of"),
+    (".*", "mxfp.*|nvfp4.*|int4|i?q._.*", "ragged", r"(height|width) \d+ is not a multiple of"),
     ("compressed-tensors|awq", "int4", "padded", "width (192|320) is not a multiple of 128"),
+    ("mlx", "affine.*", "ragged", r"width \d+ is not a multiple of 64"),
     ("lightx2v", "mxfp.*", "padded", r"(height|width) (192|320) is not a multiple of 128"),
     ("modelopt|vllm-omni", "fp8-block", "padded|ragged", r"(height|width) \d+ is not a multiple of 128"),
     ("gptq|auto-round", "int8-channel", "ragged", r"height \d+ is not a multiple of 32"),
@@ -67,6 +68,8 @@ def quantized(tmp_path_factory):
     @functools.cache
     def build(model, format, layout):
         out, options = root / f"{model}-{format}-{layout}", {}
+        if LAYOUTS[layout].quantizes_tables and format in ("mxfp4", "mxfp8"):  # other layouts would decode those
+            options["skip"] = ["embed_tokens", "lm_head"]
         if all(row.activations == ("static",) for row in rows_for(LAYOUTS[layout], FORMATS[format])):
             names = [f"{EXPERTS}{e}.{p}_proj" for e in range(2) for p in ("gate", "up", "down")]
             stats = save(root / "names", dict.fromkeys([*names, *nc.open_checkpoint(source(model))], np.float32(0)))

@@ -10,7 +10,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 import narrowcast as nc
 from narrowcast.torch import QuantLinear
 
-from support import LAYER, decoded, save, to_numpy, to_torch, weight
+from support import DATA, LAYER, decoded, quantization_config, save, save_llama, stored, to_numpy, to_torch, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -70,3 +70,30 @@ def test_a_folded_transform_is_read_as_it_is(tmp_path):
     folded = {"R1": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "weight_output"}]}}
     expected = theirs(tmp_path, "pack-quantized", 4, 128, True, transform_config={"config_groups": folded})
     np.testing.assert_array_equal(decoded(tmp_path / "theirs")[f"{DOWN}.weight"], expected)
+
+
+def test_weights_saved_before_rounding_convert_to_the_codes_that_they_run_with(tmp_path):
+    source = DATA / "producers/llmcompressor-frozen-w4a16-asym"
+    nc.convert_checkpoint(source, tmp_path / "out", "compressed-tensors")
+    (name,) = decoded(source)
+    assert name + "_packed" in stored(tmp_path / "out")
+    np.testing.assert_array_equal(decoded(tmp_path / "out")[name], decoded(source)[name])
+
+
+def test_attention_scales_for_each_head(tmp_path):
+    source, keys = DATA / "producers/llmcompressor-fp8-attention-by-head", f"{LAYER}self_attn.k_scale"
+    assert nc.check_checkpoint(source)["findings"] == []
+    report = nc.quantize_checkpoint(source, tmp_path / "out", "int8")
+    assert any("q_scale, are dropped" in warning for warning in report["warnings"])
+    np.testing.assert_array_equal(stored(tmp_path / "out")[keys], stored(source)[keys])
+    assert quantization_config(tmp_path / "out")["kv_cache_scheme"]["strategy"] == "attn_head"
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "awq", "gptq", "auto-round"])
+def test_our_zero_points_are_the_same_in_every_layout(tmp_path, layout):
+    options = {"zero_point": True, "scale_type": "float16"}
+    report = nc.quantize_checkpoint(save_llama(tmp_path / "source"), tmp_path / "out", "int4", layout=layout, **options)
+    assert not any("symmetric." in warning for warning in report["warnings"])
+    expected = nc.quantize(stored(tmp_path / "source")[f"{DOWN}.weight"], "int4", **options)
+    assert expected.zero_points.any()
+    np.testing.assert_array_equal(decoded(tmp_path / "out")[f"{DOWN}.weight"], expected.dequantize())

@@ -40,6 +40,8 @@ CASES = [
     {"format": "fp8", "activations": "none"},
     {"format": "int8", "activations": "static"},
     {"format": "int4", "activations": "fp8-channel"},
+    {"recipe": Path(__file__).parents[2] / "examples/w4a8-experts.yaml"},
+    *({"format": "int4", "zero_point": True, "layout": name} for name in ("compressed-tensors", "gptq", "awq")),
     {"format": "fp8-block", "layout": "hf-fp8"},
     *({"format": {"method": usual, "rules": [{"match": "self_attn", "method": "fp8"}]}} for usual in ("nvfp4", "int4")),
     *({**STATIC, "layout": name, "skip": "*.layers.0.*"} for name in ("compressed-tensors", "hf-fp8", "modelopt")),

@@ -9,12 +9,14 @@ import json
 import pkgutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import torch
 import transformers
+from mlx import nn
 from mlx_lm import utils
 
 import narrowcast as nc
@@ -28,7 +30,7 @@ from judges import WrongDequantizeError
 NAME, VERSION = "MLX", mlx_lm.__version__
 USUAL, POPULAR = "", ()  # every architecture is tried in everything
 TOKENS = np.arange(24)[None] * 7 % 150 + 10
-TOLERANCE = 2e-3  # a rotary base of 10,000 in place of 500,000 gives ten times as much
+TOLERANCE = 1e-4  # a wrong rotary base gives 2e-3 or more
 ROUNDING = 0.1  # what 8 bits may cost against the source
 
 
@@ -70,7 +72,9 @@ def our_logits(folder):
 def their_logits(folder, **options):
     model = utils.load_model(Path(folder), **options)[0]
     model.set_dtype(mx.float32)
-    return np.array(model(mx.array(TOKENS)))
+    look_up = nn.QuantizedEmbedding.__call__  # it gives bfloat16 wherever its scales are bytes
+    with mock.patch.object(nn.QuantizedEmbedding, "__call__", lambda *given: look_up(*given).astype(mx.float32)):
+        return np.array(model(mx.array(TOKENS)))
 
 
 def distance(actual, expected):
@@ -81,7 +85,9 @@ def distance(actual, expected):
 @functools.lru_cache(maxsize=1)
 def reference(source):
     """An architecture that has no row is judged only if mlx-lm agrees with transformers on the dense model."""
-    expected = our_logits(source)
+    expected, config = our_logits(source), config_of(source)
+    if config["model_type"] == "llama4" and config["text_config"]["num_hidden_layers"] < 4:
+        raise ValueError("mlx-lm takes every fourth layer for a global one, and needs one")
     if architecture_of(config_of(source)) is UNKNOWN_ARCHITECTURE:
         settings = settings_for(open_source(source).components[0].model)
         if not distance(their_logits(source, model_config=settings), expected) <= TOLERANCE:

@@ -21,7 +21,8 @@ from support import quantization_config
 
 NAME, VERSION = "transformers", transformers.__version__
 # What every architecture is tried in. The popular ones are tried in all.
-USUAL = r"compressed-tensors ((fp8-channel|fp8-block|int8-channel|int4)(?! act)|nvfp4)|hf-fp8 fp8-block$|gpt-oss"
+USUAL = r"compressed-tensors ((fp8-channel|fp8-block|int8-channel(?! with z)|int4)(?! act)|nvfp4)"
+USUAL += r"|hf-fp8 fp8-block$|gpt-oss"
 POPULAR = {
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen2_5_vl", "qwen3_vl"),
     *("gemma2", "gemma3", "gemma3_text", "gemma4", "phi3", "deepseek_v3", "glm4_moe", "gpt_oss", "granite", "mistral3"),

@@ -27,8 +27,8 @@ from judges.vllm_decoding import needed_parameters, values_of
 
 NAME, VERSION = "vLLM", vllm.__version__
 # What every architecture is tried in. The popular ones are tried in all.
-USUAL = r"compressed-tensors ((fp8-channel|fp8-block|int8-channel|int4)(?! act)|nvfp4)|hf-fp8 fp8-block|gpt-oss"
-USUAL += r"|modelopt nvfp4|(gptq|awq|auto-round) int4"
+USUAL = r"compressed-tensors ((fp8-channel|fp8-block|int8-channel(?! with z)|int4)(?! act)|nvfp4)"
+USUAL += r"|hf-fp8 fp8-block|gpt-oss|modelopt nvfp4|(gptq|awq|auto-round) int4(?! with z)"
 POPULAR = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"}
 MARK = 0xFF  # NaN in every float type that is used, so an unwritten byte shows
 warm_up = vllm_pretence.set_up

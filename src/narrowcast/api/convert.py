@@ -11,11 +11,12 @@ from narrowcast.containers import safetensors
 from narrowcast.containers.entry import DTYPE_NAMES
 from narrowcast.errors import InvalidValueError
 from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
+from narrowcast.formats.registry import get_format
 from narrowcast.io.locating import Location
 from narrowcast.layouts.registry import get_layout
-from narrowcast.plan.convert import nearest_format, plan_converting
 from narrowcast.plan.dequantize import plan_dequantizing
 from narrowcast.plan.extra_scales import read_input_maxima
+from narrowcast.plan.lossless.convert import nearest_format, plan_converting
 from narrowcast.plan.planner import LossyError
 from narrowcast.plan.steps import ComponentPlan, untouched
 from narrowcast.verify.check import audit
@@ -27,10 +28,15 @@ def convert_checkpoint(
     layout: str,
     *,
     activation_stats: Location | None = None,
+    format: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
-    """Write the same codes and scales in another layout, or refuse where any value would change."""
+    """Write the same codes and scales in another layout, or refuse where any value would change.
+
+    `format` widens the layers that it has room for, as NVFP4 and FP8 blocks have for MXFP4.
+    """
     target = get_layout(layout)
+    wider = None if format is None else get_format(target.stand_ins.get(get_format(format).name, format))
     maxima = read_input_maxima(activation_stats) if activation_stats else {}
 
     def decide(source: Source) -> list[ComponentPlan]:
@@ -41,7 +47,9 @@ def convert_checkpoint(
             chosen = [part for part in source.components if part.is_quantized or (takes_dense and not part.folder)]
             if not chosen:
                 raise LossyError(f"{source.label}: Nothing in it is quantized.", None)
-            return [plan_converting(c, target, maxima) if c in chosen else untouched(c) for c in source.components]
+            return [
+                plan_converting(c, target, maxima, wider) if c in chosen else untouched(c) for c in source.components
+            ]
         except LossyError as error:
             paths = shlex.join([source.label, str(out)])
             command = f"narrowcast quantize {paths} {nearest_format(error.format, target)} --layout {target.name}"

@@ -13,7 +13,7 @@ from narrowcast.weights.weight import DenseWeight, Weight
 @collector_paused()
 def inspect_checkpoint(src: Location, *, from_layout: str | None = None) -> dict[str, Any]:
     """The document that `narrowcast inspect --json` prints."""
-    source = open_source(src, from_layout).require_sound()
+    source = open_source(src, from_layout).require_sound(only_headers=True)
     components = [_component(component) for component in source.components]
     tensors = [tensor for component in components for tensor in component.pop("tensors")]
     layouts = [component["layout"] for component in components if component["layout"] != "dense"]

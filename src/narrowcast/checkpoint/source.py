@@ -16,7 +16,7 @@ from narrowcast.codec.threads import collector_paused
 from narrowcast.containers.entry import DENSE_DTYPES, DTYPE_NAMES
 from narrowcast.containers.model_files import ModelFiles, open_model_files
 from narrowcast.errors import Fault, FaultError, some_of
-from narrowcast.findings import ZERO_FILLED
+from narrowcast.findings import UNCLAIMED, ZERO_FILLED
 from narrowcast.formats.bits import DENSE_TYPES
 from narrowcast.io import file_kinds
 from narrowcast.io.file import SourceFile
@@ -148,9 +148,9 @@ class Source:
     def is_remote(self) -> bool:
         return any(file.is_remote for file in self.model_files)
 
-    def require_sound(self) -> "Source":
+    def require_sound(self, only_headers: bool = False) -> "Source":
         for fault in self.faults:
-            if fault.fatal:
+            if fault.fatal and not (only_headers and fault.spares_headers):
                 raise FaultError(fault)
         return self
 
@@ -168,7 +168,7 @@ class Source:
     def fetch_and_warn(self) -> "Source":
         """For the calls that return no document to hold a warning."""
         for fault in self.fetch().faults:
-            if fault.code in (ZERO_FILLED, "duplicate-tensor"):
+            if fault.code in (ZERO_FILLED, UNCLAIMED, "duplicate-tensor", "assumed-config"):
                 warnings.warn(str(fault), stacklevel=3)
         return self
 

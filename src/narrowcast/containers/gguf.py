@@ -3,6 +3,7 @@
 A tensor of blocks is presented as bytes: its last axis counts the bytes of a row, and `block_type` names them.
 """
 
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowcast.containers import headers
-from narrowcast.containers.entry import Container, Entry, TensorSpec
+from narrowcast.containers.entry import Container, Entry, SubByte, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_AXES, MAX_HEADER_BYTES
 from narrowcast.errors import InvalidValueError, NarrowcastError
 from narrowcast.formats.bits import round_up
@@ -20,6 +21,7 @@ ALIGNMENT = 32
 ARCHITECTURE_KEY, TOKENIZER_KEY = "general.architecture", "tokenizer.ggml.model"
 BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"  # the values of the second
 _MOST_PARTS = 2**16 - 1
+_PIECE = re.compile(r"(\.part(?=0*1of\d+$)|-split-(?=a+$))")  # as publishers name them
 
 _PLAIN_TYPES = {"F32": 0, "F16": 1, "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "BF16": 30}
 _PLAIN_NAMES = {number: name for name, number in _PLAIN_TYPES.items()}
@@ -55,6 +57,8 @@ def block_type(key: str | int) -> BlockType:
 def value_shape(tensor: Entry | TensorSpec) -> tuple[int, ...]:
     if tensor.block_type is None:
         return tensor.shape
+    if tensor.sub_byte:
+        return tensor.sub_byte.shape
     block = block_type(tensor.block_type)
     return *tensor.shape[:-1], tensor.shape[-1] // block.nbytes * block.values
 
@@ -128,13 +132,33 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
         if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment.bit_count() != 1):
             raise ValueError("its alignment is neither a power of two nor a multiple of 8")
         start = round_up(cursor.position, alignment)
+        _size_unknown_types(entries, file.size - start)
         end = start + headers.end_of_data(entries.values(), 0, alignment) if entries else cursor.position
     except NarrowcastError:
         raise
     except ValueError as error:
         raise headers.damaged(file, error) from None
+    if end > file.size and (piece := _PIECE.search(file.location)):
+        whole = file.location[: piece.start()].rpartition("/")[2]
+        cause, remedy = (
+            "It is the first piece of a file that was cut up.",
+            f"Join them: cat {whole}{piece[1]}* > {whole}",
+        )
+        raise file.fault("unsupported", cause, remedy)
     headers.require_length(file, end, alignment)
     return [entry._replace(offset=start + entry.offset) for entry in entries.values()], metadata
+
+
+def _size_unknown_types(entries: dict[str, Entry], data_bytes: int) -> None:
+    """Each reaches to the next tensor, or to the end of the file."""
+    in_order = sorted(entries.values(), key=lambda entry: entry.offset)
+    for entry, end in zip(in_order, [*(entry.offset for entry in in_order[1:]), data_bytes], strict=False):
+        if entry.sub_byte:
+            entries[entry.name] = entry._replace(shape=(max(end - entry.offset, 1),))
+
+
+def has_magic(file: SourceFile) -> bool:
+    return file.read(0, 4) == b"GGUF"
 
 
 def stored_metadata(file: SourceFile) -> dict[str, Stored]:
@@ -176,8 +200,8 @@ def _entry(cursor: _Cursor) -> Entry:
     try:
         block = block_type(number)
     except (ValueError, KeyError):
-        cause = f"'{name}' has the type {number}, which the installed gguf package does not know."
-        raise cursor.file.fault("unsupported", cause, "Upgrade that package, or download the file again.") from None
+        # A fork's type, or a newer one. Its size is known once the other tensors' places are.
+        return Entry(name, "U8", (0,), cursor.file, offset, f"GGUF-TYPE-{number}", SubByte("U8", shape))
     if not shape or 0 in shape or shape[-1] % block.values:
         raise ValueError(f"'{name}' has the shape {list(shape)}, whose rows are not whole {block.name} blocks")
     return Entry(name, "U8", (*shape[:-1], shape[-1] // block.values * block.nbytes), cursor.file, offset, block.name)

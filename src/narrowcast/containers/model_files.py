@@ -24,6 +24,7 @@ class ModelFiles:
     index: str | None = None
     is_lone: bool = False  # one file was named, not its folder
     is_consolidated: bool = False  # Mistral's own form, whose config is params.json
+    is_gguf: bool = False
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
@@ -104,6 +105,7 @@ def weight_names(files: Mapping[str, SourceFile]) -> tuple[list[str], str | None
 def open_model_files(label: str, members: Mapping[str, SourceFile], lone: str | None = None) -> ModelFiles:
     """Read the headers of a folder's weights, or of the one file named `lone`. Damage is collected in `faults`."""
     names, index, weight_map = ([lone], None, {}) if lone else weight_names(members)
+    names = names or _unnamed_gguf(members)
     if not names:
         raise _no_weights(label, members)
     files = ModelFiles(label, members, names, index, lone is not None)
@@ -131,10 +133,17 @@ def open_model_files(label: str, members: Mapping[str, SourceFile], lone: str | 
     return files
 
 
+def _unnamed_gguf(members: Mapping[str, SourceFile]) -> list[str]:
+    """A folder's largest file, if that is a GGUF file under another name, such as model.bin."""
+    largest = max((name for name in members if "/" not in name), key=lambda name: members[name].size, default=None)
+    return [largest] if largest and gguf.has_magic(members[largest]) else []
+
+
 def _add_file(files: ModelFiles, name: str, file: SourceFile) -> list[Entry]:
     """Returns the tensors that an earlier file holds too."""
-    container = gguf.CONTAINER if name.lower().endswith(".gguf") else safetensors.CONTAINER
-    entries, metadata = container.read_header(file)
+    is_gguf = name.lower().endswith(gguf.CONTAINER.suffix) or (len(files.weight_files) == 1 and gguf.has_magic(file))
+    files.is_gguf |= is_gguf
+    entries, metadata = (gguf.CONTAINER if is_gguf else safetensors.CONTAINER).read_header(file)
     files.metadata = metadata | files.metadata
     if len(files.tensors) + len(entries) > MAX_TENSORS:
         raise file.fault("bad-header", f"It brings the model past {MAX_TENSORS:,} tensors.", "Do not trust it.")

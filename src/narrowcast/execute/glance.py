@@ -8,6 +8,7 @@ from narrowcast import kernels
 from narrowcast.checkpoint.zeros import looks_blank
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.formats.bits import DENSE_TYPES, Array
+from narrowcast.formats.elements import SCALE_TYPES
 
 # Trained weights stay far below the first. Under scales of 1, codes that pass the second have lost their real scales.
 PLAUSIBLE, PLAUSIBLE_UNSCALED = 1e4, 100
@@ -54,7 +55,7 @@ def largest_input(slab: QuantizedTensor) -> float:
     """What a static input scale says that the layer's inputs reach."""
     assert slab.input_scale is not None
     format, scale = slab.format, np.float64(slab.input_scale.max())
-    reach = format.element.highest * (format.scale_type.largest if format.outer else 1)
+    reach = format.element.highest * (SCALE_TYPES["e4m3"].largest if format.outer else 1)
     return float(reach / scale if "input_scale" in slab.divisors else reach * scale)
 
 

@@ -15,6 +15,8 @@ from narrowcast.formats.format import TENSOR, Block, Format, Scheme, grid
 from narrowcast.formats.parts import BLOCK_PARTS, PARTS, part_block
 from narrowcast.layouts.packings.basic import PLAIN, CodeBytes, Extent, Packing
 
+_STATIC_IN_ANOTHER_TYPE = ("static int8-tensor", "static fp8-tensor")
+
 
 @dataclass(frozen=True)
 class Field:
@@ -32,7 +34,7 @@ class Field:
 
     def wanted(self, scheme: Scheme) -> bool:
         if self.part == "input_scale":
-            return scheme.activations == "static"
+            return scheme.activations == "static" or scheme.activations in _STATIC_IN_ANOTHER_TYPE
         return self.part != "zero_points" or scheme.format.zero_point
 
     def block(self, format: Format) -> Block:

@@ -108,6 +108,7 @@ class Layout:
     kv_scales: ClassVar[Mapping[str, str]] = {}  # canonical suffix to stored suffix
     may_cast_cache: ClassVar[bool] = False  # its producer declares a KV cache without scales where it means a cast
     kv_scale_shape: ClassVar[tuple[int, ...]] = ()
+    has_kv_scales_by_head: ClassVar[bool] = False  # as [heads, 1, 1]
     extras: ClassVar[tuple[str, ...]] = ()  # suffixes of a layer's tensors that do not affect its weight
 
     @property

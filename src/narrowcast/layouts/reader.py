@@ -1,10 +1,9 @@
 """Finding the quantized layers among a checkpoint's tensors, from headers and a layout's table."""
 
 import functools
-import re
 from dataclasses import replace
 
-from narrowcast.containers.entry import DTYPES, Entry
+from narrowcast.containers.entry import Entry
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import Fault, FaultError
 from narrowcast.formats.bits import Shape, without_ones
@@ -17,16 +16,11 @@ from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.plain_casts import CAST_TYPES, is_plain_cast, lost_scales, widened
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.layouts.strays import QUANTIZATION_TENSOR, REPAIR, stray_fault, unclaimed
 from narrowcast.weights.weight import DenseWeight, common_step
 
-# Tensors that only a quantized layer has, in any layout that we know of.
-_QUANTIZATION_TENSOR = re.compile(
-    r"(\.(weight_(scale|scale_inv|scale_2|global_scale|dual_scale|packed|zero_point|g_idx)|q?scale_weight|qweight|qzeros"
-    r"|comfy_quant|pre_quant_scale|mul_scale|absmax|quant_state\.\w+|SCB|_weight_(qdata|scale))|_proj_(scale_inv|weight_scale|blocks|scales))$"
-)
 # Configs say only "FP8"; the tensor says which.
 _OTHER_FP8 = {"F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz"}
-REPAIR = "Download the model again, or quantize it again from its source."
 
 
 def read_contents(files: ModelFiles, layout: Layout | None, stored_config: StoredConfig | None) -> Contents:
@@ -55,19 +49,21 @@ def read_by_rows(files: ModelFiles, layout: Layout | None, stored_config: Stored
         for name in [name for name in rest if name.endswith(stored_kv)]:
             ours, theirs = next(pair for pair in layout.kv_scales.items() if name.endswith(pair[1]))
             contents.kv_scales[name.removesuffix(theirs) + ours] = rest.pop(name)
-    is_cast = layout is None and is_plain_cast(rest) and not any(map(_QUANTIZATION_TENSOR.search, rest))
+    is_cast = layout is None and is_plain_cast(rest) and not any(map(QUANTIZATION_TENSOR.search, rest))
     is_readable = not any(fault.fatal for fault in files.faults)
     if is_cast and is_readable and (lost := lost_scales(rest.values())):
         contents.faults.append(lost)
     for name, entry in rest.items():
         if entry.dtype in CAST_TYPES and (is_cast or (stored_config and _is_unscaled(name, stored_config))):
             contents.weights[name] = widened(entry)
-        elif fault := _stray(entry, layout):
+        elif fault := stray_fault(entry, layout):
             contents.faults.append(fault)
         elif name in contents.weights:
             contents.faults.append(Fault("duplicate-tensor", name, "It is stored both dense and quantized.", REPAIR))
         else:
             contents.weights[name] = DenseWeight.of(entry)
+    if not any(fault.fatal for fault in contents.faults):
+        contents.faults += unclaimed(contents.weights)
     return contents
 
 
@@ -252,21 +248,4 @@ def _require_fit(field: Field, entry: Entry, format: Format, stack: Shape, matri
 
 def _is_unscaled(name: str, stored_config: StoredConfig) -> bool:
     marked = stored_config.rules and name.endswith(".weight") and stored_config.schemes(name[:-7])
-    return stored_config.unscaled_fp8 and not marked and not _QUANTIZATION_TENSOR.search(name)
-
-
-def _stray(entry: Entry, layout: Layout | None) -> Fault | None:
-    """The fault in passing a tensor on as a dense one, if there is any."""
-    narrow = DTYPES[entry.dtype].itemsize == 1 and entry.dtype != "BOOL" and not entry.sub_byte
-    is_codes = entry.dtype.startswith("F8") or (entry.name.endswith(".weight") and len(entry.shape) > 1 and narrow)
-    is_codes |= entry.dtype in ("I32", "U32") and entry.name.endswith(".weight") and len(entry.shape) > 1
-    marked = _QUANTIZATION_TENSOR.search(entry.name)
-    if not (is_codes or marked):
-        return None
-    if layout is None:
-        remedy = "Put the model's config.json beside it, or name the layout with --from-layout."
-        return Fault("unknown-layout", entry.name, "It belongs to a quantized layer, but no config says how.", remedy)
-    if marked and not entry.name.endswith(("packed", "qweight", "blocks")):
-        cause = f"It belongs to no quantized weight that the {layout.name} layout can hold."
-        return Fault("orphan-scale", entry.name, cause, REPAIR)
-    return Fault("missing-scale", entry.name, f"It holds {entry.dtype} codes, but its scale is missing.", REPAIR)
+    return stored_config.unscaled_fp8 and not marked and not QUANTIZATION_TENSOR.search(name)

@@ -32,6 +32,11 @@ _ONLY_READ = [LAYOUTS.pop(name) for name, layout in list(LAYOUTS.items()) if lay
 # Tensors that give away a layout that we know of but cannot read, where no config names it.
 _FOREIGN = {
     "quanto": (".weight._data",),
+    "hqq": (".W_q",),
+    "exl2": (".q_weight",),
+    "exl3": (".trellis",),
+    "nunchaku": (".wscales",),
+    "sparse-bitmask": (".bitmask",),
 }
 
 

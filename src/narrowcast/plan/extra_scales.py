@@ -75,9 +75,12 @@ def kv_scale_steps(component: Component, layout: Layout | None) -> tuple[list[St
     steps, lost = [], [entry.name for entry in component.contents.extras if not component.contents.is_unused(entry)]
     for name, entry in component.contents.kv_scales.items():
         ours = next((suffix for suffix in suffixes if name.endswith(suffix)), None)
-        if layout is None or ours is None or DenseWeight.of(entry).size != 1:
+        is_by_head = entry.shape[1:] == (1, 1) and layout is not None and layout.has_kv_scales_by_head
+        if layout is None or ours is None or not (is_by_head or DenseWeight.of(entry).size == 1):
             lost.append(entry.name)
             continue
         weight = DenseWeight.of(entry, name.removesuffix(ours) + suffixes[ours])
-        steps.append(dense_step(replace(weight, shape=layout.kv_scale_shape), KV_SCALE, entry.dtype))
+        steps.append(
+            dense_step(weight if is_by_head else replace(weight, shape=layout.kv_scale_shape), KV_SCALE, entry.dtype)
+        )
     return steps, lost

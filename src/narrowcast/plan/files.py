@@ -172,6 +172,6 @@ def _for_llama_cpp(
 
 
 def _inherited_metadata(files: ModelFiles) -> dict[str, Any]:
-    if not files.weight_files[0].endswith(safetensors.CONTAINER.suffix):
+    if files.is_gguf:
         return {}
     return {key: value for key, value in files.metadata.items() if not key.startswith(_STALE_METADATA)}

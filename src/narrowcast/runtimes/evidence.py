@@ -26,6 +26,7 @@ from narrowcast.runtimes.verdicts import (
 )
 
 RUN, READ = "run", "read"
+_ALWAYS_ASYMMETRIC = ("awq",)  # its symmetric weights are stored and declared in the same way
 
 
 class Evidence(NamedTuple):
@@ -103,7 +104,7 @@ def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
 
     needed = []
     for format, activations in dict.fromkeys(layer.scheme for layer in subject.kinds):
-        if format.zero_point:
+        if format.zero_point and layout.name not in _ALWAYS_ASYMMETRIC:
             needed.append(f"{format.name} {ZERO_POINTS}")
         plain = format.name
         if has_dense_stacks and was_tried(f"{plain} {WITHOUT_EXPERTS}"):

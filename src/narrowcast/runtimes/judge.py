@@ -67,7 +67,8 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
         for layer in () if subject.layout.name in runtime.borrows else subject.kinds:
             if not takes_form(subject, name, layer) and (finding := _unloaded(subject.layout, layer, name)):
                 unloaded.setdefault(finding.cause, finding)
-        for rule in (*runtime.rules, *runtime.demands):
+        is_meant = subject.layout.name in runtime.borrows or any(name in row.runtimes for row in subject.layout.rows)
+        for rule in (*runtime.rules, *runtime.demands) if is_meant else ():
             if (not rule.layouts or subject.layout.name in rule.layouts) and (finding := rule.finding(subject, name)):
                 findings.append(finding)
         findings += [*unloaded.values(), *_single_experts(subject, runtime)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
+from narrowcast.containers.entry import DTYPES
 from narrowcast.formats.bits import Array, Shape, round_up
 from narrowcast.formats.parts import part_block
 from narrowcast.weights.views import Transposed, traits
@@ -18,6 +19,8 @@ _WIDEST_GAP = 256  # rows; it is cheaper to read fewer than this in vain than to
 CHANGES: dict[str, Callable[[Array], Array]] = {
     "none": lambda values: values,
     "x + 1": lambda values: values + 1,
+    "x + 1 as BF16": lambda values: (values + 1).astype(DTYPES["BF16"]),
+    "x + 1 as F16": lambda values: (values + 1).astype(DTYPES["F16"]),
     "x - 1": lambda values: values - 1,
     # Through float64, whose last digits vary with the instruction set but are then rounded away.
     "-exp(x)": lambda values: -np.exp(values.astype(np.float64)),

@@ -97,6 +97,34 @@ def test_eval_matches_the_whole_models_run_by_transformers(llama, text, tmp_path
     assert scores["top1_agreement"]["value"] == pytest.approx(float(same), abs=0.003)
 
 
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int4", {"layout": "mlx"}),
+        ("nvfp4", {"layout": "mlx"}),
+        ("affine3", {"layout": "mlx", "block_size": 128}),
+        ("int4", {"zero_point": True}),
+        ("int4", {"zero_point": True, "block_size": 32, "layout": "awq"}),
+        ("int4-channel", {"zero_point": True}),
+        ("int8", {"zero_point": True}),
+    ],
+)
+def test_asymmetric_grids_are_calibrated_like_the_rest(format, options, llama, text, tmp_path):
+    nc.quantize_checkpoint(llama, tmp_path / "plain", format, **options)
+    report = nc.quantize_checkpoint(llama, tmp_path / "tuned", format, calibrate=text, **options, **SMALL)
+    assert report["calibration"]["unreached"] == [] and nc.check_checkpoint(tmp_path / "tuned")["ok"]
+    assert kl(llama, tmp_path / "tuned", text) < 0.8 * kl(llama, tmp_path / "plain", text)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_head_is_calibrated_too(is_tied, text, tmp_path):
+    source = save_model(tmp_path / "source", "llama", tie_word_embeddings=is_tied)
+    options = {"layout": "mlx", "skip": ["layers", *([] if is_tied else ["embed_tokens"])]}
+    nc.quantize_checkpoint(source, tmp_path / "plain", "int4", **options)
+    nc.quantize_checkpoint(source, tmp_path / "tuned", "int4", calibrate=text, **options, **SMALL)
+    assert kl(source, tmp_path / "tuned", text) < kl(source, tmp_path / "plain", text)
+
+
 def test_only_the_running_block_has_weights(llama):
     source = open_source(llama)
     model, held = StreamedModel(source, load_config(source, False), torch.float32), []

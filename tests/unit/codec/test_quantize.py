@@ -24,6 +24,9 @@ def test_partial_blocks_keep_the_shape_and_a_2d_grid(shape, grid):
     assert relative_error(tensor.dequantize(), values) < 0.03
 
 
+BARE = "nvfp4-bare"  # its E4M3 scales alone have little range, and three bits of precision
+
+
 def has_float16_scales(name):
     return FORMATS[name].scale_type.name == "float16" or FORMATS[name].scale_type.integer
 
@@ -42,7 +45,7 @@ def test_zero_blocks(format, rule, corner):
     if corner and (tensor.format.element.table or tensor.format.minima):  # a grid of theirs need not have a zero
         assert np.abs(found[0, 1:32]).max() < (0.01 if tensor.format.element.table else 0.001)
         found[0, 1:32] = 0
-    np.testing.assert_allclose(found, expected, rtol=2e-3)
+    np.testing.assert_allclose(found, expected, rtol=2**-4 if format == BARE else 2e-3)
 
 
 def test_no_nvfp4_scale_byte_is_nan():
@@ -55,7 +58,7 @@ def test_tiny_float16_weights_stay_finite():
     np.testing.assert_allclose(nc.quantize(values, "fp8-tensor").dequantize(), values, rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if not has_float16_scales(name)])
+@pytest.mark.parametrize("format", [name for name in FORMATS if not has_float16_scales(name) and name != BARE])
 @pytest.mark.parametrize("magnitude", [1e-4, 1e-7, 1e4])
 def test_error_does_not_depend_on_magnitude(format, magnitude):
     values = weight(64, 256, scale=magnitude / 4, dtype=np.float16)
@@ -121,6 +124,9 @@ def test_extreme_magnitudes_decode_finite(format):
     values = np.float32([[3.3e38, -3.3e38] * 128, [1e-45, -1e-44] * 128])
     if has_float16_scales(format):
         with pytest.raises(nc.NarrowcastError, match="larger scale than float16"):
+            nc.quantize(values, format)
+    elif format == BARE or FORMATS[format].minima:  # a range of twice the largest float32 has no step
+        with pytest.raises(nc.NarrowcastError, match="needs a larger scale"):
             nc.quantize(values, format)
     elif FORMATS[format].rotation:
         with pytest.raises(nc.NarrowcastError, match="overflow float32 when they are rotated"):

@@ -76,7 +76,7 @@ def test_quantize_and_decode(values, encoding):
 
 
 @settings(max_examples=200)
-@given(st.data(), st.sampled_from([format for format in FORMATS.values() if format.is_fitted]), st.booleans())
+@given(st.data(), st.sampled_from([own for own in FORMATS.values() if own.is_fitted and own.fixed]), st.booleans())
 def test_fitted_grids_and_their_blocks(data, format, is_weighted):
     values = data.draw(matrices())[:5]
     values = np.resize(values, (len(values), whole_blocks(format.name, values.shape[1] % 700 + 1)))

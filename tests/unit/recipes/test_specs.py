@@ -253,8 +253,8 @@ def test_every_fixture_config_is_a_spec_that_describes_it(path):
 
 
 CELLS = {(format["name"], cell["name"]) for format in nc.list_formats() for cell in format["layouts"]}
-# The first three layouts have no config, and the other two cells need more than a dense Llama.
-CELLS = {cell for cell in CELLS if cell[1] not in ("gguf", "comfyui", "lightx2v", "gpt-oss")} - {
+# The first four layouts have no config that lists dense layers, and the other two cells need more than a dense Llama.
+CELLS = {cell for cell in CELLS if cell[1] not in ("gguf", "comfyui", "lightx2v", "mlx", "gpt-oss")} - {
     ("fp8-tensor", "modelopt")
 }
 

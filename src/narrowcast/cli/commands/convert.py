@@ -14,6 +14,7 @@ def convert(
     src: options.Src,
     out: options.Out,
     layout: Annotated[str, option("LAYOUT", "The layout to write; see 'formats'.")],
+    format: Annotated[str | None, option("FORMAT", "Widen with the same values: mxfp4 to nvfp4 or fp8-block.")] = None,
     activation_stats: options.ActivationStats = None,
     from_layout: options.FromLayout = None,
     dry_run: options.DryRun = False,

@@ -1,8 +1,8 @@
 """compressed-tensors, as llmcompressor writes it and vLLM, SGLang and transformers load it."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
-from narrowcast.containers.entry import Entry
+from narrowcast.containers.entry import DENSE_DTYPES, Entry
+from narrowcast.containers.model_files import ModelFiles
 from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.format import CHANNEL, TENSOR, Block, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
@@ -24,7 +25,9 @@ from narrowcast.layouts.config import (
     unsupported,
 )
 from narrowcast.layouts.fields import EXPONENTS, Field, Note, codes
-from narrowcast.layouts.layout import InputConvention, Layout
+from narrowcast.layouts.frozen import FrozenWeight
+from narrowcast.layouts.layout import Contents, InputConvention, Layout
+from narrowcast.layouts.packed import PackedWeight
 from narrowcast.layouts.packings.basic import VECTOR, CodePerByte, CodeWords, ZeroPointWordsDown
 from narrowcast.layouts.row import MODEL, RAN, SERVERS, LayoutRow, standard
 from narrowcast.layouts.skip_syntax import EVERY_LINEAR, SkipList, exact_or_regex
@@ -70,6 +73,8 @@ class _CompressedTensorsConfig(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
     format: str | None = None
     ignore: list[str] | None = None
+    quantization_status: str | None = None
+    kv_cache_scheme: _Arguments | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: _Transforms | None = None
 
@@ -99,6 +104,9 @@ _FORMAT_NAMES = (
     *("mxfp8-quantized", "mxfp6-pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
 )
 _SCALE_TYPE_NAMES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn", "float16", "bfloat16", "float32")
+_DENSE, _ANY_BLOCK = "dense", ("tensor", "channel", "group", "block")
+_ACTIVATION_SETTING = re.compile(r"(.*)\.(input|output|[qkv])_(scale|global_scale|zero_point)")
+_ROUNDED = tuple(name for name in _FORMAT_NAMES if name != _DENSE)
 _RAN = RAN.format("transformers")
 _ALL = ("transformers", *SERVERS)
 _TRANSFORMERS = ("transformers",)
@@ -109,6 +117,10 @@ _PACKED = codes(".weight_packed", "U8")
 _SCALES = Field(".weight_scale", "scales")
 _ONE_SCALE = Field(".weight_scale", "scales", packing=VECTOR)
 _INPUT = Field(".input_scale", "input_scale", packing=VECTOR)
+_GLOBAL_SCALES = (
+    Field(".weight_global_scale", "outer_scale", packing=VECTOR, divides=True),
+    Field(".input_global_scale", "input_scale", packing=VECTOR, divides=True),
+)
 _WORDS = (
     codes(".weight_packed", "I32", packing=CodeWords()),
     _SCALES,
@@ -147,15 +159,22 @@ def _mx(name: str, tag: str, activations: str, *fields: Field, **options: Any) -
 
 
 def _only_read() -> Iterator[LayoutRow]:
-    """Integers of every width, in words or one to a byte as W4A8 has them."""
-    options: dict[str, Any] = {"writes": False, "runtimes": ()}
-    per_byte = codes(".weight", "I8", packing=CodePerByte())
+    """Any codes under any scales: in words, one to a byte as W4A8 has them, or not yet rounded."""
+    scales = Field(".weight_scale", "scales", (*DENSE_DTYPES, "F8_E4M3", "U8"))
     zeros = Field(".weight_zero_point", "zero_points", ("I8",))
+    per_byte, words = codes(".weight", "I8", packing=CodePerByte()), (_WORDS[0], scales, _WORDS[2])
+    unrounded, whole = Field(".weight", "codes"), ("tensor", "block")
+    kinds: list[tuple[str, tuple[str, ...], str, tuple[Field, ...]]] = []
     for element in _INTEGERS.values():
-        blocks = ("tensor", "channel", "group")
-        yield _row(element, blocks, "int-quantized", "dynamic", per_byte, _SCALES, zeros, _INPUT, **options)
-        if element not in ("int4", "int8"):
-            yield _row(element, ("channel", "group"), "pack-quantized", "none", *_WORDS, **options)
+        kinds.append((element, _ANY_BLOCK, "int-quantized", (per_byte, scales, zeros)))
+        kinds.append((element, ("channel", "group"), "pack-quantized", (*words, *_WORDS[3:])))
+        kinds.append((element, whole, "pack-quantized", (*words, zeros)))
+    kinds.append(("e2m1", _ANY_BLOCK, "nvfp4-pack-quantized", (_PACKED, scales)))
+    kinds += [(element, _ANY_BLOCK, _DENSE, (unrounded, scales, zeros)) for element in _ELEMENTS.values()]
+    options: dict[str, Any] = {"writes": False, "runtimes": (), "partial_blocks": True}
+    for element, blocks, tag, fields in kinds:
+        yield _row(element, blocks, tag, "", *fields, _INPUT, **options)
+    yield _row("e2m1", ("group",), _DENSE, "", unrounded, scales, *_GLOBAL_SCALES, outer=TENSOR, **options)
 
 
 class CompressedTensors(Layout):
@@ -168,6 +187,7 @@ class CompressedTensors(Layout):
     mixes = True
     kv_scales: ClassVar = {".k_scale": ".k_scale", ".v_scale": ".v_scale"}
     kv_scale_shape = (1,)
+    has_kv_scales_by_head = True
     extras = (".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale", ".output_zero_point")
     rows = (
         _mx("mxfp8", "mxfp8-quantized", "dynamic none", _FP8, EXPONENTS),
@@ -179,8 +199,7 @@ class CompressedTensors(Layout):
             "none static",
             _PACKED,
             Field(".weight_scale", "scales", ("F8_E4M3",)),
-            Field(".weight_global_scale", "outer_scale", packing=VECTOR, divides=True),
-            Field(".input_global_scale", "input_scale", packing=VECTOR, divides=True),
+            *_GLOBAL_SCALES,
             runtimes=_ALL,
         ),
         _row("e4m3", ("channel",), "float-quantized", "dynamic none static", _FP8, _SCALES, _INPUT),
@@ -197,7 +216,7 @@ class CompressedTensors(Layout):
 
     def read_config(self, given: Mapping[str, Any], subject: str) -> StoredConfig:
         if not given:
-            return StoredConfig.of(subject, _USUAL)
+            return StoredConfig.of(subject, _USUAL, tags=_ROUNDED)
         config = parse_config(given, _CompressedTensorsConfig, subject)
         for transform in (config.transform_config or _Transforms()).config_groups.values():
             if any(applied.location not in _FOLDED for applied in transform.apply):
@@ -205,7 +224,7 @@ class CompressedTensors(Layout):
         if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
             raise unsupported(subject, f"the sparse format {sparsity}")
 
-        by_class, rules = [], []
+        by_class, tables, rules = [], [], []
         for group in config.config_groups.values():
             if group.weights is None:
                 continue
@@ -213,10 +232,39 @@ class CompressedTensors(Layout):
                 raise unsupported(subject, f"the compressed-tensors format {tag}")
             scheme = _scheme(group.weights, group.input_activations, subject)
             classes = [target for target in group.targets if re.fullmatch(r"[A-Z]\w*", target)]
-            by_class += [scheme] * bool(classes)
+            by_class += [scheme] * any("Embedding" not in name for name in classes)
+            tables += [scheme] * any("Embedding" in name for name in classes)
             rules += [(target, scheme) for target in group.targets if target not in classes]
         rules.sort(key=lambda rule: rule[0].startswith("re:"))
-        return StoredConfig.of(subject, by_class, rules, config.ignore or ())
+        is_frozen = config.format == _DENSE or config.quantization_status in ("frozen", "decompressed")
+        stored = StoredConfig.of(
+            subject, by_class + tables, rules, config.ignore or (), tags=() if is_frozen else _ROUNDED
+        )
+        if not tables:
+            return stored
+
+        def schemes(layer: str) -> Sequence[Scheme]:
+            return tables if EMBEDDING.fits(layer) else by_class or stored.schemes(layer)
+
+        return replace(stored, schemes=stored.schemes if rules else schemes, usual=next(iter(by_class), None))
+
+    def amend(self, files: ModelFiles, contents: Contents, rest: dict[str, Entry]) -> None:
+        for name, weight in contents.weights.items():
+            if isinstance(weight, PackedWeight) and weight.row.tag == _DENSE:
+                contents.weights[name] = FrozenWeight.of(weight)
+                if zeros := rest.pop(f"{weight.layer}.weight_zero_point", None):  # of symmetric codes
+                    contents.hints.append(zeros)
+        cache = self.config_of(files).get("kv_cache_scheme")
+        is_fp8_cache = not isinstance(cache, dict) or cache.get("type", "float") == "float"
+        for name in list(rest):
+            match = _ACTIVATION_SETTING.fullmatch(name)
+            if not match or (is_fp8_cache and name.endswith(tuple(self.kv_scales))):
+                continue
+            if match[2] in ("k", "v") or f"{match[1]}.weight" in rest or f"{match[1]}.k_scale" in files.tensors:
+                contents.extras.append(rest.pop(name))
+        # Floats have no zero points, so these are zeros.
+        contents.hints += filter(_is_float_zero_point, contents.extras)
+        contents.extras = [entry for entry in contents.extras if not _is_float_zero_point(entry)]
 
     def write_config(self, written: WrittenModel) -> OutputConfig:
         groups = written.groups
@@ -239,9 +287,18 @@ class CompressedTensors(Layout):
                 for number, ((scheme, row), layers) in enumerate(groups.items())
             },
             "ignore": [*written.dense, *(f"re:{pattern}" for pattern in written.dense_patterns)],
-            "kv_cache_scheme": _arguments(FORMATS["fp8-tensor"]) if written.kv_cache else None,
+            "kv_cache_scheme": _cache_arguments(written) if written.kv_cache else None,
         }
         return OutputConfig(config)
+
+
+def _is_float_zero_point(entry: Entry) -> bool:
+    return entry.name.endswith("_zero_point") and entry.dtype == "F8_E4M3"
+
+
+def _cache_arguments(written: WrittenModel) -> dict[str, Any]:
+    is_by_head = any(tensor.name.endswith(".k_scale") and len(tensor.shape) > 1 for tensor in written.tensors)
+    return _arguments(FORMATS["fp8-tensor"]) | ({"strategy": "attn_head"} if is_by_head else {})
 
 
 def _format(arguments: _Arguments, subject: str) -> Format:
@@ -263,6 +320,8 @@ def _format(arguments: _Arguments, subject: str) -> Format:
     else:
         raise bad_config(subject, f"the strategy '{strategy}' is unknown or lacks its size")
     if strategy == "tensor_group":
+        if (element, block) != ("e2m1", (1, 16)):  # its own decoder misreads these
+            raise unsupported(subject, f"a tensor scale over {element} codes in groups of {size}")
         return format_of(element, block, "e4m3", TENSOR)
     exponents = "uint8" in (arguments.scale_dtype or "") or element in ("e2m1", "e2m3")
     return format_of(element, block, "ue8m0" if exponents else "float32", zero_point=not arguments.symmetric)
@@ -276,7 +335,7 @@ def _scheme(weights: _Arguments, inputs: _Arguments | None, subject: str) -> Sch
     usual = given.element == format.element and inputs.symmetric
     if inputs.dynamic is True:
         return Scheme(format, "dynamic" if usual else given.label if given.zero_point else given.name)
-    return Scheme(format, "static" if usual else f"static {given.label}")
+    return Scheme(format, "static" if usual and given.has_tensor_scale else f"static {given.label}")
 
 
 def _arguments(format: Format) -> dict[str, Any]:

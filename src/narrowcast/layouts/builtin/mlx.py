@@ -24,7 +24,7 @@ from narrowcast.models.mlx import tensors
 from narrowcast.models.mlx.architectures import UNKNOWN_ARCHITECTURE, architecture_of
 from narrowcast.models.mlx.settings import settings_for
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.roles import EMBEDDING, HEAD
+from narrowcast.models.roles import EMBEDDING, HEAD, ROTARY_TABLE
 from narrowcast.weights.rearranged import Recomputed
 from narrowcast.weights.weight import Weight
 
@@ -32,6 +32,10 @@ _KEY = "quantization"
 _AFFINE, _BITS, _GROUPS = "affine", (4, 8, 6, 5, 3, 2), ((1, 64), (1, 32), (1, 128))
 _FLOAT_MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8", "nvfp4": "nvfp4-bare"}
 _NVFP4_REACH = np.float32(6 * 448)
+_NO_TENSOR_SCALE = (
+    "MLX's NVFP4 has no tensor scale, so weights below 0.01 lose more, and those below 0.0005 become zero. "
+    "affine4 is as small."
+)
 
 
 class _MlxSettings(msgspec.Struct):
@@ -90,7 +94,10 @@ class Mlx(Layout):
     quantizes_tables = True
     stand_ins = MappingProxyType({"int4": "affine4", "int8-channel": "affine8", "nvfp4": "nvfp4-bare"})
     rows = (
-        *(LayoutRow(f"uint{bits}", _GROUPS, (MODEL,), _AFFINE_FIELDS, tag=_AFFINE, **_SHOWN) for bits in _BITS),
+        *(
+            LayoutRow(f"uint{bits}", _GROUPS, (MODEL,), _AFFINE_FIELDS, tag=_AFFINE, roundings=("rint",), **_SHOWN)
+            for bits in _BITS
+        ),
         *(standard(name, _CODES, _BYTE_SCALES, tag=mode, **_SHOWN) for mode, name in _FLOAT_MODES.items()),
         # Only experts can have a tensor scale.
         standard(
@@ -140,16 +147,16 @@ class Mlx(Layout):
         found = Counterpart(own, {}, [])
         for name, weight in weights.items():
             if name not in own and tensors.is_left_out(name, model) and not model.table_role(weight.layer):
-                found.left_out.append(name)
+                found.left_out.extend([] if name.endswith(ROTARY_TABLE) else [name])
             elif tensors.adds_one(name, row) and isinstance(norm := own.get(name), Recomputed):
-                # It was rounded after the 1 was added.
-                own[name], found.others[name] = norm.base, Recomputed.of(weight, weight.shape, "x + 1")
+                change = "x + 1" if norm.base.dtype == "F32" else f"x + 1 as {norm.base.dtype}"
+                own[name], found.others[name] = norm.base, Recomputed.of(weight, weight.shape, change)
             else:
                 found.others[name] = weight
         return found
 
     def why_dense(self, weight: Weight) -> str | None:
-        return tensors.why_dense(weight)
+        return "mlx-lm cuts it up as it loads, and would round it again" if tensors.is_cut_on_loading(weight) else None
 
     def arrange(self, weights: Sequence[Weight], source: ModelFiles, model: ModelMap) -> Arrangement:
         if model.is_diffusion:
@@ -166,7 +173,8 @@ class Mlx(Layout):
             settings = {"group_size": scheme.format.block[1], "bits": scheme.format.element.bits, "mode": row.tag}
             config |= dict.fromkeys(layers, settings) if config else settings
         added = {_KEY: config} | settings_for(written.model)
-        return OutputConfig(config, metadata={"format": self.name}, settings=added)
+        warnings = [_NO_TENSOR_SCALE] if any(row.tag == "nvfp4" for _, row in written.groups) else []
+        return OutputConfig(config, metadata={"format": self.name}, warnings=warnings, settings=added)
 
 
 def _schemes(given: Mapping[str, Any], subject: str) -> list[Scheme]:

@@ -128,7 +128,7 @@ def can_decode(name: str) -> bool:
     """This also has the package build its tables, before any thread needs them."""
     try:
         decode(np.zeros(block_type(name).nbytes, np.uint8), name)
-    except NotImplementedError:
+    except (NotImplementedError, KeyError):
         return False
     return True
 

@@ -69,7 +69,7 @@ def general_metadata(written: WrittenModel) -> dict[str, Any]:
     source, values = written.source, description(written)
     if written.placement and (number := _pooling(written).number) is not None:
         values[f"{written.placement.metadata[ARCHITECTURE_KEY]}.pooling_type"] = number
-    return {key: value for key, value in values.items() if not _is_gguf(source) or key not in source.metadata}
+    return {key: value for key, value in values.items() if not source.is_gguf or key not in source.metadata}
 
 
 def general_warnings(written: WrittenModel) -> list[str]:
@@ -79,11 +79,7 @@ def general_warnings(written: WrittenModel) -> list[str]:
 
 def description(written: WrittenModel) -> dict[str, Any]:
     """The `general.*` keys, which a projector has too."""
-    return {} if _is_gguf(written.source) else _authorship(written) | dict(_sampling(written.source))
-
-
-def _is_gguf(source: ModelFiles) -> bool:
-    return any(name.lower().endswith(".gguf") for name in source.weight_files)
+    return {} if written.source.is_gguf else _authorship(written) | dict(_sampling(written.source))
 
 
 def _authorship(written: WrittenModel) -> dict[str, Any]:

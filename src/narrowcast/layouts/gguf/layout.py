@@ -68,7 +68,7 @@ class Gguf(Layout):
     )
 
     def detects(self, files: ModelFiles) -> bool:
-        return any(name.lower().endswith(CONTAINER.suffix) for name in files.weight_files)
+        return files.is_gguf
 
     def is_declared(self, files: ModelFiles) -> bool:
         return True

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ def read(files: ModelFiles, rows: Sequence[LayoutRow]) -> Contents:
     try:
         _require_all_parts(files)
         contents.weights = stored_weights(files, rows)
+        contents.faults += _undecodable(contents.weights.values())
         _restore_model(contents, files)
     except FaultError as error:
         contents.faults.append(error.fault)
@@ -58,6 +60,14 @@ def stored_weights(files: ModelFiles, rows: Sequence[LayoutRow]) -> dict[str, We
         if rest.pop(entry.name, None):
             weights[entry.name] = _weight(entry, _shape(entry, files), by_type, rest)
     return {name: weights[name] for name in files.tensors if name in weights}
+
+
+def _undecodable(weights: Iterable[Weight]) -> Iterator[Fault]:
+    firsts = {weight.entry.block_type: weight for weight in reversed(list(weights)) if isinstance(weight, Decoded)}
+    for kind, weight in firsts.items():
+        if not can_decode(str(kind)):
+            fault = unsupported(weight.name, f"the GGUF type {str(kind).removeprefix('GGUF-TYPE-')}").fault
+            yield replace(fault, spares_headers=True)
 
 
 def _require_all_parts(files: ModelFiles) -> None:
@@ -83,8 +93,6 @@ def _weight(entry: Entry, shape: Shape, rows: dict[str, LayoutRow], rest: dict[s
         return DenseWeight.of(entry._replace(shape=shape))
     row = rows.get(entry.block_type)
     if row is None or len(shape) not in (2, 3) or shape != value_shape(entry):
-        if not can_decode(entry.block_type):
-            raise unsupported(entry.name, f"the GGUF type {entry.block_type}")
         return Decoded.of(entry, shape)
 
     stored = [(row.fields[0], entry)]

@@ -52,7 +52,7 @@ _OF_READING = (DenseWeight, PackedWeight, Decoded, Combined, Recomputed, Rows, T
 
 
 def place(weights: Mapping[str, Weight], source: ModelFiles, model: ModelMap, rows: Sequence[LayoutRow]) -> Placement:
-    if _is_gguf(source):
+    if source.is_gguf:
         return _place_again(weights, source, model, rows)
     weights = {name: weight for name, weight in weights.items() if name not in TOKENIZERS}
     known = None if source.config else recognize(weights)
@@ -113,10 +113,6 @@ def _add_projector(placement: Placement, weights: Mapping[str, Weight], source: 
             f"{len(left_out)} tensors that are not the language model's, such as {next(iter(left_out))}, "
             f"are left out{result}."
         )
-
-
-def _is_gguf(source: ModelFiles) -> bool:
-    return any(name.lower().endswith(".gguf") for name in source.weight_files)
 
 
 def _row(source: ModelFiles, names: Collection[str]) -> Architecture:
@@ -215,9 +211,9 @@ def _derived_metadata(written: WrittenModel) -> dict[str, Any]:
     assert written.placement is not None
     _require_scales_applied(written, written.placement)
     size = next((value_shape(tensor)[0] for tensor in written.tensors if tensor.name == TOKENS), None)
-    if _is_gguf(source):  # which may be a projector or an adapter
+    if source.is_gguf:  # which may be a projector or an adapter
         general["general.type"] = source.metadata.get("general.type", "model")
-    is_settled = not has_tokenizer(source) if _is_gguf(source) else TOKENIZER_KEY in written.placement.metadata
+    is_settled = not has_tokenizer(source) if source.is_gguf else TOKENIZER_KEY in written.placement.metadata
     if is_settled:
         return written.placement.metadata | general
     return written.placement.metadata | general | tokenizer_metadata(source, size)

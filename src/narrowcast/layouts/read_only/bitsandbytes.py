@@ -16,7 +16,8 @@ from narrowcast.formats.bits import Array, ceil_div
 from narrowcast.io.file import parse_json
 from narrowcast.layouts.config import Positive, StoredConfig, parse_config, unsupported
 from narrowcast.layouts.layout import Contents, Layout
-from narrowcast.layouts.reader import REPAIR, read_contents
+from narrowcast.layouts.reader import read_contents
+from narrowcast.layouts.strays import REPAIR, unclaimed
 from narrowcast.weights.weight import Weight
 
 _STATE, _ROW_MAXIMA = ".quant_state.bitsandbytes__", ".SCB"
@@ -123,8 +124,10 @@ class Bitsandbytes(Layout):
         faults += [
             Fault("missing-scale", fault.subject, "It belongs to a layer that lacks its quant_state or SCB.", REPAIR)
             for fault in dense.faults
+            if fault.fatal
         ]
-        return Contents(dense.weights | weights, faults=faults)
+        weights = dense.weights | weights
+        return Contents(weights, faults=faults or list(unclaimed(weights)))
 
 
 def _take_four_bits(described: Entry, rest: dict[str, Entry]) -> Weight:

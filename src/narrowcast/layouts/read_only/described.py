@@ -14,8 +14,8 @@ from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.parts import parts_of
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.packed import PackedWeight
-from narrowcast.layouts.reader import REPAIR
 from narrowcast.layouts.row import LayoutRow
+from narrowcast.layouts.strays import REPAIR
 from narrowcast.weights.weight import common_step
 
 

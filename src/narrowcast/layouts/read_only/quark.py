@@ -24,7 +24,7 @@ from narrowcast.layouts.packings.int32_words import TRANSPOSED, AlwaysZeros
 from narrowcast.layouts.packings.integer_runs import EVENS_FIRST, IntegerRuns
 from narrowcast.layouts.quirks.scaled_activations import fold_activation_scales
 from narrowcast.layouts.read_only.described import Widened, packed_weight, take_fields
-from narrowcast.layouts.reader import REPAIR
+from narrowcast.layouts.strays import REPAIR
 from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternSet
 from narrowcast.models.projections import KEY, VALUE

@@ -26,7 +26,7 @@ from narrowcast.layouts.packings.integer_runs import IntegerRuns
 from narrowcast.layouts.packings.kernel_tiles import TinygemmTiles
 from narrowcast.layouts.packings.swizzle import Swizzled
 from narrowcast.layouts.read_only.described import Widened, packed_weight, take, take_fields
-from narrowcast.layouts.reader import REPAIR
+from narrowcast.layouts.strays import REPAIR
 from narrowcast.weights.weight import WHOLE, Weight
 
 _CODES = "_qdata"
@@ -307,7 +307,7 @@ def _groups(own: _Subclass) -> Block:
 
 
 def _with_middles(own: _Subclass, activations: str, *fields: Field) -> Weight:
-    format = replace(format_of("uint4", _groups(own), "float32"), name="affine4", minima=True)
+    format = format_of("uint4", _groups(own), "float32")
     return own.weight(own.attributes.shape, format, activations, *fields)
 
 

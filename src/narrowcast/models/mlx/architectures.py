@@ -42,6 +42,7 @@ _SIGLIP = f"{_TOWER}vision_model."
 _INTO_SIGLIP = ((_TOWER, _SIGLIP), (f"model.{_TOWER}", _SIGLIP))
 _QWEN_VL = (*_NESTED, ("model.visual.", _TOWER))
 _GEMMA_PARTS = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder.")
+_GEMMA_4_PREFIXES = (*_NESTED, *((f"model.{own}", own) for own in _GEMMA_PARTS))
 
 _FULL = "full_attention"
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", _FULL: "attention"}
@@ -58,6 +59,12 @@ def _full_layers(config: Mapping[str, Any]) -> list[int]:
 def _period(config: Mapping[str, Any]) -> int:
     """Every so many layers, one has full attention."""
     return 1 + min(_full_layers(config), default=len(config["layer_types"]))
+
+
+def _letters(config: Mapping[str, Any]) -> str | None:
+    """G for each layer whose attention is global, and L for the others, if there are any."""
+    letters = "".join("G" if kind == _FULL else "L" for kind in config["layer_types"])
+    return letters if "L" in letters else None
 
 
 def _of_full_layers(key: str) -> Setting:
@@ -90,15 +97,13 @@ ARCHITECTURES = [
         )
     ),
     MlxArchitecture(("qwen2_moe", "qwen3_moe", "mellum"), settings=_EXPERTS | _HEAD_DIM),
-    MlxArchitecture(("glm4_moe", "exaone4"), settings=_NO_SCALING | _HEAD_DIM),
+    MlxArchitecture(("glm4_moe",), settings=_NO_SCALING | _HEAD_DIM),
+    MlxArchitecture(("exaone4",), settings=_NO_SCALING | _HEAD_DIM, corrections={"sliding_window_pattern": _letters}),
     MlxArchitecture(("glm_moe_dsa",), settings={"moe_layer_freq": _always(1)}),
     MlxArchitecture(("olmo3",), has_older_nested_rope=True),
     MlxArchitecture(("cohere2",), settings=_PATTERN),
     MlxArchitecture(
         ("mamba2",), settings={"intermediate_size": lambda config: config["expand"] * config["hidden_size"]}
-    ),
-    MlxArchitecture(
-        ("apertus",), settings={"mlp_bias": _always(False), "post_norm": _always(False), "qk_norm": _always(True)}
     ),
     MlxArchitecture(("mixtral",), expert_names=_W123),
     MlxArchitecture(("minimax_m2",), expert_names=_W123, settings={"shared_intermediate_size": _always(0)}),
@@ -111,10 +116,12 @@ ARCHITECTURES = [
     replace(GEMMA_3, kinds=("gemma3",), prefixes=(*_LIKE_LLAVA, (_SIGLIP, _SIGLIP), *_INTO_SIGLIP)),
     MlxArchitecture(("mistral3",), (*_LIKE_LLAVA, *_INTO_SIGLIP)),
     GEMMA_4,
+    replace(GEMMA_4, kinds=("gemma4",), prefixes=_GEMMA_4_PREFIXES),
     replace(
         GEMMA_4,
-        kinds=("gemma4", "gemma4_unified"),
-        prefixes=(*_NESTED, *((f"model.{own}", own) for own in _GEMMA_PARTS)),
+        kinds=("gemma4_unified",),
+        prefixes=_GEMMA_4_PREFIXES,
+        settings={**GEMMA_4.settings, "hidden_size_per_layer_input": _always(0)},
     ),
     MlxArchitecture(("llama4",), experts="experts", settings=_NO_SCALING),
     MlxArchitecture(

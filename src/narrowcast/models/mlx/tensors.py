@@ -10,7 +10,7 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.models import roles
 from narrowcast.models.diffusion.renaming import Translated
 from narrowcast.models.experts import split_experts
-from narrowcast.models.mlx.architectures import MlxArchitecture, Renames, architecture_of
+from narrowcast.models.mlx.architectures import UNKNOWN_ARCHITECTURE, MlxArchitecture, Renames, architecture_of
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import DOWN, GATE, GATE_UP, UP, single_expert, stacked_experts
 from narrowcast.weights.rearranged import AxisMoved, Gathered, GatheredColumns, Piled, Recomputed
@@ -23,8 +23,8 @@ _LATENT, _LATENT_KEYS, _LATENT_VALUES = ".kv_b_proj.weight", ".embed_q.weight", 
 _GATE_UP_BIAS, _DOWN_BIAS = f".{GATE_UP}_bias", f".{DOWN}_bias"  # of interleaved experts
 
 
-def why_dense(weight: Weight) -> str | None:
-    return "mlx-lm cuts it up as it loads, and would round it again" if weight.name.endswith(_LATENT) else None
+def is_cut_on_loading(weight: Weight) -> bool:
+    return weight.name.endswith(_LATENT)
 
 
 def is_left_out(name: str, model: ModelMap) -> bool:
@@ -48,6 +48,8 @@ def renamed(name: str, prefixes: Renames, pieces: Renames = ()) -> str:
 
 def to_mlx(weights: Sequence[Weight], model: ModelMap) -> list[Translated]:
     row, by_name = architecture_of(model.config), {weight.name: weight for weight in weights}
+    if row is UNKNOWN_ARCHITECTURE:  # any edit could make mlx-lm think that its own were made too
+        return [Translated(weight, [weight]) for weight in weights]
     has_experts = any(stacked_experts(weight) or single_expert(weight.layer) for weight in weights)
     result: list[Translated] = []
     stacks: dict[str, dict[int, tuple[Weight, Weight]]] = {}

@@ -12,7 +12,7 @@ from narrowcast.codec.scale_rules import Encoding
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.errors import InvalidValueError
 from narrowcast.formats.format import CHANNEL, TENSOR, Format, block_shape
-from narrowcast.formats.registry import FORMATS, SHORT_NAMES, format_of, get_format
+from narrowcast.formats.registry import FORMATS, format_names, format_of, get_format
 from narrowcast.kernels.spec import Coding, ScaleSearch
 from narrowcast.layouts.layout import InputConvention
 from narrowcast.layouts.registry import LAYOUTS
@@ -103,7 +103,7 @@ def _input_format(weights: Format, activations: str) -> Format:
         scale_type = "ue8m0" if weights.scale_type.powers_of_two else "float32"
         return format_of(element, (1, width) if width else CHANNEL, scale_type)
     name = activations.removeprefix("static ")
-    if name not in (*FORMATS, *SHORT_NAMES) or get_format(name).is_fitted or get_format(name).rotation:
+    if name not in format_names() or get_format(name).is_fitted or get_format(name).rotation:
         raise InvalidValueError(f"Its activations are '{activations}', which narrowcast cannot simulate. {SWITCH_OFF}")
     format = get_format(name)
     if format.fixed or name != activations:

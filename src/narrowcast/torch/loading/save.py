@@ -20,8 +20,8 @@ from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile
 from narrowcast.layouts.layout import Layout
 from narrowcast.layouts.registry import get_layout
-from narrowcast.plan.convert import plan_converting
 from narrowcast.plan.files import lay_out
+from narrowcast.plan.lossless.convert import plan_converting
 from narrowcast.torch.layers.experts import QuantExperts
 from narrowcast.torch.layers.linear import QuantLinear
 from narrowcast.torch.loading.configs import config_of

@@ -47,8 +47,12 @@ def check_activations(component: Component) -> Iterator[Finding]:
         modules = {
             module for name in component.weights if not name.endswith(_INPUT_SCALES) for module in _modules(name)
         }
+    scaled = {
+        entry.name.rpartition(".")[0] for entry in component.contents.extras if entry.name.endswith(_INPUT_SCALES)
+    }
     for name, weight in component.weights.items():
-        if weight.scheme and weight.scheme.activations.startswith("static") and "input_scale" not in weight.parts:
+        has_scale = "input_scale" in weight.parts or weight.layer in scaled
+        if weight.scheme and weight.scheme.activations.startswith("static") and not has_scale:
             cause = "The config declares static activations, but the layer has no input scale."
             yield Finding.of("missing-activation-scale", name, cause)
         elif name.endswith(_INPUT_SCALES) and name.rpartition(".")[0] not in modules:
@@ -83,7 +87,8 @@ def _modules(name: str) -> Iterator[str]:
 
 
 def _has_kv_scales(component: Component) -> bool:
-    return bool(component.contents.kv_scales) or any(n.endswith(("k_scale", "kv_scale")) for n in component.weights)
+    names = (*component.weights, *(entry.name for entry in component.contents.extras))
+    return bool(component.contents.kv_scales) or any(name.endswith(("k_scale", "kv_scale")) for name in names)
 
 
 def check_fusing(component: Component) -> Iterator[Finding]:

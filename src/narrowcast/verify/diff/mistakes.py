@@ -212,8 +212,8 @@ def _constant_factor(expected: Side, actual: Side, before: Measure, kinds: Kinds
     """
     if not before.likeness > 0.5 or not math.isfinite(before.gain):
         return None
-    fitting = []
-    for factor in before.gain * 1.004 ** (np.arange(-30, 31) if kinds == Kinds(1) else np.zeros(1)):
+    fitting, reach = [], 30 if before.likeness > 0.95 else 60  # two bits shrink a weight by an eighth
+    for factor in before.gain * 1.004 ** (np.arange(-reach, reach + 1) if kinds == Kinds(1) else np.zeros(1)):
         after = _measure(expected, _scaled(actual, 1 / factor))
         if passes(verdict_of(after, kinds)) if kinds.coded else after.relative_error < BF16_SLACK / 2:
             fitting.append(float(factor))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component, Source
-from narrowcast.containers import gguf
 from narrowcast.findings import Finding
 from narrowcast.verify.check.naming import prefixed
 from narrowcast.verify.loading.outcome import NotJudgedError, Outcome
@@ -51,7 +50,7 @@ def _require_triable(component: Component) -> None:
     files = component.files
     if any(fault.fatal for fault in files.faults):
         raise NotJudgedError("Its files are damaged, so they were not given to the loader.")
-    if any(name.lower().endswith(gguf.CONTAINER.suffix) for name in files.weight_files):
+    if files.is_gguf:
         raise NotJudgedError(
             "It is GGUF, which transformers reads only from whole files, and which is made for llama.cpp. "
             "Use --runtime llama.cpp instead."

@@ -23,7 +23,10 @@ def assert_passes(source, out, **options):
     assert found["findings"] == [] and found["ok"] and found["num_quantized"]
     compared = nc.diff_checkpoints(source, out, threads=1)
     assert [tensor for tensor in compared["tensors"] if not tensor["ok"]] == []
-    assert (compared["verdict"], compared["warnings"]) == ("within-rounding", [])
+    assert compared["verdict"] == "within-rounding"
+    is_faint = any(own["snr_db"] is not None and own["snr_db"] < 6 for own in compared["tensors"])
+    assert not is_faint or "affine2" in {own["actual_format"] for own in compared["tensors"]}
+    assert ["Little of the weight survives" in warning for warning in compared["warnings"]] == [True] * is_faint
 
 
 @needs_shared

@@ -64,6 +64,8 @@ def test_no_false_alarm_between_any_two_formats(rounding):
 def test_no_false_alarm_at_any_size_or_magnitude(name):
     for shape, scale in (((1, 1), 1), ((130, 100), 1e-7), ((2, 3, 40), 1e3), ((9, 64), 0)):
         values = weight(*shape[:-1], whole_blocks(name, shape[-1]), scale=scale, dtype=np.float32)
+        if name == "nvfp4-bare" and scale in (1e-7, 1e3):  # beyond its range: zeros, which is an alarm, or a refusal
+            continue
         q = nc.quantize(values, name)
         assert nc.compare_weights(values, q).ok, shape
         assert nc.compare_weights(q, q).verdict == "identical"

@@ -19,6 +19,7 @@ from narrowcast.models.experts import split_experts
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import looks_like_experts, stacked_experts
 from narrowcast.plan.extra_scales import maxima_for, missing_maxima
+from narrowcast.plan.lossless.widening import widened
 from narrowcast.plan.placed import kept_step
 from narrowcast.plan.planner import LossyError, plan_component, weights_for
 from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
@@ -31,20 +32,25 @@ from narrowcast.weights.weight import Weight
 _NOT_LINEAR = (roles.EMBEDDING, roles.NORM, roles.ROUTER, roles.CONVOLUTION)
 
 
-def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[str, float]) -> ComponentPlan:
+def plan_converting(
+    component: Component, layout: Layout, input_maxima: Mapping[str, float], wider: Format | None = None
+) -> ComponentPlan:
     placement = layout.place(component.weights, component.files, component.model)
-    given = placement.weights if placement else _as_the_layout_stacks(component, layout)
-    weights = [_without_neutral_parts(weight) for weight in given]
+    given = component.weights.values() if placement else _as_the_layout_stacks(component, layout)
+    weights, warnings = widened([_without_neutral_parts(weight) for weight in given], wider, layout, component.model)
+    if placement and any(weight is not component.weights[weight.name] for weight in weights):
+        placement = layout.place({weight.name: weight for weight in weights}, component.files, component.model)
+    if placement:
+        weights, warnings = list(placement.weights), [*placement.warnings, *warnings]
     # One config describes all layers, so where any has zero points, all store them.
     asymmetric = {weight.scheme.format.block for weight in weights if weight.scheme and "zero_points" in weight.parts}
     maxima = maxima_for(weights, input_maxima, component, layout.fuses)
-    steps, widened = [], []
-    warnings = list(placement.warnings) if placement else []
+    steps, decoded = [], []
     for weight in weights:
         if weight.decoded and (unchanged := kept_step(weight)):
             steps.append(unchanged)
         elif _loads_only_dense(weight, component.model, layout):
-            widened.append(weight.name)
+            decoded.append(weight.name)
             steps.append(dense_step(weight, "same values, since loaders would not decode it", "F32"))
         elif weight.decoded:
             codes = weight.stored_as or "codes"
@@ -59,12 +65,12 @@ def plan_converting(component: Component, layout: Layout, input_maxima: Mapping[
             own = "input_scale" in weight.parts
             steps.append(quantized_step(weight, target, "same codes and scales", None if own else maximum))
 
-    if widened:
+    if decoded:
         cause = f"loaders of {layout.name} would not decode"
         if not any(step.scheme for step in steps):
-            raise LossyError(f"{widened[0]}: Only weights like this are quantized, which {cause}.", None)
+            raise LossyError(f"{decoded[0]}: Only weights like this are quantized, which {cause}.", None)
         warnings.append(
-            f"{some_layers(widened, f'weights that {cause}')} are written as float32, with the same values."
+            f"{some_layers(decoded, f'weights that {cause}')} are written as float32, with the same values."
         )
     warnings += missing_maxima(input_maxima, maxima, steps)
     return replace(plan_component(component, layout, steps, warnings, is_lossless=True), placement=placement)

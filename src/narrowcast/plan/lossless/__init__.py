@@ -1,0 +1,1 @@
+"""Planning `convert`, which changes no value."""
