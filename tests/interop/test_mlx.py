@@ -156,6 +156,10 @@ def test_an_unknown_architecture_keeps_its_tensors_and_is_not_promised(tmp_path)
     assert "only mlx-lm expects" in nc.dequantize_checkpoint(tmp_path / "out", tmp_path / "dense")["warnings"][0]
 
 
+def test_a_format_that_only_mlx_holds_needs_no_layout(tmp_path):
+    assert nc.quantize_checkpoint(save_llama(tmp_path / "source"), tmp_path / "out", "affine4")["layout"] == "mlx"
+
+
 def test_a_mode_that_we_lack_is_named(tmp_path):
     parts = {"weight": mx.zeros((8, 4), mx.uint32), "scales": mx.ones((8, 1)), "biases": mx.ones((8, 1))}
     with pytest.raises(nc.NarrowcastError, match="MLX's 1-bit affine mode"):

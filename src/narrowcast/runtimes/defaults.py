@@ -20,7 +20,7 @@ def usual_layouts(model: ModelMap, as_one_file: bool, is_lone_encoder: bool = Fa
     if is_lone_encoder:
         usual = ["comfyui", LAST_RESORT]  # from any other, ComfyUI would compute noise
     elif not model.is_diffusion:
-        usual = [GENERAL, LAST_RESORT]
+        usual = [GENERAL, LAST_RESORT, "mlx"]
     elif as_one_file or model.naming == NATIVE:
         usual = ["comfyui", "lightx2v", LAST_RESORT, "vllm-omni", GENERAL]
     else:
