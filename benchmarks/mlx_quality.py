@@ -1,4 +1,4 @@
-"""KL divergence in MLX's 4-bit format, ours beside `mlx_lm.convert`'s, with mlx-lm decoding and running both."""
+"""KL divergence in MLX's 4-bit format, ours beside `mlx_lm.convert`'s, with mlx-lm decoding both."""
 
 import importlib.util
 import sys
@@ -7,7 +7,9 @@ from pathlib import Path
 from setting import MissingInputError, Setting
 from timing import NARROWCAST, measure, table
 
-WINDOWS, LENGTH = 8, 512
+import narrowcast as nc
+
+WINDOWS = 8
 
 
 def against_mlx_lm(setting: Setting) -> str:
@@ -20,24 +22,21 @@ def against_mlx_lm(setting: Setting) -> str:
     folders = {"`mlx_lm.convert -q`": theirs, "`--format affine4`": plain, "The same, calibrated": calibrated}
     rows = []
     for name, folder in folders.items():
-        size = (folder / "model.safetensors").stat().st_size / 1e6
-        scores = [divergence(setting.smollm2, folder, text) for text in (setting.evaluation_text, setting.prose)]
+        size, dense, scores = (folder / "model.safetensors").stat().st_size / 1e6, decoded(folder), []
+        for text in (setting.evaluation_text, setting.prose):
+            scores.append(nc.evaluate_checkpoint(setting.smollm2, dense, text=text, windows=WINDOWS)["kl"]["value"])
         rows.append([name, f"{size:.1f}", *(f"{score:.4f}" for score in scores)])
     return table(["Made by", "MB", "KL, text like the data", "KL, technical prose"], rows)
 
 
-def divergence(source: Path, quantized: Path, text: Path) -> float:
+def decoded(folder: Path) -> Path:
+    """A dense copy, since MLX takes an hour to score it on a CPU."""
     import mlx.core as mx
-    from mlx import nn
     from mlx_lm import utils
 
-    ids = mx.array(utils.load_tokenizer(source).encode(text.read_text())[: WINDOWS * LENGTH])
-    models = [utils.load_model(folder)[0] for folder in (source, quantized)]
-    for model in models:
-        model.set_dtype(mx.float32)
-    models[1] = utils.dequantize_model(models[1])  # its packed kernels are slow on a CPU
-    total = 0.0
-    for window in ids.reshape(WINDOWS, 1, LENGTH):
-        expected, actual = (nn.log_softmax(model(window)) for model in models)
-        total += (expected.exp() * (expected - actual)).sum(-1).mean().item()
-    return total / WINDOWS
+    model, config = utils.load_model(folder)
+    model.set_dtype(mx.float32)
+    dense = folder.with_name(f"{folder.name}-dense")
+    utils.save_model(dense, utils.dequantize_model(model))
+    utils.save_config({key: value for key, value in config.items() if "quantization" not in key}, dense / "config.json")
+    return dense
