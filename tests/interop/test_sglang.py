@@ -35,12 +35,13 @@ MODELS = {
     "mixtral": {"num_local_experts": 2},
 }
 STATIC = {"format": "fp8-tensor", "activations": "static"}
+W4A8_EXPERTS = {"recipe": Path(__file__).parents[2] / "examples/w4a8-experts.yaml"}
 CASES = [
     *({"format": format} for format in ("fp8", "fp8-tensor", "nvfp4", "int8", "int4")),
     {"format": "fp8", "activations": "none"},
     {"format": "int8", "activations": "static"},
     {"format": "int4", "activations": "fp8-channel"},
-    {"recipe": Path(__file__).parents[2] / "examples/w4a8-experts.yaml"},
+    W4A8_EXPERTS,
     *({"format": "int4", "zero_point": True, "layout": name} for name in ("compressed-tensors", "gptq", "awq")),
     {"format": "fp8-block", "layout": "hf-fp8"},
     *({"format": {"method": usual, "rules": [{"match": "self_attn", "method": "fp8"}]}} for usual in ("nvfp4", "int4")),
@@ -72,7 +73,8 @@ def test_check_agrees_with_sglangs_loader(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     faults = json.loads(done.stdout.splitlines()[-1])
     assert {out: faults[out][:2] for out in passes if passes[out] == bool(faults[out])} == {}
-    assert any(passes.values()) and not all(passes.values())
+    assert passes[str(tmp_path / f"qwen3_moe-{CASES.index(W4A8_EXPERTS)}")]
+    assert not all(passes.values())
 
 
 class Anything(type):

@@ -3,7 +3,7 @@
 from narrowcast.findings import WARNING
 from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.rules.transformers import T5
-from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks
+from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 from narrowcast.runtimes.sglang.architectures import (
     ARCHITECTURES,
     AUTO_ROUND,
@@ -84,6 +84,12 @@ _RULES: list[Rule | ModelRule] = [
     ),
     Rule(COMPRESSED, (), "has no linear method for this format with these activations", lacks_linear_scheme),
     layer_rule(COMPRESSED, "has no method for experts in this format with these activations", lacks_expert_scheme),
+    Rule(
+        COMPRESSED,
+        (),
+        "loads the zero points of experts transposed; use --layout awq",
+        lambda layer: is_expert(layer) and layer.format.zero_point,
+    ),
     layer_rule(COMPRESSED, "takes packed integer experts only if all is so packed", are_integer_experts_in_a_mix),
     Rule(COMPRESSED, (), "has room for only one static INT8 input scale in a fused layer", is_fused_static_int8),
     # With unequal scales, it encodes the members of a fused layer again, and as FP8.
