@@ -173,3 +173,15 @@ def test_smollm2_answers(smollm2, tmp_path, format):
     model, tokenizer = mlx_lm.load(str(tmp_path / "out"))
     model.set_dtype(mx.float32)  # which this processor multiplies far faster
     assert "Paris" in mlx_lm.generate(model, tokenizer, "Q: What is the capital of France?\nA:", max_tokens=8)
+
+
+def test_null_stands_for_the_default_of_the_mode(tmp_path):
+    """`mlx_lm.convert --quant-predicate` writes it."""
+    values = mx.array(weight(48, 256, dtype=np.float32))
+    for number, (mode, bits) in enumerate([("affine", 6), ("affine", None), (None, None), ("nvfp4", None)]):
+        parts = mx.quantize(values, None, bits, mode=mode or "affine")
+        settings = {"group_size": 32, "bits": 8, DOWN: {"group_size": None, "bits": bits, "mode": mode}}
+        named = dict(zip(("weight", "scales", "biases"), parts, strict=False))
+        folder = save_layer(tmp_path / str(number), DOWN, named, settings)
+        expected = their_values(parts, mode or "affine", bits, None)
+        np.testing.assert_array_equal(decoded(folder)[f"{DOWN}.weight"], expected)

@@ -179,7 +179,8 @@ class Mlx(Layout):
 
 def _schemes(given: Mapping[str, Any], subject: str) -> list[Scheme]:
     """What the settings say, then the modes that a layer's tensors alone give away."""
-    settings = parse_config(given, _MlxSettings, subject)
+    stated = {key: value for key, value in given.items() if value is not None}  # null stands for the mode's default
+    settings = parse_config(stated, _MlxSettings, subject)
     formats = [*map(FORMATS.__getitem__, _FLOAT_MODES.values()), FORMATS["nvfp4"]]
     if settings.mode == _AFFINE and settings.bits in _BITS and (1, settings.group_size) in _GROUPS:
         formats.insert(0, format_of(f"uint{settings.bits}", (1, settings.group_size), "float32"))
