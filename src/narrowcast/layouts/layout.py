@@ -94,6 +94,7 @@ class Layout:
     stacks_of: ClassVar[str | None] = None  # it holds only this family's experts, stacked
     bias_type: ClassVar[str | None] = None  # of a quantized layer's bias
     narrows_scales_to: ClassVar[str | None] = None  # its loader casts every float scale
+    keeps_scale_types: ClassVar[bool] = False  # its loader casts no scale to the model's type
     mixes: ClassVar[bool] = False  # layers may differ in scheme
     mixes_within_experts: ClassVar[bool] = False  # down projections may differ from gate and up
     quantizes_any_tensor: ClassVar[bool] = False  # its loaders go by the file, not by the kind of layer

@@ -60,7 +60,8 @@ def _target(config: LayerConfig, layout: Layout, model_dtype: str) -> LayerTarge
         )
     if config.rounding not in row.roundings:
         raise InvalidValueError(
-            f"The hardware for {row.tag} has only the rounding mode 'rint', not '{config.rounding}'. Leave it out."
+            f"In the {layout.name} layout, {format.name} has only the rounding mode 'rint', not '{config.rounding}'. "
+            "Leave it out."
         )
     return LayerTarget(Scheme(format, activations), row, Encoding.of(format, config.scale_rule, config.rounding))
 

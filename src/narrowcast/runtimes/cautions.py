@@ -16,7 +16,8 @@ def cautions(subject: Loadable, model_dtype: str, is_component: bool) -> Iterato
         return
     for layer in subject.kinds:
         scales, narrowed = layer.format.scale_type, layout.narrows_scales_to
-        if MODEL in layer.row.scale_types and scales.mantissa_bits and model_type not in ("float32", scales.name):
+        is_cast_to_model = MODEL in layer.row.scale_types and not layout.keeps_scale_types
+        if is_cast_to_model and scales.mantissa_bits and model_type not in ("float32", scales.name):
             yield f"Loaders of {layout.name} may round these {scales.name} scales to {model_type}."
         if narrowed and (layer.format.outer or (scales.dtype.itemsize > 1 and scales.name != narrowed)):
             yield f"{layout.name} rounds these float scales to {narrowed} as it loads them, by up to 0.4%."

@@ -86,5 +86,5 @@ def test_zero_points_whose_products_would_be_rounded_are_refused(tmp_path):
 
 
 def test_a_format_that_no_layer_can_take_is_refused(tmp_path):
-    with pytest.raises(nc.NarrowcastError, match="None of its layers can become nvfp4"):
+    with pytest.raises(nc.NarrowcastError, match=r"does not widen its \S+ to nvfp4"):
         nc.convert_checkpoint(quantized(tmp_path, "fp8"), tmp_path / "wide", "modelopt", format="nvfp4")

@@ -90,6 +90,7 @@ class Mlx(Layout):
     config_keys = (_KEY, "quantize_activations")
     mixes = True
     fuses = False
+    keeps_scale_types = True
     tables = MappingProxyType({HEAD: (), EMBEDDING: ()})
     quantizes_tables = True
     stand_ins = MappingProxyType({"int4": "affine4", "int8-channel": "affine8", "nvfp4": "nvfp4-bare"})

@@ -1,5 +1,6 @@
 """Deciding how a component's codes and scales move to another layout, and refusing where a value would change."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ from narrowcast.weights.weight import Weight
 
 # Loaders build these as something other than a linear layer, whatever a config says.
 _NOT_LINEAR = (roles.EMBEDDING, roles.NORM, roles.ROUTER, roles.CONVOLUTION)
+_BY_WIDTH = {**dict.fromkeys((1, 2, 3, 4), "int4"), 5: "affine5", 6: "affine6"}  # else the widest
 
 
 def plan_converting(
@@ -53,8 +55,9 @@ def plan_converting(
             decoded.append(weight.name)
             steps.append(dense_step(weight, "same values, since loaders would not decode it", "F32"))
         elif weight.decoded:
-            codes = weight.stored_as or "codes"
-            raise LossyError(f"{weight.name}: {layout.name} cannot hold its {codes} as they are.", None)
+            codes = f"{weight.stored_as} codes" if weight.stored_as else "codes"
+            cause = f"{weight.name}: {layout.name} cannot hold its {codes} with the scales that they have."
+            raise LossyError(cause, _like_its_codes(weight))
         elif weight.scheme is None:
             steps.append(dense_step(weight, "dense in the source", component.dtype))
         else:
@@ -205,16 +208,38 @@ def _scales_fit(weight: Weight, old: ScaleType, new: ScaleType) -> bool:
     return all(recast_scales(parts[name], old, new) is not None for parts in weight.scan(names) for name in names)
 
 
+def _like_its_codes(weight: Weight) -> Format | None:
+    """For a weight in no format of ours, whose name gives its width: nf4, int8, IQ3_S."""
+    width = re.search(r"\d+", weight.stored_as or "")
+    return FORMATS.get(_BY_WIDTH.get(int(width[0]), "")) if width else None
+
+
 def nearest_format(format: Format | None, layout: Layout) -> str:
     """The flags that ask `quantize` for the closest thing to a format that a layout holds."""
     held = [other for other in FORMATS.values() if rows_for(layout, other)]
     if format is None:
         return f"--format {max(held, key=lambda other: other.element.bits).name}"
+    is_offset = format.zero_point or bool(format.minima)
 
-    def distance(other: Format) -> tuple[bool, int, bool]:
-        return other.name != format.name, abs(other.element.bits - format.element.bits), other.element != format.element
+    def distance(other: Format) -> tuple[object, ...]:
+        # Scales that are powers of two, or lack their tensor scale, lose more than another kind of code does.
+        is_coarser = _has_coarse_scales(other) and not _has_coarse_scales(format)
+        width = abs(other.element.bits - format.element.bits)
+        is_other_kind = _is_integer(other) != _is_integer(format)
+        return other.name != format.name, width, is_coarser, is_other_kind, other.element != format.element
 
     best = min(held, key=distance)
+    flags = f"--format {best.name}"
     if best.name == format.name and best.block != format.block and rows_for(layout, replace(best, block=format.block)):
-        return f"--format {best.name} --block-size {format.block[0]}x{format.block[1]}"
-    return f"--format {best.name}"
+        flags += f" --block-size {format.block[0]}x{format.block[1]}"
+    if is_offset and _is_integer(best) and not best.minima and rows_for(layout, replace(best, zero_point=True)):
+        flags += " --zero-point"
+    return flags
+
+
+def _has_coarse_scales(format: Format) -> bool:
+    return format.scale_type.dtype.itemsize == 1 and not format.scale_type.integer and not format.outer
+
+
+def _is_integer(format: Format) -> bool:
+    return "int" in format.element.name

@@ -49,7 +49,8 @@ def widened(
             names.setdefault((weight.scheme.format.name, format.name), []).append(weight.layer)
     result = [changed.get(weight.name, weight) for weight in weights]
     if asked and not any(weight.scheme and weight.scheme.format.name == asked.name for weight in result):
-        raise LossyError(f"None of its layers can become {asked.name} in {layout.name} with the same values.", asked)
+        held = " or ".join(dict.fromkeys(weight.scheme.format.name for weight in weights if weight.scheme))
+        raise LossyError(f"convert does not widen its {held or 'layers'} to {asked.name} in {layout.name}.", asked)
     words = [
         f"{some_layers(layers)} go from {old} to {new}, with the same values." for (old, new), layers in names.items()
     ]
