@@ -9,6 +9,7 @@ import transformers
 import narrowcast as nc
 from narrowcast.torch import load_model
 
+import tiny_models
 from support import LAYER, decoded, save, save_llama, stored, to_numpy, to_torch, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -59,7 +60,7 @@ def test_every_command_takes_what_transformers_saved(tmp_path, kind):
     assert [own["code"] for own in nc.check_checkpoint(theirs, runtime="vllm")["findings"]] == ["runtime-unverified"]
     assert nc.diff_checkpoints(source, theirs, allow_tuned=True)["ok"]
     assert nc.quantize_checkpoint(theirs, tmp_path / "fp8", "fp8")["quantized_layers"] == 7
-    with pytest.raises(nc.NarrowcastError, match=f"cannot hold its {kind}"):
+    with pytest.raises(nc.NarrowcastError, match=f"its {kind} codes.*--format int{kind[-1]}"):
         nc.convert_checkpoint(theirs, tmp_path / "moved", "compressed-tensors")
 
     nc.dequantize_checkpoint(theirs, tmp_path / "dense")
@@ -82,3 +83,17 @@ def test_a_lost_tensor_is_named(tmp_path, lost, named):
     source = save(tmp_path / "src", tensors, config={"quantization_config": {"quant_method": "bitsandbytes"}})
     with pytest.raises(nc.NarrowcastError, match=named):
         nc.dequantize_checkpoint(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_conv1d_layers_are_turned_back(tmp_path, kind):
+    source, theirs, gpt2 = tiny_models.save("gpt2", tmp_path / "src"), tmp_path / "theirs", transformers.GPT2LMHeadModel
+    settings = transformers.BitsAndBytesConfig(**SETTINGS[kind])
+    gpt2.from_pretrained(source, quantization_config=settings).save_pretrained(theirs)
+    assert nc.check_checkpoint(theirs)["findings"] == []
+    assert nc.diff_checkpoints(source, theirs, allow_tuned=True)["ok"]
+    nc.dequantize_checkpoint(theirs, tmp_path / "dense")
+    values, tokens = decoded(tmp_path / "dense"), torch.arange(8)[None]
+    for name, exact in decoded(source).items():  # the square ones too
+        assert np.linalg.norm(values[name] - exact) <= 0.15 * np.linalg.norm(exact), name
+    assert torch.equal(load_model(theirs)(tokens).logits, gpt2.from_pretrained(tmp_path / "dense")(tokens).logits)

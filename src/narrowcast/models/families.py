@@ -81,4 +81,8 @@ GENERIC = Family("generic")
 
 def is_in_by_out(layer: str, kind: object) -> bool:
     """Whether a layer's dense weight has its inputs first, in a model of this `model_type`."""
-    return layer.rpartition(".")[2] in _TOKEN_TABLES or (kind in _WITH_CONV1D and _CONV1D.fits(layer))
+    return layer.rpartition(".")[2] in _TOKEN_TABLES or is_conv1d(layer, kind)
+
+
+def is_conv1d(layer: str, kind: object) -> bool:
+    return kind in _WITH_CONV1D and _CONV1D.fits(layer)

@@ -18,6 +18,8 @@ from narrowcast.layouts.config import Positive, StoredConfig, parse_config, unsu
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import read_contents
 from narrowcast.layouts.strays import REPAIR, unclaimed
+from narrowcast.models.families import is_conv1d
+from narrowcast.weights.views import Transposed
 from narrowcast.weights.weight import Weight
 
 _STATE, _ROW_MAXIMA = ".quant_state.bitsandbytes__", ".SCB"
@@ -80,7 +82,7 @@ class _EightBit(Weight):
         return self.codes, self.maxima
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        cols = self.shape[1]
+        cols = self.matrix_shape[1]
         codes = _items(self.codes, rows.start * cols, rows.stop * cols).reshape(-1, cols)
         maxima = _items(self.maxima, rows.start, rows.stop).astype(np.float32)
         return _finite(codes * maxima[:, None] * np.float32(1 / 127))
@@ -117,7 +119,7 @@ class Bitsandbytes(Layout):
             try:
                 if take:
                     weight = take(rest.pop(name), rest)
-                    weights[weight.name] = weight
+                    weights[weight.name] = _as_in_the_model(weight, files.config.get("model_type"))
             except FaultError as error:
                 faults.append(error.fault)
         dense = read_contents(replace(files, tensors=rest), None, None)
@@ -128,6 +130,13 @@ class Bitsandbytes(Layout):
         ]
         weights = dense.weights | weights
         return Contents(weights, faults=faults or list(unclaimed(weights)))
+
+
+def _as_in_the_model(weight: Weight, kind: object) -> Weight:
+    """transformers stores a Conv1D layer as it does a linear one, so its dense form is turned."""
+    if len(weight.shape) != 2 or not is_conv1d(weight.layer, kind):
+        return weight
+    return Transposed.of(replace(weight, shape=weight.shape[::-1], transposed=True))
 
 
 def _take_four_bits(described: Entry, rest: dict[str, Entry]) -> Weight:
