@@ -1,7 +1,7 @@
 """Run a runtime's real loader over tiny models of every architecture, and rewrite the tables that narrowcast ships.
 
     python tests/sweep.py transformers|vllm|mlx [ARCHITECTURE...] [--only facts|verdicts] [--models DIR] [--jobs N]
-    python tests/sweep.py eval [ARCHITECTURE...]
+    python tests/sweep.py eval|mlx-settings [ARCHITECTURE...]
 
 An architecture is a `model_type`, with all its variants. Plans use both runtimes' facts, so record those first.
 """
@@ -20,6 +20,8 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+
+import msgspec
 
 SOURCE = Path(__file__).parents[1] / "src/narrowcast"
 SECONDS_FOR_ONE = 300
@@ -85,9 +87,20 @@ def compare(judge, kinds, models, options, counts):
         reported(*result, counts)
 
 
+def perturb(judge, kinds, models, options, counts):
+    from judges import mlx_settings, recording
+
+    (SOURCE / "models/mlx/classes.jsonl").write_bytes(msgspec.json.encode(mlx_settings.model_types()) + b"\n")
+    for kind, row in apart(functools.partial(mlx_settings.reading, models), kinds or mlx_settings.KINDS, options.jobs):
+        print(f"{kind:28}", row, flush=True)
+        counts["UNREAD" if isinstance(row, str) else "read"] += 1
+        if not isinstance(row, str):
+            recording.rewrite(SOURCE / "models/mlx/readings.jsonl", kind, None, row)
+
+
 # What each sweep does, and with which judge.
 SWEEPS = {"transformers": (record, "transformers"), "vllm": (record, "vllm"), "mlx": (record, "mlx")}
-SWEEPS["eval"] = (score, "transformers")
+SWEEPS |= {"eval": (score, "transformers"), "mlx-settings": (perturb, "mlx")}
 
 
 def main():

@@ -14,4 +14,5 @@ for table in facts verdicts; do
     "$vllm_python" tests/sweep.py vllm --only "$table" --models "$models" --jobs "$(nproc)" || status=1
 done
 python tests/sweep.py mlx --models "$models" --jobs "$(nproc)" || status=1
+python tests/sweep.py mlx-settings --models "$models" --jobs "$(nproc)" || status=1
 exit "$status"

@@ -110,7 +110,7 @@ def rewrite(table, kind, runtime, row):
     lines = {}
     for line in table.read_bytes().splitlines():
         other = json.loads(line)
-        lines[other["kind"], other["runtime"]] = line
+        lines[other["kind"], other.get("runtime")] = line
     lines.pop((kind, runtime), None)
     if not isinstance(row, str):
         lines[kind, runtime] = msgspec.json.encode(row)

@@ -7,17 +7,25 @@ from typing import Any
 from narrowcast.models.mlx.architectures import Setting, architecture_of
 from narrowcast.models.model_map import ModelMap
 
-_OUTSIDE = ("vocab_size", "tie_word_embeddings")
+TIE = "tie_word_embeddings"
+_OUTSIDE = ("vocab_size", TIE)
+
+
+def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
 
 
 def settings_for(model: ModelMap) -> dict[str, Any]:
     """What to put into config.json."""
     config, row = model.config, architecture_of(model.config)
-    nested = config.get("text_config")
-    language = nested if isinstance(nested, dict) else config
-    wanted = _derived(row.settings, language) | _older_rope(language.get("rope_parameters"), row.has_older_nested_rope)
+    language = language_config(config)
+    rope = _older_rope(language.get("rope_parameters"), row.has_older_nested_rope)
+    wanted = _derived(row.settings, language) | rope
     added = {key: value for key, value in wanted.items() if language.get(key) is None}
-    added |= _derived(row.corrections, language) | {"tie_word_embeddings": model.ties_head}
+    if "rope_theta" in rope and not language.get("rope_scaling"):  # transformers then prefers the newer key
+        added["rope_theta"] = rope["rope_theta"]
+    added |= _derived(row.corrections, language) | {TIE: model.ties_head}
     if language is config:
         return added
     # Of a multimodal model, some of its classes read these from outside.
