@@ -50,6 +50,7 @@ CODES = {
     "runtime-hardware": (ERROR, "Choose another format, or another GPU."),
     "runtime-caveat": (ERROR, _ELSEWHERE),
     "runtime-config": (ERROR, "Repair the config; 'narrowcast convert' writes a complete one."),
+    "runtime-setting": (WARNING, "Use another runtime, or compare its answers there with those of the source."),
     "tp-indivisible": (ERROR, "Use fewer ranks, expert parallelism, or a format with smaller blocks."),
     "tp-unknown": (WARNING, "Compare each rank's share with the blocks that 'narrowcast inspect' shows."),
     "load-missing": (ERROR, "Add the tensor. If the layer is stored in another form, correct the config's skip list."),

@@ -47,7 +47,7 @@ MIXED_IN, MIXED_WITH = ("fp8-channel", "affine6"), ("int4", "nvfp4", "mxfp4")
 # And those in which a rule quantizes the head or the embedding too, where the layout has them.
 WITH_TABLES = ("fp8-channel", "int8-channel", "int4", "nvfp4")
 TABLE_LAYERS = {"head": "lm_head", "embedding": "embed_tokens"}
-FROM_THE_TABLE = ("runtime-unverified", "runtime-failed")
+FROM_THE_TABLE = ("runtime-unverified", "runtime-failed", "runtime-setting")
 
 
 class Trial(NamedTuple):

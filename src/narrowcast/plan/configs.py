@@ -54,7 +54,7 @@ def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = F
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]
     model, metadata = component.model, planned.placement.metadata if planned.placement else written.metadata
-    if planned.dtype and layers:
+    if (planned.dtype or written.settings) and layers:
         model = ModelMap(written.documents[component.files.config_name], component.weights)
     return Loadable(
         component.files.label,

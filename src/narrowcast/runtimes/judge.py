@@ -62,6 +62,9 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
         return [Finding.of("runtime-unverified", subject.label, untried)], None
     if cause := _wrong_kind(subject, runtime):
         findings.append(Finding.of("runtime-unsupported", subject.label, cause))
+    elif subject.layout and runtime.may_load(subject):
+        untried = f"{name} has a loader for this form of the {subject.layout.name} layout, which has not been verified."
+        findings.append(Finding.of("runtime-unverified", subject.label, untried))
     elif subject.layout and subject.layers:
         unloaded: dict[str, Finding] = {}  # each cause once, with its first tensor
         for layer in () if subject.layout.name in runtime.borrows else subject.kinds:
@@ -74,12 +77,18 @@ def _judged(subject: Loadable, name: str, in_full: bool = True) -> tuple[list[Fi
         findings += [*unloaded.values(), *_single_experts(subject, runtime)]
         if not unloaded:
             findings += _missing_kernels(subject, runtime)
-    if in_full or not any(finding.code in _NOT_KNOWN for finding in findings):
+    is_known = not any(finding.code in _NOT_KNOWN for finding in findings)
+    if is_known:
+        findings += runtime.config_findings(subject)
+    if in_full or is_known:
         findings += check_skips(subject, name)
-    if findings or not subject.layers:
+    # A misread setting must not hide that the loader has failed on this architecture.
+    if not subject.layers or any(finding.code != "runtime-setting" for finding in findings):
         return findings, None
     evidence = evidence_for(subject, runtime)
-    return ([evidence], None) if isinstance(evidence, Finding) else ([], evidence)
+    if isinstance(evidence, Finding):
+        return [*findings, evidence], None
+    return findings, None if findings else evidence
 
 
 def check_gpu(subject: Loadable) -> list[Finding]:
@@ -142,7 +151,8 @@ def loads_in(subject: Loadable) -> Outlook:
 
 def _only_borrows(name: str, subject: Loadable) -> bool:
     """Then the output is meant for another runtime, and what this one cannot load is no news."""
-    return name in RUNTIMES and subject.layout is not None and subject.layout.name in RUNTIMES[name].borrows
+    runtime = RUNTIMES.get(name, Runtime(name))
+    return subject.layout is not None and (subject.layout.name in runtime.borrows or runtime.may_load(subject))
 
 
 def _wrong_kind(subject: Loadable, runtime: Runtime) -> str | None:

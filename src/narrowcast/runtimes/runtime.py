@@ -1,7 +1,7 @@
 """What is known of a runtime: the models that it serves, and the valid checkpoints that it fails on."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from narrowcast.findings import ERROR, Finding
@@ -120,6 +120,8 @@ class Runtime:
     # Layouts that are written for others, whose rows do not name it. Only its table says what it takes of them.
     borrows: tuple[str, ...] = ()
     leaves_encoders_to: str | None = None  # the runtime that loads the text encoders of its pipelines
+    config_findings: Callable[[Loadable], Iterable[Finding]] = lambda _: ()  # on the model's settings, even if dense
+    may_load: Callable[[Loadable], bool] = lambda _: False  # its loader has a branch for this, though no row names it
 
 
 def only_denoisers(*layouts: str) -> ModelRule:

@@ -3,6 +3,7 @@
 from narrowcast.formats.format import Scheme
 from narrowcast.models.projections import single_expert
 from narrowcast.runtimes.loadable import Layer, Loadable
+from narrowcast.runtimes.rules.mlx import MLX
 from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, is_expert
 
 _ASCEND = ("ascend",)
@@ -46,7 +47,7 @@ VLLM_ASCEND = Runtime(
 OTHER_SERVERS = (
     Runtime("llama.cpp", serves_diffusion=False, only_layout="gguf", runs_gguf_rows=True),
     VLLM_ASCEND,
-    Runtime("MLX", is_judged=True, fuses=False, serves_diffusion=False),
+    MLX,
     # Their loaders have not been read for any architecture, so they are promised for none.
     *(Runtime(name, serves_diffusion=False) for name in ("TensorRT-LLM", "GPTQModel", "AutoAWQ")),
 )
