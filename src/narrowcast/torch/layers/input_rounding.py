@@ -56,9 +56,23 @@ class InputRounding:
         if scale is not None and format.outer == TENSOR:
             search = search._replace(outer=float(scale), outer_divides=divides)
         if inputs.device.type == "cpu" and format.block != TENSOR:
-            return self._natively(inputs, search)
-        values, steps = self.split(inputs, scale, divides, search)
-        return values * device_codec.spread(steps, format.block_shape(*inputs.shape), inputs.shape)
+            out = self._natively(inputs, search)
+        else:
+            values, steps = self.split(inputs, scale, divides, search)
+            out = values * device_codec.spread(steps, format.block_shape(*inputs.shape), inputs.shape)
+        if format.outer == TENSOR and inputs.shape[1] % (format.block[1] or 1) == 0:
+            self._round_faint_blocks(inputs, out, 1 / search.outer if search.outer_divides else search.outer)
+        return out
+
+    def _round_faint_blocks(self, inputs: Tensor, out: Tensor, outer: float) -> None:
+        """Our codec rounds a subnormal scale up. Runtimes round it to nearest, and so may lose the whole block."""
+        kind, element = self.format.scale_type, self.format.element
+        blocks = inputs.reshape(-1, self.format.block[1] or 1)
+        scales = blocks.abs().amax(dim=1).float() / (element.highest * outer)
+        if len(faint := (scales < 2.0 ** (1 - kind.bias)).nonzero()[:, 0]):
+            steps = (scales[faint, None] / kind.smallest).round() * (kind.smallest * outer)
+            units = (blocks[faint] / steps).nan_to_num()
+            out.view(blocks.shape)[faint] = device_codec.round_to_element(units, element, self.rounding) * steps
 
     def split(self, inputs: Tensor, scale: Tensor | None, divides: bool, search: ScaleSearch) -> tuple[Tensor, Tensor]:
         """The value of each input's code, and each block's step."""
