@@ -105,6 +105,7 @@ def documents():
             ("diff src q", 0),
             ("diff src spoilt", 1),
             ("eval src q --text ids.jsonl --windows 2 --length 32", 0),
+            ("eval src q mixed --text self --windows 2 --length 32 --layers --with-activations", 0),
             ("formats", 0),
             ("models qwen3_moe", 0),
             ("inspect absent", 2),

@@ -51,3 +51,13 @@ def test_saved_statistics_give_the_same_input_scales(tmp_path):
         for path in (tmp_path / "out", stored)
     )
     assert again == then and len(then) == 9
+
+
+def test_a_record_of_transforms_still_explains_its_checkpoint(tmp_path):
+    nc.dequantize_checkpoint(RELEASED / "gguf.gguf", tmp_path / "source", dtype="bfloat16")
+    assert nc.diff_checkpoints(tmp_path / "source", RELEASED / "smoothed", allow_tuned=True)["ok"]
+
+
+def test_saved_samples_are_read_whole():
+    scores = nc.evaluate_checkpoint(*[RELEASED / "smoothed"] * 2, text=RELEASED / "samples.jsonl", length=32)
+    assert scores["windows"] == 16

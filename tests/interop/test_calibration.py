@@ -11,6 +11,7 @@ import transformers
 import narrowcast as nc
 from narrowcast.calibration.drivers.language import load_config
 from narrowcast.calibration.drivers.text import Tokens
+from narrowcast.calibration.drivers.tokenizer import Tokenizer
 from narrowcast.checkpoint.source import open_source
 
 from support import save, stored
@@ -41,6 +42,44 @@ def test_static_activations_load_and_run(format, most, source, tmp_path):
     assert 0 < (expected.exp() * (expected - actual)).sum(-1).mean() < most
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "nvfp4", "activations": "static"},
+        {"format": "mxfp4", "activations": "dynamic"},
+        {"format": "int8"},
+        {"format": "fp8-tensor", "activations": "static", "kv_cache": "fp8"},
+    ],
+    ids=lambda options: options["format"],
+)
+def test_eval_with_activations_scores_what_transformers_computes(options, source, tmp_path):
+    text, out = source / "text.txt", tmp_path / "q"
+    nc.quantize_checkpoint(source, out, calibrate=text, calibration_windows=8, calibration_length=128, **options)
+    ids = transformers.AutoTokenizer.from_pretrained(source)(text.read_text(), return_tensors="pt").input_ids[:, :256]
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (source, out)]
+    with torch.no_grad():
+        models[1](ids[:, :1])  # its first call decodes the weights
+        expected, actual = (torch.nn.Module.float(model)(ids).logits.log_softmax(-1) for model in models)
+    alone, served = (
+        nc.evaluate_checkpoint(source, out, text=text, windows=1, length=256, with_activations=asked)["kl"]["value"]
+        for asked in (False, True)
+    )
+    assert served == pytest.approx(float((expected.exp() * (expected - actual)).sum(-1).mean()), rel=0.15)
+    assert served > 1.5 * alone
+    assert nc.diff_checkpoints(source, out, allow_tuned=True)["ok"]
+
+
+def test_smoothing_lowers_the_loss_with_4_bit_inputs(source, tmp_path):
+    options = {"calibrate": source / "text.txt", "calibration_windows": 16, "calibration_length": 128}
+    outs = [tmp_path / mode for mode in ("off", "auto")]
+    for out in outs:
+        nc.quantize_checkpoint(source, out, "nvfp4", activations="static", smoothing=out.name, **options)
+    (other := tmp_path / "other.txt").write_text(topics["assignment"], encoding="utf-8")
+    scores = nc.evaluate_checkpoint(source, outs, text=other, windows=4, length=128, with_activations=True)
+    without, smoothed = (own["kl"]["value"] for own in scores["checkpoints"])
+    assert smoothed < 0.95 * without
+
+
 def test_json_lines_are_tokenized_as_transformers_does(source, tmp_path):
     tokenizer, messages = transformers.AutoTokenizer.from_pretrained(source), [{"role": "user", "content": "Why?"}]
     records = [{"text": "Narrow café"}, {"messages": messages}, {"input_ids": [7, 8]}]
@@ -48,5 +87,5 @@ def test_json_lines_are_tokenized_as_transformers_does(source, tmp_path):
     chat = tokenizer.apply_chat_template(messages, return_dict=False)
     expected = [*tokenizer("Narrow café").input_ids, *chat, 7, 8]
     opened = open_source(source)
-    windows = Tokens(path, opened, load_config(opened, False), False).windows(1, len(expected), 1, ("", ""))
+    windows = Tokens(path, Tokenizer(opened, load_config(opened, False), False)).windows(1, len(expected), 1, ("", ""))
     assert windows.tolist() == [expected]

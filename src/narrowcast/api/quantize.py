@@ -7,7 +7,9 @@ from typing import Any, Unpack
 
 from narrowcast.calibration.budget import narrowest_format
 from narrowcast.calibration.diffusion.sampling import Sampling
-from narrowcast.calibration.job import CalibrationOptions, Job
+from narrowcast.calibration.job import Job
+from narrowcast.calibration.options import WINDOWS, CalibrationOptions
+from narrowcast.calibration.samples_file import is_self
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import InvalidValueError
@@ -42,7 +44,7 @@ def quantize_checkpoint(
     activations: str | None = None,
     calibrate: Location | None = None,
     calibration_level: str | None = None,
-    calibration_windows: int = 32,
+    calibration_windows: int = WINDOWS,
     calibration_length: int = 512,
     activation_stats: Location | None = None,
     save_stats: Location | None = None,
@@ -58,6 +60,8 @@ def quantize_checkpoint(
     calibration_seed: int | None = None,
     calibration_guidance: float | None = None,
     zero_point: bool = False,
+    smoothing: str | None = None,
+    save_samples: Location | None = None,
     **options: Unpack[WriteOptions],
 ) -> dict[str, Any]:
     """Quantize a checkpoint, and return the document that `narrowcast quantize --json` prints.
@@ -82,7 +86,16 @@ def quantize_checkpoint(
         calibration_guidance,
     )
     settings = CalibrationOptions(
-        *text, activation_stats, save_stats, kv_cache, target_bits, trust_remote_code, imatrix, sampling
+        *text,
+        activation_stats,
+        save_stats,
+        kv_cache,
+        target_bits,
+        trust_remote_code,
+        imatrix,
+        sampling,
+        smoothing,
+        save_samples,
     )
     destination = Destination.of(out, options.get("overwrite", False))
     settings.check(destination)
@@ -104,7 +117,7 @@ def quantize_checkpoint(
 
     job = Job(settings, config, plan, destination, options)
     writing: WriteOptions = {**options, "progress": job.writing_progress()}
-    inputs = [recipe_file(recipe), calibrate, activation_stats, imatrix]
+    inputs = [recipe_file(recipe), None if is_self(calibrate) else calibrate, activation_stats, imatrix]
     command = Command("quantize", decide, audit, job.refiner, inputs)
     return write_checkpoint(command, src, out, **writing) | job.summary
 

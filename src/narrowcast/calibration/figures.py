@@ -18,6 +18,8 @@ _ROWS = (
     ("Denoiser's output error", "output_error", ".3%"),
     ("Pixel error", "image_error", ".3%"),
 )
+CHECKPOINT_HEADINGS = ("", "Checkpoint", "Layout", "MB", "Bits", "KL divergence", "Perplexity", "Top-1 agreement")
+LAYER_HEADINGS = ("Layer", "KL alone", "Share")
 STEP_HEADINGS = ("Step", "Timestep", "Denoiser", "Output error", "")
 
 
@@ -39,11 +41,33 @@ def headline(document: dict[str, Any]) -> str:
         work = f"{counted(document['samples'], 'prompt')} of {counted(document['steps'], 'step')}"
     else:
         work = f"{document['windows']} x {document['length']} tokens"
+        work += " that the source wrote" * document["own_samples"]
+        work += ", with activations as served" * document["with_activations"]
+    if several := checkpoint_rows(document):
+        return f"{len(several)} checkpoints against {document['source']}, on {work}"
     return f"{document['quantized']} ({document['layout']}) against {document['source']}, on {work}"
 
 
+def checkpoint_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Nothing for one checkpoint, which has `figure_rows`."""
+    rows: list[tuple[str, ...]] = []
+    for number, own in enumerate(document.get("checkpoints", ()), 1):
+        sizes = f"{own['weight_bytes'] / 1e6:,.1f}", f"{own['bits_per_weight']:.2f}"
+        rest = f"{own['perplexity']['value']:.3f}", f"{own['top1_agreement']['value']:.2%}"
+        rows.append((str(number), own["quantized"], own["layout"], *sizes, " ".join(_worded(own["kl"], ".5f")), *rest))
+    return rows if rows[1:] else []
+
+
+def layer_rows(checkpoint: dict[str, Any], most: int) -> list[tuple[str, ...]]:
+    total = sum(own["kl"] for own in checkpoint.get("layers", ())) or 1
+    return [
+        (own["layer"], f"{own['kl']:.5f}", f"{own['kl'] / total:.1%}") for own in checkpoint.get("layers", ())[:most]
+    ]
+
+
 def figure_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
-    return [(label, *_worded(document[key], style)) for label, key, style in _ROWS if document.get(key)]
+    rows = _ROWS[:1] if checkpoint_rows(document) else _ROWS
+    return [(label, *_worded(document[key], style)) for label, key, style in rows if document.get(key)]
 
 
 def step_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:

@@ -1,18 +1,16 @@
 """What calibration adds to one `quantize` run. It imports torch only when there is text to run."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from narrowcast.calibration import imatrix, require_torch
+from narrowcast.calibration import imatrix
+from narrowcast.calibration.advice import advice_for
 from narrowcast.calibration.budget import Budget, Sensitivity
-from narrowcast.calibration.diffusion.sampling import Sampling
+from narrowcast.calibration.options import CalibrationOptions
+from narrowcast.calibration.pace import Pace
 from narrowcast.calibration.refining import (
     Matrix,
     Refinement,
@@ -21,15 +19,18 @@ from narrowcast.calibration.refining import (
     mean_squares_of,
     with_cache_scales,
 )
-from narrowcast.calibration.statistics import Statistics, is_imatrix_path, require_statistics_path, save_bytes
+from narrowcast.calibration.samples_file import is_self
+from narrowcast.calibration.statistics import Statistics, is_imatrix_path, save_bytes
 from narrowcast.checkpoint.source import Source
+from narrowcast.checkpoint.transforms import folded, record_bytes
 from narrowcast.codec.threads import Progress, thread_count
-from narrowcast.errors import InvalidValueError, canonical, file_errors, parse_choice
-from narrowcast.execute.job import Refine
-from narrowcast.extras import require
+from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.execute.job import Refiner
+from narrowcast.execute.work import WorkStore
 from narrowcast.formats.format import TENSOR
 from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile, json_bytes
+from narrowcast.io.file_kinds import TRANSFORMS_FILE
 from narrowcast.io.locating import Location
 from narrowcast.io.occupants import RECIPE_FILE
 from narrowcast.models import gguf_roles
@@ -42,65 +43,7 @@ if TYPE_CHECKING:
     from narrowcast.calibration.diffusion.run import PipelineRun
     from narrowcast.calibration.run import CalibrationRun
 
-WINDOWS, LENGTH = 32, 512
 Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[ComponentPlan]]  # given a recipe and input maxima
-
-
-@dataclass(frozen=True)
-class CalibrationOptions:
-    """The keywords of `quantize_checkpoint` that concern calibration."""
-
-    calibrate: Location | None
-    calibration_level: str | None
-    calibration_windows: int
-    calibration_length: int
-    activation_stats: Location | None
-    save_stats: Location | None
-    kv_cache: str | None
-    target_bits: float | None
-    trust_remote_code: bool
-    imatrix: Location | None
-    sampling: Sampling
-
-    def check(self, destination: Destination) -> None:
-        if self.calibrate is not None and self.activation_stats is not None:
-            raise InvalidValueError("--calibrate measures what --activation-stats holds. Give one of them.")
-        if self.imatrix is not None and (self.calibrate is not None or self.activation_stats is not None):
-            other = "--activation-stats" if self.calibrate is None else "--calibrate"
-            raise InvalidValueError(f"--imatrix and {other} both say which inputs matter. Give one of them.")
-        given = {
-            "--calibration-level": self.calibration_level is not None,
-            "--calibration-windows": self.calibration_windows != WINDOWS,
-            "--calibration-length": self.calibration_length != LENGTH,
-            "--save-stats": self.save_stats is not None,
-            **dict.fromkeys(self.sampling.given_flags, True),
-        }
-        for flag, is_given in given.items():
-            if is_given and self.calibrate is None:
-                raise InvalidValueError(f"{flag} needs text to run the model on. Pass --calibrate FILE too.")
-        bits = self.target_bits
-        if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
-            raise InvalidValueError(f"--target-bits is {bits!r}. Give a positive number, such as 5.0.")
-        if self.save_stats is not None:
-            path = Path(self.save_stats).expanduser().resolve()
-            if path.is_relative_to(destination.path):
-                raise InvalidValueError(f"{self.save_stats} would be replaced by the output. Save it elsewhere.")
-            require_statistics_path(self.save_stats, destination.overwrite or destination.has_saved(path), True)
-        if self.calibrate is not None:
-            require_torch("--calibrate")
-
-    def check_for_pipeline(self, label: str) -> None:
-        instead = "Give --calibration-samples and --calibration-steps."
-        rows = (
-            ("--calibration-windows", self.calibration_windows != WINDOWS, instead),
-            ("--calibration-length", self.calibration_length != LENGTH, instead),
-            ("--kv-cache", canonical(self.kv_cache or "none") != "none", "Leave it out."),
-            ("--save-stats NAME.gguf", self.save_stats and is_imatrix_path(self.save_stats), "Name it .safetensors."),
-        )
-        for flag, is_given, remedy in rows:
-            if is_given:
-                raise InvalidValueError(f"{label} is a pipeline, and {flag} is for language models. {remedy}")
-        require("diffusers", "--calibrate on a pipeline")
 
 
 class Job:
@@ -116,10 +59,7 @@ class Job:
     ) -> None:
         self._destination = destination
         self._settings, self._config, self._plan, self._options = settings, config, plan, options
-        self._level = parse_choice(
-            "calibration level", settings.calibration_level or "feedback", ("feedback", "search")
-        )
-        self._caches = parse_choice("KV-cache type", settings.kv_cache or "none", ("none", "fp8")) == "fp8"
+        self._level, self._caches = settings.level, settings.caches
         saved = settings.activation_stats
         self._statistics = Statistics() if saved is None else Statistics.read(saved)
         self._imatrix = {} if settings.imatrix is None else imatrix.read_imatrix(settings.imatrix)
@@ -132,8 +72,10 @@ class Job:
     def has_importance(self) -> bool:
         return self._settings.calibrate is not None or bool(self._statistics.mean_squares or self._imatrix)
 
-    def refiner(self, plans: list[ComponentPlan]) -> Refine | None:
-        return self.refine if self.refines(plans) else None
+    def refiner(self, plans: list[ComponentPlan]) -> Refiner | None:
+        run, own = self._session or self._pipeline, self._settings
+        choices = self._level, own.smoothing_mode, own.target_bits, own.trust_remote_code, own.save_stats is None
+        return Refiner(self.refine, run and (run.identity, choices)) if self.refines(plans) else None
 
     def refines(self, plans: list[ComponentPlan]) -> bool:
         """Placed weights take their importance with them, and are then written, and resumed, like any others."""
@@ -177,8 +119,10 @@ class Job:
             self._budget = Budget(quantized[0], self._config.default, settings.target_bits)
             if self._options.get("dry_run"):  # the one plan that headers cannot give
                 source.fetch()
-                with tempfile.TemporaryDirectory() as scratch, self._running(Path(scratch), feeds_back=False):
+                with tempfile.TemporaryDirectory() as scratch, self._running(plans, WorkStore(Path(scratch, "work"))):
                     return self._within_budget(self._budget)
+        if not self.has_importance and (advice := advice_for(plans)):
+            self.summary["calibration_advice"] = advice
         return self._finished(plans, {}) if self.has_importance and not self.refines(plans) else plans
 
     def _open_run(self, source: Source, text: Location) -> dict[str, Any]:
@@ -193,10 +137,10 @@ class Job:
         from narrowcast.calibration.run import CalibrationRun
 
         settings.sampling.require_none(source.label)
-        sizes = settings.calibration_windows, settings.calibration_length
+        sizes = settings.windows, settings.calibration_length
         self._session = CalibrationRun(source, text, *sizes, settings.trust_remote_code)
-        windows, length = self._session.ids.shape
-        return {"windows": windows, "length": length}
+        windows, length = self._session.text.shape
+        return {"windows": windows, "length": length, "own_samples": is_self(text)}
 
     def _statistics_for(self, source: Source) -> Statistics:
         """A pipeline's also serve one of its denoisers alone."""
@@ -265,33 +209,40 @@ class Job:
         return list(self._session.model.parents_of(attention_modules(planned))) if self._session else []
 
     @contextmanager
-    def _running(self, scratch: Path, feeds_back: bool) -> Iterator[None]:
-        session, progress = self._session, self._options.get("progress")
-        with_gradients = feeds_back or self._budget is not None
-        total, passes = self._source.weight_bytes, 3 if with_gradients else 1
+    def _running(self, plans: list[ComponentPlan], store: WorkStore) -> Iterator[None]:
+        """Does what comes before choosing formats."""
+        settings, threads = self._settings, self._options.get("threads")
+        pace = Pace(self._options.get("progress"), self._source.weight_bytes)
         if self._pipeline:
-            passes = 2 if feeds_back else 1
-
-        def advance(done: float) -> None:
-            if progress:
-                progress(round(total * min(done / passes, 1)), total)
-
-        run = session or self._pipeline
-        with run.running(self._options.get("threads"), advance) if run else nullcontext():
-            if self._pipeline:
+            stages = 2 if settings.feeds_back else 1
+            advance = pace.stage(1)
+            with self._pipeline.running(threads, lambda done: advance(done / stages)):
                 self._statistics = self._pipeline.measure()
                 self.summary["calibration"] |= self._pipeline.summary
-            if session and with_gradients:
-                session.measure_gradients(scratch)
+                yield
+        elif self._session:
+            with self._session.running(threads, store):
+                self._session.prepare(settings, self._smooths(plans), pace, self._save_samples)
+                yield
+        else:
             yield
 
-    def _within_budget(self, budget: Budget) -> list[ComponentPlan]:
-        measured = self._session.sensitivities if self._session else {}
+    def _save_samples(self, data: bytes) -> None:
+        if self._settings.save_samples is not None and not self._options.get("dry_run"):
+            save_bytes(self._settings.save_samples, data, self._destination.note_saved)
 
+    def _smooths(self, plans: list[ComponentPlan]) -> bool:
+        """One file has no place for the record, and two records cannot be told apart."""
+        has_place = not (self._destination.lone or plans[0].placement or TRANSFORMS_FILE in self._source.side_files)
+        keeps_cache_scales = bool(plans[0].cache_steps) and not self._caches  # the source's, which would go stale
+        is_wanted = self._settings.feeds_back and self._settings.smoothing_mode != "off"
+        return is_wanted and has_place and not keeps_cache_scales
+
+    def _within_budget(self, budget: Budget) -> list[ComponentPlan]:
         def sensitivity(layer: Matrix) -> Sensitivity | None:
-            rows, cols = layer.weight.matrix_shape
-            if measured:  # a layer that no token reached costs nothing
-                return measured.get(layer.weight.layer, Sensitivity(np.zeros(rows), np.zeros(cols)))
+            measured = self._session and self._session.survey.sensitivity(layer.weight.layer, layer.weight.matrix_shape)
+            if measured:
+                return measured
             squares = mean_squares_of(budget.planned, layer.weight, self._statistics)
             return None if squares is None else Sensitivity(None, squares)
 
@@ -300,28 +251,60 @@ class Job:
             recipe = QuantConfig(components=((folder, recipe),))
         sizes = {"asked": budget.target_bits, "chosen": round(bits, 4)}
         self.summary["target_bits"] = sizes | {"recipe": recipe.to_dict()}
+        self._config = recipe
         return self._planned(recipe)
 
-    def refine(self, plans: list[ComponentPlan], scratch: Path) -> list[ComponentPlan]:
-        session, feeds_back = self._session, self._settings.calibrate is not None and self._level == "feedback"
+    def refine(self, plans: list[ComponentPlan], store: WorkStore) -> list[ComponentPlan]:
         # Made first, because it reads each weight and names any that is not finite.
-        refinements = self._refinements(plans, scratch)
-        with self._running(scratch, feeds_back):
+        settings, refinements = self._settings, self._refinements(plans, store)
+        with self._running(plans, store):
             if self._budget:
                 plans = self._within_budget(self._budget)
-                refinements = self._refinements(plans, scratch)
-                with file_errors(scratch, "write"):
-                    (scratch / RECIPE_FILE).write_bytes(json_bytes(self.summary["target_bits"]["recipe"]))
-                self._source.side_files[RECIPE_FILE] = SourceFile.local(scratch / RECIPE_FILE)
-            if session:
-                attentions = self._attentions(plans[0]) if self._caches or self._settings.save_stats else []
-                self._statistics = session.measure(attentions, refinements[0] if feeds_back else None)
-            if self._pipeline and feeds_back:
+                refinements = self._refinements(plans, store)
+                self._add_side_file(store, RECIPE_FILE, json_bytes(self.summary["target_bits"]["recipe"]))
+            if self._session:
+                plans, refinements = self._fit(self._session, plans, refinements, store)
+            elif self._pipeline and settings.feeds_back:
                 by_folder = {plans[number].component.folder: own for number, own in refinements.items()}
                 self._pipeline.feed_back(by_folder, self._statistics)
-        if self._settings.save_stats is not None:
-            self._save(plans[0], self._settings.save_stats)
+            if self._pipeline and settings.save_stats is not None:
+                self._save(plans[0], settings.save_stats)
+        if settings.calibrate is not None:
+            self.summary["calibration"]["resumed"] = store.was_resumed
         return self._finished(list(plans), refinements)
+
+    def _fit(
+        self,
+        session: "CalibrationRun",
+        plans: list[ComponentPlan],
+        refinements: dict[int, Refinement],
+        store: WorkStore,
+    ) -> tuple[list[ComponentPlan], dict[int, Refinement]]:
+        settings, weights = self._settings, self._source.components[0].weights
+        attentions = self._attentions(plans[0]) if self._caches or settings.save_stats else []
+        folds = session.smooth(plans[0], settings.smoothing_mode == "on") if self._smooths(plans) else []
+        if settings.smoothing_mode == "on" and not folds:
+            session.warnings.append("Nothing is smoothed: no place for it was found that leaves the model as it is.")
+        if folds and settings.save_stats is not None:  # they are to serve the source
+            self._statistics = session.measure(attentions, None)
+            self._save(plans[0], settings.save_stats)
+        changed = folded(weights, folds)
+        if folds:
+            weights |= changed
+            plans = self._planned(self._config)
+            refinements = self._refinements(plans, store)
+            self._add_side_file(store, TRANSFORMS_FILE, record_bytes(folds))
+        self.summary["calibration"]["smoothed_layers"] = len({name for fold in folds for name in fold.readers})
+        self._statistics = session.measure(attentions, refinements[0] if settings.feeds_back else None, changed)
+        if not folds and settings.save_stats is not None:
+            self._save(plans[0], settings.save_stats)
+        self._statistics.maxima |= session.limits
+        return plans, refinements
+
+    def _add_side_file(self, store: WorkStore, name: str, data: bytes) -> None:
+        with file_errors(store.folder, "write"):
+            (store.folder / name).write_bytes(data)
+        self._source.side_files[name] = SourceFile.local(store.folder / name)
 
     def _save(self, planned: ComponentPlan, path: Location) -> None:
         if not is_imatrix_path(path):
@@ -329,7 +312,7 @@ class Job:
             return
         assert self._session is not None and self._settings.calibrate is not None
         means, text = imatrix.from_statistics(planned, self._statistics), Path(self._settings.calibrate).name
-        save_bytes(path, imatrix.imatrix_bytes(means, text, *self._session.ids.shape), self._destination.note_saved)
+        save_bytes(path, imatrix.imatrix_bytes(means, text, *self._session.text.shape), self._destination.note_saved)
 
     def _finished(self, plans: list[ComponentPlan], refinements: dict[int, Refinement]) -> list[ComponentPlan]:
         run = self._session or self._pipeline
@@ -359,14 +342,14 @@ class Job:
             "its siblings'. More varied text may reach them."
         )
 
-    def _refinements(self, plans: list[ComponentPlan], scratch: Path) -> dict[int, Refinement]:
+    def _refinements(self, plans: list[ComponentPlan], store: WorkStore) -> dict[int, Refinement]:
         """By the number of the plan."""
         if self._pipeline:
             chosen = [n for n, planned in enumerate(plans) if planned.component.folder in self._pipeline.chosen]
-            return {n: Refinement(plans[n], scratch / str(n)) for n in chosen}
+            return {n: Refinement(plans[n], store, n) for n in chosen}
         if not self.has_importance or (self._is_placed(plans) and not self._needs_whole_layers(plans[0])):
             return {}
-        return {n: Refinement(planned, scratch / str(n)) for n, planned in enumerate(plans) if not planned.untouched}
+        return {n: Refinement(planned, store, n) for n, planned in enumerate(plans) if not planned.untouched}
 
     def _needs_whole_layers(self, planned: ComponentPlan) -> bool:
         is_pending = any(step.input_maximum == PENDING for step in planned.steps)

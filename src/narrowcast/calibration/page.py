@@ -9,11 +9,24 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from narrowcast.calibration.figures import STEP_HEADINGS, Pictures, figure_rows, headline, step_rows
+from narrowcast.calibration.chart import size_chart
+from narrowcast.calibration.figures import (
+    CHECKPOINT_HEADINGS,
+    LAYER_HEADINGS,
+    STEP_HEADINGS,
+    Pictures,
+    checkpoint_rows,
+    figure_rows,
+    headline,
+    layer_rows,
+    step_rows,
+)
 from narrowcast.errors import file_errors, printable
 from narrowcast.extras import require
 from narrowcast.formats.bits import Array
 from narrowcast.io.disk import replace_file
+
+_SHOWN_LAYERS = 15
 
 
 def write(path: Path, document: dict[str, Any], pictures: Sequence[Pictures]) -> None:
@@ -28,7 +41,7 @@ def write(path: Path, document: dict[str, Any], pictures: Sequence[Pictures]) ->
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>narrowcast eval: {title}</title><style>{style}</style></head><body>\n"
         f"<h1>{title}</h1><table>{figures}</table><ul>{warnings}</ul>\n"
-        f"{_samples(document, pictures)}\n{_steps(document)}\n</body></html>\n"
+        f"{_checkpoints(document)}{_samples(document, pictures)}\n{_steps(document)}\n</body></html>\n"
     )
     with file_errors(path, "write"):
         replace_file(path, page.encode())
@@ -40,6 +53,25 @@ def _text(value: object) -> str:
 
 def _cells(values: Iterable[str], tag: str = "td") -> str:
     return "".join(f"<{tag}>{_text(value)}</{tag}>" for value in values)
+
+
+def _checkpoints(document: dict[str, Any]) -> str:
+    checkpoints, parts = document.get("checkpoints"), []
+    if not checkpoints:
+        return ""
+    parts.append(f"<h2>KL divergence against size</h2>{size_chart(checkpoints)}")
+    if rows := checkpoint_rows(document):
+        body = "".join(f"<tr>{_cells(row)}</tr>" for row in rows)
+        parts.append(f"<table><tr>{_cells(CHECKPOINT_HEADINGS, 'th')}</tr>{body}</table>")
+    if any(own.get("layers") for own in checkpoints):
+        parts.append("<h2>The layers that cost most</h2><p>An estimate for each, were it alone quantized.</p>")
+    for own in (own for own in checkpoints if own.get("layers")):
+        parts.append(f"<h3>{_text(own['quantized'])}</h3><table><tr>{_cells(LAYER_HEADINGS, 'th')}<th></th></tr>")
+        for row, layer in zip(layer_rows(own, _SHOWN_LAYERS), own["layers"], strict=False):
+            share = layer["kl"] / (own["layers"][0]["kl"] or 1)
+            parts.append(f'<tr>{_cells(row)}<td><progress value="{share:.4f}"></progress></td></tr>')
+        parts.append("</table>")
+    return "\n".join(parts)
 
 
 def _steps(document: dict[str, Any]) -> str:

@@ -1,8 +1,7 @@
 """Turning a plan's steps into ones that write what calibration chose. Needs no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.codec.encode import NotFiniteError, tensor_scales
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch, run_all
-from narrowcast.containers.entry import DTYPES
+from narrowcast.containers.entry import DTYPES, Entry
 from narrowcast.errors import InvalidValueError, naming_errors
+from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import Array
 from narrowcast.formats.format import TENSOR
 from narrowcast.formats.registry import FORMATS
@@ -30,6 +30,7 @@ from narrowcast.weights.weight import ArrayWeight, Weight
 
 # Leaves block scales room above the largest weight's, for the search and for what feedback adds.
 _HEADROOM = 1.75
+_DIVIDES = " divides"
 
 
 class Matrix(NamedTuple):
@@ -75,13 +76,12 @@ def mean_squares_of(planned: ComponentPlan, weight: Weight, statistics: Statisti
 
 
 class Refinement:
-    """Collects the quantized layers of one plan in a scratch folder."""
+    """Collects the quantized layers of one plan in a store, under its `number`."""
 
-    def __init__(self, planned: ComponentPlan, scratch: Path) -> None:
-        self._planned, self._scratch, self.layers = planned, scratch, layers_of(planned)
+    def __init__(self, planned: ComponentPlan, store: WorkStore, number: int = 0) -> None:
+        self.planned, self._store, self._number, self.layers = planned, store, number, layers_of(planned)
         self._numbers = {name: number for number, name in enumerate(self.layers)}
         self._kept: dict[str, Spilled] = {}
-        scratch.mkdir(exist_ok=True)
         groups: dict[str, list[Matrix]] = {}
         for layer in self.layers.values():
             # The experts of a stack each have a tensor scale of their own.
@@ -91,7 +91,13 @@ class Refinement:
         for members in groups.values():  # reads every weight, so a NaN is found before the long work
             self.encoders |= dict.fromkeys((member.weight.layer for member in members), _encoder(members))
 
-    def keep(self, name: str, tensor: QuantizedTensor) -> None:
+    def kept(self, name: str) -> Spilled | None:
+        """What feedback made of a layer, in this run or in an interrupted one."""
+        if name not in self._kept and (entries := self._store.find(self._record(name, "fitted"))):
+            self._note(name, "fitted", entries)
+        return self._kept.get(name)
+
+    def keep(self, name: str, tensor: QuantizedTensor, kind: str = "fitted") -> None:
         weight, step = self.layers[name]
         assert step.scheme is not None
         if step.scheme.activations == "static" and step.input_maximum is None:  # the source's own scale travels
@@ -99,26 +105,47 @@ class Refinement:
             assert isinstance(source, QuantizedTensor)
             divisors = tensor.divisors | (source.divisors & {"input_scale"})
             tensor = replace(tensor, input_scale=source.input_scale, divisors=divisors)
-        path = self._scratch / str(self._numbers[name])
-        self._kept[name] = Spilled.of(weight.name, tensor, step.scheme, path, weight.stored_bytes)
+        parts = {part + _DIVIDES * (part in tensor.divisors): values for part, values in tensor.parts.items()}
+        self._note(name, kind, self._store.put(self._record(name, kind), parts))
+
+    def _record(self, name: str, kind: str) -> str:
+        return f"{kind}-{self._number}-{self._numbers[name]}"
+
+    def _note(self, name: str, kind: str, entries: Mapping[str, Entry]) -> None:
+        weight, step = self.layers[name]
+        assert step.scheme is not None
+        places = {key.removesuffix(_DIVIDES): (DTYPES[e.dtype], e.shape, e.offset) for key, e in entries.items()}
+        divisors = frozenset(key.removesuffix(_DIVIDES) for key in entries if key.endswith(_DIVIDES))
+        self._kept[name] = Spilled(
+            weight.name,
+            weight.matrix_shape,
+            self._store.path(self._record(name, kind)),
+            places,
+            divisors,
+            scheme=step.scheme,
+            parts=frozenset(places),
+            row_step=step.scheme.format.block[0] or 1,
+            stored_bytes=weight.stored_bytes,
+        )
 
     def finish(self, statistics: Statistics, threads: int) -> tuple[ComponentPlan, list[str]]:
         """Encode what is left by weighted search. Returns the new plan, and the layers that had no statistics."""
 
         def encode(name: str, _: Scratch) -> bool:
             weight, encoder = self.layers[name].weight, self.encoders[name]
-            squares = mean_squares_of(self._planned, weight, statistics)
+            squares = mean_squares_of(self.planned, weight, statistics)
             with naming_errors(weight.name):
                 values = values_of(weight)
-                self.keep(name, encoder.encode(values) if squares is None else encoder.weighted(values, squares))
-            return squares is not None or bool(self._planned.component.model.table_role(name))  # ids have no statistics
+                tensor = encoder.encode(values) if squares is None else encoder.weighted(values, squares)
+                self.keep(name, tensor, "searched")
+            return squares is not None or bool(self.planned.component.model.table_role(name))  # ids have no statistics
 
-        left = [name for name in self.layers if name not in self._kept]
+        left = [name for name in self.layers if not self.kept(name)]
         measured = run_all(encode, left, threads)
         unreached = [name for name, found in zip(left, measured, strict=True) if not found]
-        weights = self._placed_again() if self._planned.placement else self._stacked_again()
+        weights = self._placed_again() if self.planned.placement else self._stacked_again()
 
-        component, layout = self._planned.component, self._planned.layout
+        component, layout = self.planned.component, self.planned.layout
         maxima = maxima_for(weights.values(), statistics.maxima, component, bool(layout and layout.fuses))
 
         def refined(step: Step) -> Step:
@@ -132,12 +159,12 @@ class Refinement:
                 )
             return replace(step, input_maximum=maxima[step.weight.layer])
 
-        steps = [refined(step) if step in weights else step for step in self._planned.steps]
-        return replace(self._planned, steps=steps), unreached
+        steps = [refined(step) if step in weights else step for step in self.planned.steps]
+        return replace(self.planned, steps=steps), unreached
 
     def _placed_again(self) -> dict[Step, Weight]:
         """For the steps whose tensors can be made of the codes that were kept."""
-        component, layout, weights = self._planned.component, self._planned.layout, dict[str, Weight]()
+        component, layout, weights = self.planned.component, self.planned.layout, dict[str, Weight]()
         assert layout is not None
         for name, weight in component.weights.items():
             is_stack = stacked_experts(weight) and component.model.role(weight) is roles.LINEAR
@@ -146,7 +173,7 @@ class Refinement:
         placement = layout.place(weights, component.files, component.model)
         assert placement is not None
         placed = {(weight.side_file, weight.name): weight for weight in placement.weights}
-        again = {step: placed["", step.weight.name] for step in self._planned.steps if step.encoding}
+        again = {step: placed["", step.weight.name] for step in self.planned.steps if step.encoding}
         return {
             step: own for step, own in again.items() if own.scheme == step.scheme and isinstance(origin(own), Spilled)
         }
@@ -156,7 +183,7 @@ class Refinement:
         for name, layer in self.layers.items():
             pieces.setdefault(layer.step, []).append(self._kept[name])
         experts = [piece for step, own in pieces.items() if len(step.weight.shape) > 2 for piece in own]
-        stacks = {stack.layer: stack for stack in stack_experts(experts, self._planned.component.model)}
+        stacks = {stack.layer: stack for stack in stack_experts(experts, self.planned.component.model)}
         return {
             step: replace(stacks.get(step.weight.layer, own[0]), name=step.weight.name) for step, own in pieces.items()
         }

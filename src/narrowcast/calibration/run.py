@@ -1,27 +1,37 @@
 """A language model and its calibration text, and the passes that are made over them."""
 
-import itertools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
 
-from narrowcast.calibration.budget import Sensitivity
 from narrowcast.calibration.drivers.language import StreamedModel, fast_dtype, load_config, pick_device, refusing
-from narrowcast.calibration.drivers.text import Tokens
-from narrowcast.calibration.passes.feedback import gram
-from narrowcast.calibration.passes.gradients import backpropagate
+from narrowcast.calibration.drivers.own_samples import FOR_CALIBRATION
+from narrowcast.calibration.drivers.resuming import SavedPass
+from narrowcast.calibration.drivers.text import Text
+from narrowcast.calibration.drivers.tokenizer import Tokenizer
+from narrowcast.calibration.options import CalibrationOptions
+from narrowcast.calibration.pace import Pace
 from narrowcast.calibration.passes.paired import PairedPass
 from narrowcast.calibration.passes.recording import Recorder
-from narrowcast.calibration.refining import Refinement
+from narrowcast.calibration.passes.smoothing import Smoother
+from narrowcast.calibration.passes.survey import Survey
+from narrowcast.calibration.refining import Refinement, layers_of
+from narrowcast.calibration.samples_file import samples_bytes
 from narrowcast.calibration.statistics import Statistics
 from narrowcast.checkpoint.source import Source
-from narrowcast.errors import NarrowcastError, file_errors
+from narrowcast.checkpoint.transforms import Fold, parse_record, record_bytes
+from narrowcast.errors import InvalidValueError, NarrowcastError
+from narrowcast.execute.work import WorkStore
 from narrowcast.io.locating import Location
+from narrowcast.plan.steps import ComponentPlan
+from narrowcast.torch.layers.input_rounding import InputRounding
+from narrowcast.weights.rescaled import Rescaled
 
 _FLAGS = ("--calibration-windows", "--calibration-length")
+_SAMPLING_COST, _SURVEY_COST, _FEEDBACK_COST = 3, 2.5, 5  # in the time of one forward pass
 
 
 class CalibrationRun:
@@ -29,67 +39,105 @@ class CalibrationRun:
 
     def __init__(self, source: Source, text: Location, windows: int, length: int, trust_remote_code: bool) -> None:
         config = load_config(source, trust_remote_code)
-        self.ids = Tokens(text, source, config, trust_remote_code).windows(windows, length, windows, _FLAGS)
+        self.text = Text(text, Tokenizer(source, config, trust_remote_code), windows, length, windows, _FLAGS)
         dtype = fast_dtype(pick_device()) if source.components[0].dtype == "BF16" else torch.float32
         self.model = StreamedModel(source, config, dtype, trust_remote_code)
-        self.sensitivities: dict[str, Sensitivity] = {}
+        self._exact_model = functools.partial(StreamedModel, source, config, torch.float32, trust_remote_code)
+        self.survey = Survey()
+        self.limits: dict[str, float] = {}  # the largest inputs that static scales are to hold, where they were fitted
         self.warnings: list[str] = []
-        self._grams: dict[str, Path] = {}
+
+    @property
+    def identity(self) -> object:
+        """An interrupted run goes on only if this is the same."""
+        return self.text.identity, str(self.model.dtype)
 
     @contextmanager
-    def running(self, threads: int | None, advance: Callable[[float], None]) -> Iterator[None]:
-        """`advance` is told, after each block, how many passes over the model are done."""
-        before, calls = torch.get_num_threads(), itertools.count(1)
+    def running(self, threads: int | None, store: WorkStore) -> Iterator[None]:
+        before, self._store = torch.get_num_threads(), store
         torch.set_num_threads(threads or before)
         try:
-            self.model.rehearse(self.ids)
-            self.model.after_block = lambda: advance(next(calls) / len(self.model.blocks))
             yield
         finally:
             torch.set_num_threads(before)
 
-    def measure_gradients(self, scratch: Path) -> None:
-        """On half of the windows, which is enough to tell which directions of an output matter."""
-
-        def observe(layer: str, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
-            squares = gradients.float().square()
-            sizes = squares.sum(dim=1, keepdim=True)
-            if not 0 < float(total := sizes.sum()) < float("inf"):
-                return
-            columns = (sizes.T / total) @ inputs.float().square()
-            self.sensitivities[layer] = Sensitivity(squares.sum(dim=0).cpu().numpy(), columns[0].cpu().numpy())
-            # Wide outputs feed a gate, which leaves little in common between them.
-            if 2 * gradients.shape[1] <= min(len(gradients), 4 * inputs.shape[1]):
-                matrix = gram(gradients / sizes.clamp(min=1e-30) ** 0.25)  # so that no few tokens decide
-                self._grams[layer] = path = scratch / f"gradients-{len(self.sensitivities)}.npy"
-                with file_errors(path, "write"):
-                    np.save(path, matrix.bfloat16().view(torch.int16).cpu().numpy())
-
+    def prepare(
+        self, options: CalibrationOptions, may_smooth: bool, pace: Pace, save_samples: Callable[[bytes], None]
+    ) -> None:
+        """Get the text, and the gradients if they are needed."""
+        with_gradients = options.feeds_back or options.target_bits is not None
+        writing, surveying = pace.stage(_SAMPLING_COST * self.text.is_own), pace.stage(_SURVEY_COST * with_gradients)
+        self._advance = pace.stage(_FEEDBACK_COST if options.feeds_back else 1)
+        self._ids = self.text.ids(lambda: self.model, FOR_CALIBRATION, self._store, writing)
+        if options.save_samples is not None:
+            save_samples(samples_bytes(self._ids.tolist(), self.text.tokenizer.decode))
+        self.model.rehearse(self._ids)
         try:
-            with file_errors(scratch, "write"):
-                backpropagate(self.model, self.ids[::2], self.model.linears, observe, scratch)
+            if with_gradients:  # half of the windows are enough to tell which directions of an output matter
+                self.survey.measure(self.model, self._ids[::2], self._store, may_smooth, surveying)
         except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # model code may raise anything
-            self.sensitivities, self._grams = {}, {}
             cause = str(error).partition("\n")[0].rstrip(".")
             self.warnings.append(f"This model gives no gradients ({cause}), so only its inputs guide calibration.")
 
-    def measure(self, attentions: Collection[str], refinement: Refinement | None) -> Statistics:
-        """One pass over the text. With a `refinement`, it also quantizes each layer that it reaches."""
-        recorder, model = Recorder(), self.model
+    def smooth(self, planned: ComponentPlan, everywhere: bool) -> list[Fold]:
+        """Unless `everywhere`, for the inputs whose rounding depends on their channels' sizes. That of FP8 does not."""
+        widths = dict.fromkeys(layers_of(planned), 1) if everywhere else {}
+        for layer, rounding in _roundings(planned).items():
+            if everywhere or rounding.format.element.integer or rounding.format.element.bits < 8:
+                widths[layer] = rounding.format.block[1] or 1
+        if not widths:
+            return []
+        if saved := self._store.get("folds"):
+            return parse_record(saved["record"].tobytes(), str(self._store.folder))
+        with refusing(self.model.label):
+            smoother = Smoother(planned.component.weights, self.survey, widths)
+            folds = smoother.choose(self._exact_model(), self._ids[:2, :16])
+        self._store.put("folds", {"record": np.frombuffer(record_bytes(folds), np.uint8)})
+        return folds
+
+    def measure(
+        self, attentions: Collection[str], refinement: Refinement | None, changed: Mapping[str, Rescaled] | None = None
+    ) -> Statistics:
+        """One pass over the text, with the `changed` weights. With a `refinement`, it also quantizes each layer."""
+        recorder, model, changed = Recorder(), self.model, changed or {}
+
+        def gram(layer: str) -> torch.Tensor | None:
+            matrix = self.survey.gram(layer)
+            if matrix is not None and (weight := changed.get(f"{layer}.weight")):
+                order, factors = map(torch.from_numpy, weight.rows)
+                matrix = matrix[order[:, None], order] / factors[:, None] / factors
+            return None if matrix is None else matrix.to(model.device)
+
         with ExitStack() as stack, torch.no_grad(), refusing(model.label, RuntimeError):
+            stack.enter_context(model.substituting(changed))
+            saved = SavedPass(model, self._ids, self._store, "feedback" if refinement else "inputs", self._advance)
             stack.enter_context(recorder.watching_caches(model.parents_of(attentions)))
             if refinement:
-                PairedPass(model, refinement.encoders, self._gram, recorder.observe, refinement.keep).run(self.ids)
+                paired = PairedPass(model, refinement, _roundings(refinement.planned), gram, recorder.observe)
+                for found in saved.findings:
+                    paired.add(found)
+                with saved.running(lambda states: recorder.take() | paired.take(states)):
+                    paired.run(self._ids.repeat(2, 1))
+                for found in saved.findings:
+                    paired.add(found)
+                self.limits = paired.limits
             else:
-                stack.enter_context(recorder.watching_inputs(model.linears))
-                model.run_blocks(self.ids)
+                with recorder.watching_inputs(model.linears), saved.running(lambda _: recorder.take()):
+                    model.run_blocks(self._ids)
+        for found in saved.findings:
+            recorder.add(found)
         statistics = recorder.statistics()
         statistics.cover_experts(list(model.linears))
         return statistics
 
-    def _gram(self, layer: str) -> torch.Tensor | None:
-        if layer not in self._grams:
-            return None
-        return torch.from_numpy(np.load(self._grams[layer])).view(torch.bfloat16).to(self.model.device, torch.float32)
+
+def _roundings(planned: ComponentPlan) -> dict[str, InputRounding]:
+    """Of the layers whose inputs the runtime will round, in a way that we can simulate."""
+    roundings, layout = {}, planned.layout.name if planned.layout else None
+    for layer, (_, step) in layers_of(planned).items():
+        if step.scheme and step.scheme.activations != "none" and not step.scheme.format.rotation:
+            with suppress(InvalidValueError):
+                roundings[layer] = InputRounding.of(*step.scheme, layout)
+    return roundings

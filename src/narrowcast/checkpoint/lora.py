@@ -15,6 +15,7 @@ from narrowcast.checkpoint.lora_terms import LowRank
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.errors import Fault, InvalidValueError
 from narrowcast.formats.bits import Shape
+from narrowcast.io.file_kinds import TRANSFORMS_FILE
 
 LoraSpec: TypeAlias = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 
@@ -44,6 +45,9 @@ def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | Non
                 patches.setdefault((target.component, name), []).append(Patch(fitted, spans))
         faults += _left_out(path, adapter, placed, source)
         faults += _doubts(path, adapter, {target.component.folder for target in placed.values()}, source)
+    if TRANSFORMS_FILE in source.side_files:
+        cause = "It is smoothed, so an adapter that was trained on its source gives noise."
+        faults.append(Fault("adapter", source.label, cause, "Merge such a one into that source.", fatal=False))
     for (component, name), own in patches.items():
         component.weights[name] = _merged(component, name, own)
     return list(dict.fromkeys(component for component, _ in patches))

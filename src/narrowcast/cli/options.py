@@ -26,6 +26,7 @@ FromLayout = Annotated[str | None, option("LAYOUT", "The source's layout, where 
 Gpu = Annotated[str | None, option("NAME", "Apply the servers' kernel limits on this GPU: h100, sm90...")]
 Lora = Annotated[list[str] | None, option("PATH[:STRENGTH]", "Merge an adapter into the weights. Repeatable.")]
 ActivationStats = Annotated[str | None, option("FILE", "Measured input maxima, for static activations.")]
+SaveSamples = Annotated[str | None, option("FILE", "Keep the samples that the model wrote itself, as .jsonl.")]
 Steps = Annotated[int | None, option("N", "A pipeline's denoising steps. Default: its own.")]
 Size = Annotated[str | None, option("WxH[xFRAMES]", "The size of a pipeline's pictures. Default: its own.")]
 Seed = Annotated[int | None, option("N", "Of a pipeline's noise for the first prompt. Default: 0.")]
@@ -44,7 +45,7 @@ def run_writer(title: str, call: Callable[..., dict[str, Any]], flags: dict[str,
     as_json, quiet = flags.pop("json"), flags.pop("quiet")
 
     def work() -> dict[str, Any]:
-        with progress_bar(title, quiet) as progress:
+        with progress_bar(title, quiet, runs_model=bool(flags.get("calibrate"))) as progress:
             return call(progress=progress, **flags)
 
     return finish(work, render.written, as_json, quiet)

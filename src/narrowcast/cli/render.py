@@ -57,7 +57,13 @@ def written(document: Document) -> list[str]:
     if calibration := document.get("calibration"):
         text = "{windows} x {length} tokens" if "windows" in calibration else "saved statistics"
         text = counted(calibration["samples"], "prompt") if "samples" in calibration else text
+        text += " that the model wrote" * calibration.get("own_samples", False)
+        text += ", going on from an interrupted run" * calibration.get("resumed", False)
         rows.append(("Calibrated", ("level {level}, on " + text).format_map(calibration)))
+        if smoothed := calibration.get("smoothed_layers"):
+            rows.append(("Smoothed", f"the inputs of {smoothed} layers, so adapters made for the source no longer fit"))
+    if advice := document.get("calibration_advice"):
+        rows.append(("Calibrated", f"no. {advice}"))
     if budget := document.get("target_bits"):
         rows.append(("Target bits", f"{budget['chosen']:.2f} of {budget['asked']:g}; --json shows the recipe"))
     if document["resumed_files"]:

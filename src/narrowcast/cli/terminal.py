@@ -1,6 +1,7 @@
 """Printing. Whatever came from a file or a user stays text: no markup is read and no escape gets through."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -47,7 +48,7 @@ def finish(
     try:
         document = work()
     except KeyboardInterrupt as error:
-        advice = _notes(error) or " Run the same command again; any finished shards are kept."
+        advice = _notes(error) or " Run the same command again; finished shards and calibration are kept."
         return fail(f"Interrupted.{advice}", INTERRUPTED, as_json)
     except NarrowcastError as error:
         return fail(f"{error}{_notes(error.__cause__)}", FAILED, as_json)
@@ -71,7 +72,7 @@ def _notes(error: BaseException | None) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, quiet: bool) -> Iterator[Callable[[int, int], object] | None]:
+def progress_bar(title: str, quiet: bool, runs_model: bool = False) -> Iterator[Callable[[int, int], object] | None]:
     """A callback that draws a bar on stderr, or None where that is no terminal."""
     if quiet or not sys.stderr.isatty():
         yield None
@@ -79,10 +80,11 @@ def progress_bar(title: str, quiet: bool) -> Iterator[Callable[[int, int], objec
     from rich import progress
     from rich.console import Console
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
-    bar = progress.Progress(
-        title, *columns, progress.TimeRemainingColumn(), "left", console=Console(stderr=True), transient=True
-    )
+    amounts: list[progress.ProgressColumn] = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    options: dict[str, Any] = {"console": Console(stderr=True), "transient": True}
+    if runs_model:  # one block may take minutes
+        amounts, options["speed_estimate_period"] = [progress.TaskProgressColumn()], math.inf
+    bar = progress.Progress(title, progress.BarColumn(), *amounts, progress.TimeRemainingColumn(), "left", **options)
 
     def advance(done: int, total: int) -> None:
         if not bar.task_ids:  # not before, since a download draws its own bars

@@ -2,20 +2,20 @@
 
 import contextlib
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from narrowcast import kernels
 from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.threads import Progress, collector_paused
 from narrowcast.errors import FileError, InvalidValueError
 from narrowcast.execute import dask
-from narrowcast.execute.journal import Journal, fingerprint, source_mark
+from narrowcast.execute.journal import WORK_FOLDER, Journal, fingerprint, source_mark
 from narrowcast.execute.resources import Resources, fit, parse_size
 from narrowcast.execute.run import run
+from narrowcast.execute.work import WorkStore
 from narrowcast.extras import require
 from narrowcast.io.destination import Build, Destination
 from narrowcast.io.locating import Location
@@ -25,7 +25,12 @@ from narrowcast.plan.files import Plan, lay_out
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.plan.summary import report
 
-Refine: TypeAlias = Callable[[list[ComponentPlan], Path], list[ComponentPlan]]
+
+class Refiner(NamedTuple):
+    """What replaces a command's plans before a real run."""
+
+    refine: Callable[[list[ComponentPlan], WorkStore], list[ComponentPlan]]
+    settings: object  # all that decides its result, besides the plans; None if it always starts over
 
 
 class Auditor(Protocol):
@@ -54,8 +59,7 @@ class Command:
     name: str
     decide: Callable[[Source], list[ComponentPlan]]  # sees headers only
     auditor: Auditor
-    # Given the plans: what, if anything, replaces them before a real run. It gets a scratch folder.
-    refiner: Callable[[list[ComponentPlan]], Refine | None] = lambda _: None
+    refiner: Callable[[list[ComponentPlan]], Refiner | None] = lambda _: None
     inputs: Collection[Location | None] = ()  # files that it reads besides the source
 
 
@@ -96,32 +100,32 @@ def write_checkpoint(
         document = _document(plan, resources, adapters, command.auditor.of_source(source), with_tensors=True)
         return head | {"seconds": 0.0} | _with_occupants(document | {"resumed_files": 0}, occupants)
 
-    refine = command.refiner(plans)
+    refiner = command.refiner(plans)
     destination.require_space(plan.output_bytes)
     with destination.build(lambda: _arrivals(plan, inputs)) as build, contextlib.ExitStack() as stack:
         executor = stack.enter_context(dask.connect(scheduler, threads)) if scheduler else None
         if executor and source.is_remote:  # what can be known before the download
             executor.require_sight_of([], destination.staging)
         # Only running a pipeline needs the components that a lone file leaves out.
-        source = source if refine else plan.source
+        source = source if refiner else plan.source
         adapters = _adapters(source.fetch(plan.copies.values()), plans)
         start, paths, mark = time.perf_counter(), source.paths, fingerprint(plan)
         as_found = source_mark(paths)
         if executor:
             executor.require_sight_of(paths, destination.staging)
-        # What calibration finds is no part of the fingerprint, so such a run matches no other.
-        journal = Journal(build.folder, mark | {"recipe": uuid.uuid4().hex} if refine else mark)
-        stack.enter_context(_judging_failures(build, None if refine else journal))
-        if refine:
-            (scratch := build.folder.with_name(f"{build.folder.name}-scratch")).mkdir()
-            plan = lay_out(source, refine(plans, scratch), destination, shard_bytes)
+        work = WorkStore(build.folder.with_name(WORK_FOLDER), mark, refiner and refiner.settings)
+        # What calibration finds is no part of the fingerprint, so finished files go with its records.
+        journal = Journal(build.folder, mark | {"recipe": work.identity} if refiner else mark)
+        stack.enter_context(_judging_failures(build, work if refiner else journal))
+        if refiner:
+            plan = lay_out(source, refiner.refine(plans, work), destination, shard_bytes)
         passed = run(plan, build.folder, resources, progress, journal, executor)
         if source_mark(paths) != as_found:
             raise InvalidValueError(f"{source.label} changed while it was being read. Run the command again.")
         warnings = command.auditor.of_output(plan, build.folder, passed, resources.threads)
-        if journal.changed:
+        if changed := work.changed or journal.changed:
             warnings.insert(
-                0, f"An interrupted run was not resumed, because the {journal.changed} has changed: started afresh."
+                0, f"An interrupted run was not resumed, because the {changed} has changed: started afresh."
             )
         document = _document(plan, resources, adapters, warnings) | {"resumed_files": journal.resumed}
     return head | {"seconds": round(time.perf_counter() - start, 3)} | _with_occupants(document, build.occupants)
@@ -138,8 +142,8 @@ def _adapters(source: Source, plans: list[ComponentPlan]) -> dict[str, float] | 
 
 
 @contextlib.contextmanager
-def _judging_failures(build: Build, journal: Journal | None) -> Iterator[None]:
-    """Finished files are worth keeping, unless a bad value would only be met again."""
+def _judging_failures(build: Build, done: Journal | WorkStore) -> Iterator[None]:
+    """Finished work is worth keeping, unless a bad value would only be met again."""
     may_pass = True
     try:
         yield
@@ -147,7 +151,7 @@ def _judging_failures(build: Build, journal: Journal | None) -> Iterator[None]:
         may_pass = isinstance(error, FileError | OSError | KeyboardInterrupt | MemoryError)
         raise
     finally:
-        build.is_resumable = may_pass and journal is not None and journal.is_worth_keeping
+        build.is_resumable = may_pass and done.is_worth_keeping
 
 
 @collector_paused()

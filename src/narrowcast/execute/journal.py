@@ -14,6 +14,7 @@ from narrowcast.plan.steps import Step
 from narrowcast.version import VERSION
 
 JOURNAL_VERSION = 1
+WORK_FOLDER = "work"  # beside the journal, and not its to delete
 
 
 def source_mark(paths: Iterable[Path]) -> str:
@@ -59,7 +60,7 @@ class Journal:
         self.changed: str | None = None  # why earlier work could not be used
 
         earlier, *lines = self._lines() or [None]
-        others = [path for path in folder.parent.glob("*/") if path != folder]
+        others = [path for path in folder.parent.glob("*/") if path != folder and path.name != WORK_FOLDER]
         if earlier == mark:
             self._finished = {name for name in lines if isinstance(name, str) and self._take(name, others)}
         elif lines:

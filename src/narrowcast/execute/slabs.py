@@ -143,8 +143,7 @@ def conformed(tensor: QuantizedTensor, step: Step) -> QuantizedTensor:
             parts["zero_points"] = np.zeros(tensor.scales.shape, np.int8)
         tensor = replace(tensor, format=format, **parts)
     if step.input_maximum is not None:
-        reach = format.element.highest * (format.scale_type.largest if format.outer else 1)
-        divides = step.divides("input_scale")
+        reach, divides = format.reach, step.divides("input_scale")
         scale = np.full((1, 1), reach / step.input_maximum if divides else step.input_maximum / reach, np.float32)
         divisors = tensor.divisors - {"input_scale"} | ({"input_scale"} if divides else set())
         tensor = replace(tensor, input_scale=scale, divisors=divisors)

@@ -98,6 +98,11 @@ class Format:
         return TENSOR in (self.block, self.outer)
 
     @property
+    def reach(self) -> float:
+        """The largest value that it holds under a tensor scale of one."""
+        return self.element.highest * (self.scale_type.largest if self.outer else 1)
+
+    @property
     def label(self) -> str:
         """The name, with the block size where there is a choice."""
         rows, cols = self.block

@@ -11,6 +11,8 @@ PRIVATE = "hidden, or may hold secrets"
 LEFTOVER = "a backup or an unfinished download"
 DATA_SET = "a data set"
 
+TRANSFORMS_FILE = "narrowcast-transforms.json"
+
 _OTHER_RUNTIMES = "onnx|onnx_data|onnx[.]data|ort|gguf|ggml|llamafile|tflite|task|litertlm|pte|engine|nemo|keras"
 _WEIGHT_ENDINGS = f"safetensors|sft|bin|pth?|ckpt|h5|msgpack|ot|np[yz]|pkl|pickle|pt2|pdparams|{_OTHER_RUNTIMES}"
 

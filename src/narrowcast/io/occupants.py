@@ -14,6 +14,7 @@ from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, STEMS
 
 RECIPE_FILE = "narrowcast-recipe.json"
+_OUR_NOTES = (RECIPE_FILE, file_kinds.TRANSFORMS_FILE)
 
 _STANDARD = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ALSO_STANDARD = re.compile(
@@ -169,7 +170,7 @@ def _settings(folder: Path, arriving: Collection[str]) -> Iterator[str]:
     templates = folder / "additional_chat_templates"
     more = _file_names(templates) if templates.is_dir() and not templates.is_symlink() else []
     for name in (*_file_names(folder), *(f"{templates.name}/{name}" for name in more)):
-        describes = file_kinds.why_left_behind(name) == file_kinds.QUANTIZATION or name == RECIPE_FILE
+        describes = file_kinds.why_left_behind(name) == file_kinds.QUANTIZATION or name in _OUR_NOTES
         if describes or file_kinds.is_setting(name) or (file_kinds.is_model_code(name) and name in arriving):
             yield name
 

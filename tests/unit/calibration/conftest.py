@@ -1,12 +1,16 @@
+import json
+
 import pytest
 import tokenizers
 import transformers
 
 from narrowcast.calibration.drivers.language import load_config
 from narrowcast.calibration.drivers.text import Tokens
+from narrowcast.calibration.drivers.tokenizer import Tokenizer
 from narrowcast.checkpoint.source import open_source
 
 from support import llama_config, llama_tensors, save
+from tiny_language import IDS
 
 TEMPLATE = "{% for turn in messages %}<{{ turn['role'] }}>{{ turn['content'] }}|{% endfor %}"
 
@@ -32,7 +36,7 @@ class Reader:
     def tokens(self, name, content=None):
         if content is not None:
             (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Tokens(self.folder / name, self._source, self._config, False)
+        return Tokens(self.folder / name, Tokenizer(self._source, self._config, False))
 
     def ids(self, name, content=None, most=10**7):
         return self.tokens(name, content)._first_ids(most)
@@ -51,3 +55,15 @@ def reader(tmp_path_factory):
 def reader_with(tmp_path):
     """Makes a reader for another chat template."""
     return lambda template: Reader(tmp_path, template)
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "ids.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in IDS.tolist()))
+    return path
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("llama"), llama_tensors(layers=2), config=llama_config(layers=2))

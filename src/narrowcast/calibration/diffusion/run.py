@@ -15,7 +15,8 @@ from narrowcast.calibration.diffusion.pipeline import Interrupted, PromptedPipel
 from narrowcast.calibration.diffusion.prompts import read_prompts
 from narrowcast.calibration.diffusion.sampling import Sampling
 from narrowcast.calibration.drivers.language import fast_dtype, pick_device
-from narrowcast.calibration.passes.feedback import gram, input_metric, round_matrix
+from narrowcast.calibration.passes.feedback import input_metric, round_matrix
+from narrowcast.calibration.passes.metric import gram
 from narrowcast.calibration.passes.recording import Recorder
 from narrowcast.calibration.refining import Refinement, layers_of
 from narrowcast.calibration.statistics import Statistics
@@ -58,6 +59,10 @@ class PipelineRun:
         self.warnings: list[str] = []
         self._calls: dict[str, list[Any]] = {}  # the arguments of some of each denoiser's calls
         self._advance: Callable[[float], None] = lambda _: None
+
+    @property
+    def identity(self) -> object:
+        return self._pipeline.prompts, self._sampling, str(self._dtype)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -139,7 +144,7 @@ class PipelineRun:
         for folder, refinement in refinements.items():
             # The statistics are in the order in which the layers run, so early passes need only the first blocks.
             reached = [name.partition(".")[2] for name in statistics.maxima if name.startswith(f"{folder}.")]
-            layers = [layer for layer in reached if layer in refinement.layers]
+            layers = [layer for layer in reached if layer in refinement.layers and not refinement.kept(layer)]
             passes += [(folder, batch) for batch in _batches(layers, self.denoisers[folder])]
         for done, (folder, layers) in enumerate(passes, 1):
             refinement, grams = refinements[folder], self._grams(self.denoisers[folder], layers)

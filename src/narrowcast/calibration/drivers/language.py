@@ -116,18 +116,19 @@ class StreamedModel:
         self.blocks = self._find_blocks()
         self.linears: dict[str, nn.Linear] = {}  # by their names in the checkpoint
         for module in self.blocks.modules():
-            if isinstance(module, nn.Linear) and (weight := self._supply.direct.get(f"{self._paths[module]}.weight")):
+            if isinstance(module, nn.Linear) and (weight := self.weight_of(module)):
                 self.linears[weight.layer] = module
         for block in self.blocks:
             block.forward = functools.partial(self._run_block, block, block.forward)
         self._resident: set[str] = set()
-        self.after_block: Callable[[], None] = lambda: None
+        self._held: dict[nn.Module, list[str]] = {}  # blocks that keep their weights, and the names of those
+        self._room = 0  # for more of them
 
     @functools.cached_property
     def head(self) -> Weight | None:
         """The output head's weight in the checkpoint, which where it is tied is the embedding's."""
         module = self.model.get_output_embeddings()
-        return self._supply.direct.get(f"{self._paths[module]}.weight") if isinstance(module, nn.Linear) else None
+        return self.weight_of(module) if isinstance(module, nn.Linear) else None
 
     def require_linears(self, layers: Collection[str]) -> None:
         for layer in layers:
@@ -183,13 +184,48 @@ class StreamedModel:
             setattr(owner, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if block in self._held:
+            return forward(*arguments, **named)
         names = [name for name in block.state_dict(prefix=f"{self._paths[block]}.") if name in self._supply.shapes]
         self._assign(self._read(names))
+        if self._room and (size := sum(self._expected[name].nbytes for name in names)) <= self._room:
+            self._held[block], self._room, names = names, self._room - size, []
         try:
             return forward(*arguments, **named)
         finally:
             self._assign({name: self._expected[name] for name in names})
-            self.after_block()
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """As many blocks as fit in so many bytes keep their weights between calls."""
+        self._room = size
+        try:
+            yield
+        finally:
+            self._assign({name: self._expected[name] for names in self._held.values() for name in names})
+            self._held, self._room = {}, 0
+
+    @contextmanager
+    def substituting(self, weights: Mapping[str, Weight]) -> Iterator[None]:
+        """Blocks read these in place of the checkpoint's weights of the same names."""
+        before, self._supply.substitutes = self._supply.substitutes, weights
+        try:
+            yield
+        finally:
+            self._supply.substitutes = before
+
+    def weight_of(self, module: nn.Module) -> Weight | None:
+        return self._supply.direct.get(f"{self._paths[module]}.weight")
+
+    def is_rearranged(self, layer: str) -> bool:
+        return self._supply.is_rearranged(layer)
+
+    def drop_tables(self) -> None:
+        """Free the embedding and the head until the next `load_ends`. They keep their shapes, and hold NaN."""
+        for module in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
+            if module in self._paths and (name := f"{self._paths[module]}.weight") in self._resident:
+                self._assign({name: module.weight.new_full((), torch.nan).expand_as(module.weight)})
+                self._resident.remove(name)
 
     def load_ends(self, head: bool) -> None:
         """Read the weights outside the blocks, which then stay in memory."""

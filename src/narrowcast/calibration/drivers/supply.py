@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,7 @@ class Supply:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.direct: dict[str, Weight] = {}  # by the model's names
+        self.substitutes: Mapping[str, Weight] = {}  # by the checkpoint's
         self.experts: list[Unstacked] = []
         self._converted: dict[str, _Conversion] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of all that the files give
@@ -55,12 +56,15 @@ class Supply:
         conversions: dict[_Conversion, list[str]] = {}
         for name in names:
             if name in self.direct:
-                yield name, read_dense(self.direct[name])
+                yield name, self._read(self.direct[name])
             else:
                 conversions.setdefault(self._converted[name], []).append(name)
         for conversion, wanted in conversions.items():
-            made = conversion.run(self._model, read_dense)
+            made = conversion.run(self._model, self._read)
             yield from ((name, made[name]) for name in wanted)
+
+    def _read(self, weight: Weight) -> torch.Tensor:
+        return read_dense(self.substitutes.get(weight.name, weight))
 
     def is_rearranged(self, layer: str) -> bool:
         return any(weight.layer == layer for own in set(self._converted.values()) for _, weight in own.sources)

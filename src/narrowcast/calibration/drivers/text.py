@@ -1,40 +1,68 @@
 """Turning a file of text, chats or token ids into windows of tokens."""
 
-import functools
 import os
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from narrowcast.calibration.corpus.containers import Piece, read_entries
-from narrowcast.calibration.corpus.padding import SpecialIds, unpadded
-from narrowcast.calibration.corpus.records import Chat, Numbered, Sample, TokenRow, read_samples
-from narrowcast.calibration.corpus.templates import apply_template, without_template
-from narrowcast.checkpoint.source import Source
+from narrowcast.calibration.corpus.records import Numbered, read_samples
+from narrowcast.calibration.drivers.language import StreamedModel
+from narrowcast.calibration.drivers.own_samples import write_samples
+from narrowcast.calibration.drivers.tokenizer import Tokenizer
+from narrowcast.calibration.samples_file import is_self
 from narrowcast.errors import InvalidValueError, file_errors, naming_errors
+from narrowcast.execute.work import WorkStore
 from narrowcast.io.locating import Location
-from narrowcast.torch.loading.configs import hub_arguments
+
+
+def window_shape(count: int, length: int, config: Any, flags: tuple[str, str]) -> tuple[int, int]:
+    """No longer than the model's context. `flags` name the two sizes."""
+    for flag, value, smallest in zip(flags, (count, length), (1, 2), strict=True):
+        if isinstance(value, bool) or not isinstance(value, int) or value < smallest:
+            raise InvalidValueError(f"{flag} is {value!r}. Give a whole number, {smallest} or more.")
+    context = getattr(config, "max_position_embeddings", None)
+    return count, min(length, context) if isinstance(context, int) and context > 1 else length
+
+
+class Text:
+    """The windows that a model is run on. A file is read at once, and the model's own samples when they are needed."""
+
+    def __init__(
+        self, text: Location, tokenizer: Tokenizer, count: int, length: int, least: int, flags: tuple[str, str]
+    ) -> None:
+        self.tokenizer, self.is_own = tokenizer, is_self(text)
+        self._ids = None if self.is_own else Tokens(text, tokenizer).windows(count, length, least, flags)
+        if self._ids is not None:
+            count, length = self._ids.shape
+        self.shape = window_shape(count, length, tokenizer.config, flags)
+
+    @property
+    def identity(self) -> object:
+        return self.shape, None if self.is_own or self._ids is None else self._ids.tolist()
+
+    def ids(
+        self, writer: Callable[[], StreamedModel], seed: int, store: WorkStore, advance: Callable[[float], None]
+    ) -> torch.Tensor:
+        if self._ids is None:
+            self._ids = write_samples(writer(), self.tokenizer, self.shape, seed, store, advance)
+        return self._ids
 
 
 class Tokens:
     """The tokens of a file, read only as far as they are needed."""
 
-    def __init__(self, path: Location, source: Source, config: Any, trust_remote_code: bool) -> None:
+    def __init__(self, path: Location, tokenizer: Tokenizer) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InvalidValueError(f"The text is a {type(path).__name__}. Write it to a file, and give the path.")
-        self._path, self._source, self._trust = Path(path).expanduser(), source, trust_remote_code
-        self._config = config.get_text_config()
+        self._path, self._tokenizer = Path(path).expanduser(), tokenizer
 
     def windows(self, count: int, length: int, least: int, flags: tuple[str, str]) -> torch.Tensor:
-        """Up to `count` consecutive windows, no longer than the model's context. `flags` name the two sizes."""
-        for flag, value, smallest in zip(flags, (count, length), (1, 2), strict=True):
-            if isinstance(value, bool) or not isinstance(value, int) or value < smallest:
-                raise InvalidValueError(f"{flag} is {value!r}. Give a whole number, {smallest} or more.")
-        context = getattr(self._config, "max_position_embeddings", None)
-        length = min(length, context) if isinstance(context, int) and context > 1 else length
+        """Up to `count` consecutive windows."""
+        count, length = window_shape(count, length, self._tokenizer.config, flags)
         with file_errors(self._path, "read"), naming_errors(self._path):
             ids = self._first_ids(count * length)
             if not ids:
@@ -59,7 +87,7 @@ class Tokens:
         return ids
 
     def _require_vocabulary(self, ids: list[int]) -> None:
-        size = self._config.vocab_size
+        size = self._tokenizer.config.vocab_size
         for token in ids:
             if not 0 <= token < size:
                 raise InvalidValueError(
@@ -69,56 +97,8 @@ class Tokens:
 
     def _entry_ids(self, entry: Numbered | Piece) -> list[int]:
         if isinstance(entry, Piece):
-            return self._encode(entry.text, special=entry.is_first)
+            return self._tokenizer.encode(entry.text, special=entry.is_first)
         ids = []
         for sample in read_samples(entry.record):
-            ids += self._sample_ids(sample)
+            ids += self._tokenizer.ids_of(sample)
         return ids
-
-    def _sample_ids(self, sample: Sample) -> list[int]:
-        match sample:
-            case TokenRow():
-                return unpadded(sample, lambda: self._special_ids)
-            case Chat() if self._require_tokenizer().chat_template:
-                return self._encode(apply_template(self._tokenizer, sample.turns), special=False)
-            case Chat():
-                return self._encode(without_template(sample.turns), special=True)
-            case str():
-                return self._encode(sample, special=True)
-
-    def _encode(self, text: str, special: bool) -> list[int]:
-        text = text.encode(errors="replace").decode()  # scraped JSON holds halves of emoji, which tokenizers refuse
-        return list(self._require_tokenizer()(text, add_special_tokens=special, verbose=False)["input_ids"])
-
-    @functools.cached_property
-    def _special_ids(self) -> SpecialIds:
-        def declared(name: str) -> set[int]:
-            ids: set[int] = set()
-            for owner in (self._config, self._tokenizer):
-                value = getattr(owner, name, None)
-                ids.update([value] if isinstance(value, int) else value or [])
-            return ids
-
-        last = declared("eos_token_id")
-        return SpecialIds(pad=declared("pad_token_id") | last | {0}, first=declared("bos_token_id"), last=last)
-
-    def _require_tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            raise InvalidValueError(
-                f"It is text, but {self._source.label} has no tokenizer that loads. Add the tokenizer's files (with "
-                "--trust-remote-code if it has code of its own), or give JSON Lines with 'input_ids'."
-            )
-        return self._tokenizer
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        """None where none loads."""
-        try:
-            arguments = hub_arguments(self._source)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(**arguments, trust_remote_code=self._trust)
-            # Given no files, transformers makes a tokenizer that knows its special tokens and nothing else.
-            if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
-                return tokenizer
-        except Exception:  # each kind of tokenizer fails in its own way
-            pass
-        return None

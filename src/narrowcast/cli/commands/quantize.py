@@ -27,16 +27,18 @@ def quantize(
     activations: Annotated[str | None, option("MODE", "none, dynamic, static or a format.")] = None,
     target_bits: Annotated[float | None, option("BITS", "Mix formats to lose least within this average.")] = None,
     calibrate: Annotated[
-        str | None, option("FILE", "Run the model on this text or these prompts, to lose less.")
+        str | None, option("FILE", "Run the model on this text, these prompts or 'self', to lose less.")
     ] = None,
     calibration_level: Annotated[str | None, option("LEVEL", "feedback (the default), or the quicker search.")] = None,
-    calibration_windows: Annotated[int, option("N", "Windows of text to calibrate on.")] = 32,
+    calibration_windows: Annotated[int | None, option("N", "Windows of text. Default: 32, or 64 of 'self'.")] = None,
     calibration_length: Annotated[int, option("TOKENS", "Tokens in each window.")] = 512,
     calibration_samples: Annotated[int | None, option("N", "The most prompts for a pipeline. Default: 16.")] = None,
     calibration_steps: options.Steps = None,
     calibration_size: options.Size = None,
     calibration_seed: options.Seed = None,
     calibration_guidance: options.Guidance = None,
+    smoothing: Annotated[str | None, option("MODE", "auto (for 4-bit, 6-bit and INT8 inputs), on or off.")] = None,
+    save_samples: options.SaveSamples = None,
     kv_cache: Annotated[str | None, option("TYPE", "fp8 writes measured KV-cache scales.")] = None,
     save_stats: Annotated[
         str | None, option("FILE", "Keep what --calibrate measured: .safetensors, or a .gguf imatrix.")
@@ -57,8 +59,7 @@ def quantize(
     quiet: options.Quiet = False,
 ) -> int:
     """Write a quantized copy of a checkpoint."""
-    return run_writer(
-        "Quantizing",
-        lambda **flags: nc.quantize_checkpoint(**flags),
-        context.params | {"skip": skip or (), "lora": lora or ()},
-    )
+    flags = context.params | {"skip": skip or (), "lora": lora or ()}
+    if calibration_windows is None:
+        del flags["calibration_windows"]
+    return run_writer("Quantizing", lambda **given: nc.quantize_checkpoint(**given), flags)

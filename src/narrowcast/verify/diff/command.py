@@ -16,6 +16,7 @@ from narrowcast.layouts.registry import get_layout
 from narrowcast.verify.diff import page
 from narrowcast.verify.diff.pairing import Matching, match_sources
 from narrowcast.verify.diff.summary import report
+from narrowcast.verify.diff.transforms import bring_into_one_basis
 from narrowcast.verify.diff.verdicts import Standard
 from narrowcast.weights.weight import Weight
 
@@ -36,7 +37,9 @@ def diff_checkpoints(
     layout = None if from_layout is None else get_layout(from_layout).name
     expected, actual = _open(a, layout), _open(b, layout)
     target = None if html is None else page.destination(html, [*expected.paths, *actual.paths])
-    matching = match_sources(expected.fetch(), actual.fetch())
+    notes = bring_into_one_basis(expected.fetch(), actual.fetch())
+    matching = match_sources(expected, actual)
+    matching.warnings += notes
     matching.warnings += [*map(str, expected.faults + actual.faults), *_activation_warnings(matching)]
     document = {"expected": expected.label, "actual": actual.label, **report(matching, standard, count, progress)}
     # Two copies of one cut download agree in every value.

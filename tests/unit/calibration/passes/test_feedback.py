@@ -7,7 +7,8 @@ import torch
 import narrowcast as nc
 from narrowcast import kernels
 from narrowcast.calibration.budget import Option, allocate
-from narrowcast.calibration.passes.feedback import Metric, gram, round_matrix, searched_width
+from narrowcast.calibration.passes.feedback import round_matrix, searched_width
+from narrowcast.calibration.passes.metric import Metric, gram
 from narrowcast.calibration.passes.search import SharedEncoder
 from narrowcast.codec.fitting import grid_search
 from narrowcast.codec.scale_rules import Encoding
@@ -123,7 +124,7 @@ def test_gram_and_its_inverse():
     exact = inputs.double().T @ inputs.double()
     assert (gram(inputs) - exact).norm() < 1e-5 * exact.norm()
     damped = exact + 0.1 * exact.diagonal().mean() * torch.eye(70)
-    quotient = Metric(gram(inputs), damping=0.1).divide(inputs[:5])
+    quotient = Metric(gram(inputs), damping=0.1).divide_agreed(inputs[:5] / 2, inputs[:5] / 2)
     assert (quotient.double() @ damped - inputs[:5]).norm() < 1e-3 * inputs[:5].norm()
 
 

@@ -4,6 +4,7 @@ import transformers
 from narrowcast.calibration.drivers.language import StreamedModel, load_config
 from narrowcast.calibration.passes.gradients import backpropagate
 from narrowcast.checkpoint.source import open_source
+from narrowcast.execute.work import WorkStore
 
 from support import LAYER, save_llama
 
@@ -15,7 +16,8 @@ def test_gradients_are_those_of_whole_windows_but_logits_are_made_a_few_rows_at_
     model, found, rows = StreamedModel(source, load_config(source, False), torch.float32), {}, []
     model.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
     ids = torch.randint(model.model.config.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(0))
-    backpropagate(model, ids, [layer], lambda name, _, slope: found.update({name: slope.cpu()}), tmp_path)
+    store = WorkStore(tmp_path / "work")
+    backpropagate(model, ids, [layer], lambda name, _, __, slope: found.update({name: slope.cpu()}) or {}, store)
     assert max(rows) <= 128 and sum(rows) == 2 * LENGTH
 
     whole, outputs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []

@@ -1,0 +1,76 @@
+"""What the gradients say of each layer: which of its inputs and outputs the predictions depend on."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from narrowcast.calibration.budget import Sensitivity
+from narrowcast.calibration.drivers.language import StreamedModel
+from narrowcast.calibration.passes.gradients import backpropagate
+from narrowcast.calibration.passes.input_scales import token_weights
+from narrowcast.calibration.passes.metric import gram
+from narrowcast.containers.entry import Entry
+from narrowcast.execute.work import WorkStore
+from narrowcast.formats.bits import Array
+from narrowcast.torch.arrays import to_numpy, to_torch
+
+_CHUNK_ROWS = 1024
+_CHEAP_WIDTH = 4096
+
+
+class Survey:
+    """Its findings stay on disk until they are asked for."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+
+    def measure(
+        self,
+        model: StreamedModel,
+        ids: torch.Tensor,
+        store: WorkStore,
+        for_smoothing: bool,
+        advance: Callable[[float], None],
+    ) -> None:
+        def observe(
+            layer: str, weight: torch.Tensor, inputs: torch.Tensor, gradients: torch.Tensor
+        ) -> dict[str, Array]:
+            sizes = torch.linalg.vector_norm(gradients, dim=1, keepdim=True, dtype=torch.float32).square()
+            if not 0 < float(total := sizes.sum()) < float("inf"):
+                return {}
+            found = {"rows": _squares(gradients, torch.ones_like(sizes)), "columns": _squares(inputs, sizes / total)}
+            evenly = sizes.clamp(min=1e-30) ** -0.25  # so that no few tokens decide
+            # Wide outputs feed a gate, which leaves little in common between them: too little for a large matrix.
+            if gradients.shape[1] <= min(len(gradients) / 2, max(2 * inputs.shape[1], _CHEAP_WIDTH)):
+                found["gram"] = gram(gradients, evenly).bfloat16()
+            if for_smoothing:
+                found["tokens"] = torch.tensor([len(inputs)])
+                found["power"] = _squares(inputs, token_weights(inputs).square())
+                found["cost"] = _squares(gradients @ weight, evenly.square())
+            return {f"{layer} {part}": to_numpy(values) for part, values in found.items()}
+
+        self._entries = backpropagate(model, ids, model.linears, observe, store, advance)
+
+    def read(self, layer: str, part: str) -> Array:
+        return self._entries[f"{layer} {part}"].read()
+
+    def tokens(self, layer: str) -> int:
+        return int(self.read(layer, "tokens")[0]) if f"{layer} tokens" in self._entries else 0
+
+    def gram(self, layer: str) -> torch.Tensor | None:
+        return to_torch(self.read(layer, "gram")).float() if f"{layer} gram" in self._entries else None
+
+    def sensitivity(self, layer: str, shape: tuple[int, int]) -> Sensitivity | None:
+        """None without gradients. A layer that no token reached costs nothing."""
+        if f"{layer} rows" in self._entries:
+            return Sensitivity(self.read(layer, "rows"), self.read(layer, "columns"))
+        return Sensitivity(np.zeros(shape[0]), np.zeros(shape[1])) if self._entries else None
+
+
+def _squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each column's weighted sum of squares."""
+    total = torch.zeros(rows.shape[1], device=rows.device)
+    for chunk, shares in zip(torch.split(rows, _CHUNK_ROWS), torch.split(weights, _CHUNK_ROWS), strict=True):
+        total += shares[:, 0] @ chunk.float().square()
+    return total
