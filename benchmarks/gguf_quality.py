@@ -10,10 +10,9 @@ import sys
 from pathlib import Path
 
 from charts import LLAMA_CPP, OURS, gguf_chart
-from setting import DOCS, MissingInputError, Setting
+from setting import DOCS, GRANITE, MissingInputError, Setting
 from timing import NARROWCAST, measure, table
 
-GRANITE = "ibm-granite/granite-4.0-350m"
 PRESETS = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
 WINDOWS = ("-c", 512, "--chunks")
 

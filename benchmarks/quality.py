@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from charts import OURS, THEIRS, quality_chart
+from four_bits import PEER
 from peers import require_llmcompressor
 from setting import DOCS, MissingInputError, Setting
 from timing import NARROWCAST, measure, table
@@ -34,32 +35,6 @@ ROWS = [
     (THEIRS, "MXFP4A16 gptq"),
 ]
 FUSED = (("self_attn", "q k v"), ("self_attn", "o"), ("mlp", "gate up"), ("mlp", "down"))
-PEER = """
-import sys, time, torch
-from compressed_tensors.quantization import preset_name_to_scheme
-from datasets import Dataset
-from llmcompressor import oneshot
-from llmcompressor.modifiers.gptq import GPTQModifier
-from llmcompressor.modifiers.quantization import QuantizationModifier
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-source, out, text, recipe, report = sys.argv[1:]
-preset, _, method = recipe.partition(" ")
-start = time.perf_counter()
-model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="auto"), AutoTokenizer.from_pretrained(source)
-scheme = preset_name_to_scheme(preset, ["Linear"])
-if "search" in method:
-    scheme.weights.observer = "nvfp4_expanded_imatrix"
-modifier = (GPTQModifier if method else QuantizationModifier)(config_groups={"group_0": scheme}, ignore=["lm_head"])
-data = {}
-if method:
-    ids = torch.tensor(tokenizer(open(text).read()).input_ids[: 32 * 512]).view(-1, 512)
-    rows = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
-    data = {"dataset": rows, "num_calibration_samples": len(ids), "max_seq_length": 512}
-oneshot(model=model, processor=tokenizer, recipe=[modifier], **data)
-model.save_pretrained(out, save_compressed=True)
-open(report, "w").write(str(time.perf_counter() - start))
-"""
 
 
 def against_llmcompressor(setting: Setting) -> str:
@@ -95,7 +70,7 @@ def _quantize(setting: Setting, tool: str, recipe: str, out: Path) -> float:
     """Returns the seconds that it took."""
     if tool == THEIRS:
         report = out.with_suffix(".seconds")
-        measure([sys.executable, "-c", PEER, setting.smollm2, out, setting.calibration_text, recipe, report])
+        measure([*PEER, setting.smollm2, out, setting.calibration_text, recipe, report])
         return float(report.read_text())
     flags = [setting.calibration_text if flag == "TEXT" else flag for flag in recipe.split()]
     return measure([*NARROWCAST, "quantize", setting.smollm2, out, *flags]).seconds

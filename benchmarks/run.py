@@ -6,8 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import calibration_memory
 import commands
 import cpu_kernels
+import four_bits
 import gguf_quality
 import gpu
 import inference
@@ -31,6 +33,8 @@ SECTIONS = {
     "layers": inference.layers,
     "generation": inference.generation,
     "gpu": gpu.on_device,
+    "calibration-memory": calibration_memory.on_large_blocks,
+    "four-bits": four_bits.against_peers,
     "quality": quality.against_llmcompressor,
     "gguf-quality": gguf_quality.against_llama_cpp,
     "mlx-quality": mlx_quality.against_mlx_lm,
@@ -53,6 +57,7 @@ def main() -> int:
     parser.add_argument("--calibration-text", type=Path)
     parser.add_argument("--evaluation-text", type=Path)
     parser.add_argument("--scorer", type=Path, help="a script to judge in place of 'narrowcast eval'; see quality.py")
+    parser.add_argument("--rows", default="", metavar="REGEX", help="those of 'four-bits' to measure anew")
     options = vars(parser.parse_args())
     sections, missing = options.pop("only"), False
     with tempfile.TemporaryDirectory(dir=options.pop("work")) as work:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,6 +11,7 @@ from synthetic import llama_shaped
 
 DOCS = Path(__file__).parents[1] / "docs"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Setting:
     calibration_text: Path | None
     evaluation_text: Path | None
     scorer: Path | None
+    rows: str = ""
 
     @functools.cached_property
     def checkpoint(self) -> Path:
@@ -37,10 +40,18 @@ class Setting:
         return self.work / "prose.txt"
 
     @functools.cached_property
-    def smollm2(self) -> Path:
-        from huggingface_hub import snapshot_download
+    def code(self) -> Path:
+        return Path(shutil.__file__)
 
-        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    @functools.cached_property
+    def smollm2(self) -> Path:
+        return downloaded(SMOLLM2)
+
+
+def downloaded(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))
 
 
 class MissingInputError(Exception):

@@ -42,9 +42,9 @@ def write_checkpoint(
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def llama_shaped(folder: Path) -> None:
-    """Six layers of Llama-3-8B with a small vocabulary: 2.7 GB, a shard for each layer."""
-    width, inner, words, layers = 4096, 14336, 4096, 6
+def llama_shaped(folder: Path, words: int = 4096, layers: int = 6) -> None:
+    """Layers of Llama-3-8B, a shard for each. With the default sizes that is 2.7 GB."""
+    width, inner = 4096, 14336
     shapes = {f"self_attn.{name}_proj": (width // (4 if name in "kv" else 1), width) for name in "qkvo"}
     shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
     shapes |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
