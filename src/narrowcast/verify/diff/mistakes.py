@@ -117,7 +117,8 @@ def _rescalings(expected: Slab, actual: Slab, ours: Side, theirs: Side, gain: fl
 
 def _other_scales(slab: QuantizedTensor) -> Iterator[tuple[Mistake, Side]]:
     format = slab.format
-    if format.is_fitted:  # its scales lie inside its blocks, where no layout turns or moves them
+    # A fitted format's scales lie inside its blocks, where no layout turns or moves them.
+    if format.is_fitted and format.element.name not in _OTHER_FP8:
         return iter(())
     as_floats = replace(format, scale_type=replace(format.scale_type, dtype=np.dtype(np.float32)))
     scales = format.scale_type.widen(slab.scales)
