@@ -55,13 +55,14 @@ def test_static_activations_load_and_run(format, most, source, tmp_path):
 def test_eval_with_activations_scores_what_transformers_computes(options, source, tmp_path):
     text, out = source / "text.txt", tmp_path / "q"
     nc.quantize_checkpoint(source, out, calibrate=text, calibration_windows=8, calibration_length=128, **options)
-    ids = transformers.AutoTokenizer.from_pretrained(source)(text.read_text(), return_tensors="pt").input_ids[:, :256]
+    ids = transformers.AutoTokenizer.from_pretrained(source)(text.read_text(), return_tensors="pt").input_ids
+    ids = ids[0, :1024].view(4, 256)
     models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (source, out)]
     with torch.no_grad():
         models[1](ids[:, :1])  # its first call decodes the weights
         expected, actual = (torch.nn.Module.float(model)(ids).logits.log_softmax(-1) for model in models)
     alone, served = (
-        nc.evaluate_checkpoint(source, out, text=text, windows=1, length=256, with_activations=asked)["kl"]["value"]
+        nc.evaluate_checkpoint(source, out, text=text, windows=4, length=256, with_activations=asked)["kl"]["value"]
         for asked in (False, True)
     )
     assert served == pytest.approx(float((expected.exp() * (expected - actual)).sum(-1).mean()), rel=0.15)

@@ -77,7 +77,7 @@ def test_feedback_lowers_the_error_on_other_prompts_and_seeds(root, tmp_path, na
     plain = nc.quantize_checkpoint(root / name, tmp_path / "plain", format, layout=layout)
     report = calibrate(root, name, tmp_path / "fed", format, layout=layout)
     ran = {"samples": 2, "steps": STEPS, "size": SIZES[name], "seed": 0, "guidance": None}
-    assert report["calibration"] == {"level": "feedback", "unreached": []} | ran
+    assert report["calibration"] == {"level": "feedback", "unreached": [], "resumed": False} | ran
     assert report["output_weight_bytes"] == plain["output_weight_bytes"]
     before, after = (evaluate(root, name, tmp_path / out)["output_error"]["value"] for out in ("plain", "fed"))
     assert 0 < after < 0.8 * before

@@ -14,6 +14,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.gguf.pre_tokenizers import PRE_TOKENIZERS
+from narrowcast.layouts.registry import layouts_for
 
 from support import decoded, llama_config, llama_tensors, relative_error, save, weight
 
@@ -178,7 +179,7 @@ MODELS = {
 CASES = [(model, format) for model in MODELS for format in ("q8_0", "nvfp4")] + [
     ("mistral", "q4_0"),
     ("qwen2", "mxfp4"),
-    *(("qwen3", name) for name, format in FORMATS.items() if format.is_fitted),
+    *(("qwen3", name) for name, format in FORMATS.items() if format.is_fitted and "gguf" in layouts_for(format)),
 ]
 
 

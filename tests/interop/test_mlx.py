@@ -172,7 +172,9 @@ def test_smollm2_answers(smollm2, tmp_path, format):
     assert report["components"][0]["runtimes"] == ["MLX"] and len(report["warnings"]) == (format == "nvfp4")
     model, tokenizer = mlx_lm.load(str(tmp_path / "out"))
     model.set_dtype(mx.float32)  # which this processor multiplies far faster
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "Q: What is the capital of France?\nA:", max_tokens=8)
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)
+    assert "Paris" in mlx_lm.generate(model, tokenizer, prompt, max_tokens=10)
 
 
 def test_null_stands_for_the_default_of_the_mode(tmp_path):

@@ -20,7 +20,7 @@ from narrowcast.calibration.drivers.tokenizer import Tokenizer
 from narrowcast.calibration.figures import estimate
 from narrowcast.calibration.pace import Pace
 from narrowcast.calibration.passes.layer_costs import QuantizedLayer, layer_costs
-from narrowcast.calibration.passes.serving import Serving, quantized_inputs
+from narrowcast.calibration.passes.serving import AsServed, quantized_inputs
 from narrowcast.calibration.samples_file import samples_bytes
 from narrowcast.calibration.statistics import save_bytes
 from narrowcast.checkpoint.source import Source
@@ -60,7 +60,7 @@ class _Candidate:
             raise InvalidValueError(
                 f"{quantized.label}: It has {min(extra)}, which {expected.label} lacks. Give its own source."
             )
-        self.serving: Serving | None = None
+        self.serving: AsServed | None = None
         self.warnings: list[str] = []
         if changed:
             self.warnings.append(
@@ -113,7 +113,7 @@ def score_checkpoints(
     for each in (source, *checkpoints):
         each.fetch()
     for candidate in candidates if options.with_activations else ():
-        candidate.serving = Serving(candidate.model, candidate.component)
+        candidate.serving = AsServed(candidate.model, candidate.component)
 
     pace = Pace(progress, source.weight_bytes)
     writing, *passes = (pace.stage(cost) for cost in (_SAMPLING_COST * text.is_own, 1, *[1] * len(candidates)))

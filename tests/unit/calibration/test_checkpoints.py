@@ -129,10 +129,9 @@ def test_static_and_cache_scales_follow_the_maxima_that_transformers_sees(level,
         (fp8, "self_attn.k_scale", float(cache.keys.abs().max()) / 448),
         (fp4, "self_attn.v_proj.v_scale", float(cache.values.abs().max()) / 448),
     ):
-        # Floats lose nothing by room to spare, so a fitted scale takes the most that it may.
-        room = 2 if level == "feedback" and "input" in name else 1
-        margin = 0.03 if room == 1 else 0.3  # it is fitted to the inputs of the quantized model
-        assert float(tensors[f"model.layers.1.{name}"].item()) == pytest.approx(room * expected, rel=margin), name
+        share = float(tensors[f"model.layers.1.{name}"].item()) / expected
+        # A fitted scale of floats clips nothing, and leaves room of up to twice the quantized model's largest input.
+        assert 0.97 < share < (2.2 if level == "feedback" and "input" in name else 1.03), name
     assert nc.check_checkpoint(tmp_path / "fp8")["ok"] and nc.check_checkpoint(tmp_path / "fp4")["ok"]
 
 

@@ -11,7 +11,7 @@ import narrowcast as nc
 from narrowcast.checkpoint.source import open_source
 from narrowcast.checkpoint.transforms import folded, folds_of
 from narrowcast.io.file_kinds import TRANSFORMS_FILE
-from narrowcast.models import junctions
+from narrowcast.models.smoothing import junctions
 
 from support import LAYER, narrowcast, save, stored, weight
 from tiny_language import IDS, load, save_model

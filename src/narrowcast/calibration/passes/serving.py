@@ -63,7 +63,7 @@ class ServedInputs:
         return (rows / smoothing).view(inputs.shape)
 
 
-class Serving:
+class AsServed:
     """Making one refuses what cannot be simulated."""
 
     def __init__(self, model: StreamedModel, component: Component) -> None:

@@ -20,7 +20,7 @@ from narrowcast.calibration.passes.survey import Survey
 from narrowcast.checkpoint.transforms import Fold, folded
 from narrowcast.containers.entry import DTYPES
 from narrowcast.formats.bits import Array
-from narrowcast.models.junctions import Junction, junctions
+from narrowcast.models.smoothing.junctions import Junction, junctions
 from narrowcast.torch.loading.live_weights import read_dense
 from narrowcast.weights.weight import Weight
 

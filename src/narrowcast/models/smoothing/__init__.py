@@ -1,0 +1,1 @@
+"""What smoothing needs to know of a model's blocks."""
