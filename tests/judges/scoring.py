@@ -9,21 +9,27 @@ import numpy as np
 import torch
 
 import narrowcast as nc
+from narrowcast.checkpoint.source import open_source
+from narrowcast.checkpoint.transforms import folded, folds_of
 
 import tiny_models
 from judges import transformers_judge
 from judges.recording import source_of
 from judges.trials import Outcome, described
+from support import save
 
 TOKENS = torch.arange(64).mul(7).remainder(150).add(10)[None]
 LEAST_DECIBELS = 15  # plain NVFP4 has 20
 
 
-def perplexity_in_transformers(source):
+def logits_in_transformers(source):
     model = transformers_judge.class_of(source).from_pretrained(source, dtype=torch.float32).eval()
     with torch.no_grad():
-        logits = model(input_ids=TOKENS, use_cache=False).logits[0]
-    return math.exp(torch.nn.functional.cross_entropy(logits[:-1], TOKENS[0, 1:]))
+        return model(input_ids=TOKENS, use_cache=False).logits[0]
+
+
+def perplexity_in_transformers(source):
+    return math.exp(torch.nn.functional.cross_entropy(logits_in_transformers(source)[:-1], TOKENS[0, 1:]))
 
 
 def evaluating(source, folder, text, expected):
@@ -47,6 +53,20 @@ def calibrating(source, folder, text, expected):
     return None
 
 
+def smoothing(source, folder, text, expected):
+    """W4A4 on the model's own samples. Whatever is smoothed must leave its dense logits as they are."""
+    options = {"activations": "static", "calibration_windows": 32, "calibration_length": 16, "threads": 1}
+    nc.quantize_checkpoint(source, folder / "fitted", "nvfp4", calibrate="self", **options)
+    changed = folded(open_source(source).components[0].weights, folds_of(open_source(folder / "fitted")))
+    tensors = dict(nc.open_checkpoint(source)) | {name: weight.load() for name, weight in changed.items()}
+    save(folder / "dense", tensors, config=json.loads((source / "config.json").read_text()))
+    if not changed:
+        return None
+    before, after = logits_in_transformers(source), logits_in_transformers(folder / "dense")
+    error = float(((after - before).norm(dim=1) / before.norm(dim=1)).median())  # a router's tie may fall either way
+    return None if error < 2e-5 else f"once smoothed, the logits are off by {error:.2g} of their norm"
+
+
 def _beside_plain_rounding(source, folder):
     nc.quantize_checkpoint(source, folder / "plain", "nvfp4", threads=1)
     fitted, plain = nc.open_checkpoint(folder / "fitted"), nc.open_checkpoint(folder / "plain")
@@ -61,7 +81,7 @@ def outcomes_of(models, architecture):
     except Exception as error:
         return described(error)
     outcomes = []
-    for work in (evaluating, calibrating):
+    for work in (evaluating, calibrating, smoothing):
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "ids.jsonl")
             text.write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))

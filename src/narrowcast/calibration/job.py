@@ -196,7 +196,9 @@ class Job:
     def _planned(self, config: QuantConfig) -> list[ComponentPlan]:
         maxima = self._statistics.maxima
         if self._session:
-            maxima = dict.fromkeys(self._session.model.linears, PENDING)
+            # All of them, so that `require_linears` is the one to refuse those that cannot be measured.
+            layers = [weight.layer for weight in self._source.components[0].weights.values()]
+            maxima = dict.fromkeys([*layers, *self._session.model.linears], PENDING)
         elif self._pipeline:
             maxima = dict.fromkeys(self._pipeline.layers, PENDING)
         plans = self._plan(self._source, config, maxima)

@@ -93,7 +93,7 @@ class CalibrationRun:
             return parse_record(saved["record"].tobytes(), str(self._store.folder))
         with refusing(self.model.label):
             smoother = Smoother(planned.component.weights, self.survey, widths)
-            folds = smoother.choose(self._exact_model(), self._ids[:2, :16])
+            folds = smoother.choose(self._exact_model(), self._ids[:4, :8])
         self._store.put("folds", {"record": np.frombuffer(record_bytes(folds), np.uint8)})
         return folds
 

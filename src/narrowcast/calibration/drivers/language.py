@@ -217,6 +217,11 @@ class StreamedModel:
     def weight_of(self, module: nn.Module) -> Weight | None:
         return self._supply.direct.get(f"{self._paths[module]}.weight")
 
+    def size(self, name: str) -> int | None:
+        """A setting of the config, unless it is absent or differs between blocks."""
+        value = self.model.config.get_text_config().to_dict().get(name)
+        return value if isinstance(value, int) and value > 0 else None
+
     def is_rearranged(self, layer: str) -> bool:
         return self._supply.is_rearranged(layer)
 

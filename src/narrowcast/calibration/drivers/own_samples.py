@@ -45,11 +45,9 @@ def write_samples(
 
 
 def _rows_at_once(model: StreamedModel, length: int) -> int:
-    """By the config alone, so that the samples do not depend on the machine's memory."""
-    config = model.model.config.get_text_config()
-    width = getattr(config, "hidden_size", None) or 1
-    heads, shared = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
-    if isinstance(heads, int) and isinstance(shared, int):
+    """By its shapes alone, so that the samples do not depend on the machine's memory."""
+    width = max((min(linear.weight.shape) for linear in model.linears.values()), default=1)
+    if (heads := model.size("num_attention_heads")) and (shared := model.size("num_key_value_heads")):
         width = max(1, width * shared // heads)
     return max(1, min(_MOST_ROWS, _CACHE_BYTES // (4 * width * len(model.blocks) * length)))
 

@@ -46,8 +46,7 @@ class Survey:
                 found["gram"] = gram(gradients, evenly).bfloat16()
             if for_smoothing:
                 found["tokens"] = torch.tensor([len(inputs)])
-                # Of fourth powers, since a block's scale follows its largest value.
-                found["power"] = _squares(inputs, token_weights(inputs) ** 4, power=4).sqrt()
+                found["power"] = _squares(inputs, token_weights(inputs).square())
                 found["cost"] = _squares(gradients @ weight, evenly.square())
             return {f"{layer} {part}": to_numpy(values) for part, values in found.items()}
 
@@ -69,9 +68,9 @@ class Survey:
         return Sensitivity(np.zeros(shape[0]), np.zeros(shape[1])) if self._entries else None
 
 
-def _squares(rows: torch.Tensor, weights: torch.Tensor, power: int = 2) -> torch.Tensor:
-    """Each column's weighted sum of squares, or of another power."""
+def _squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each column's weighted sum of squares."""
     total = torch.zeros(rows.shape[1], device=rows.device)
     for chunk, shares in zip(torch.split(rows, _CHUNK_ROWS), torch.split(weights, _CHUNK_ROWS), strict=True):
-        total += shares[:, 0] @ chunk.float().square() ** (power // 2)
+        total += shares[:, 0] @ chunk.float().square()
     return total
