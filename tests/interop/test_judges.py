@@ -55,4 +55,4 @@ def test_eval_and_calibration_take_what_transformers_converts(models):
         "smolvlm",
         "gemma3n_text",
     )
-    assert counts_of(sys.executable, models, "eval", *kinds) == {"right": 2 * len(kinds)}
+    assert counts_of(sys.executable, models, "eval", *kinds) == {"right": 3 * len(kinds)}
