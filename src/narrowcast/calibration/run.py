@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 import torch
 
-from narrowcast.calibration.drivers.language import StreamedModel, fast_dtype, load_config, pick_device, refusing
+from narrowcast.calibration.drivers.language import StreamedModel, load_config, refusing, running_dtype
 from narrowcast.calibration.drivers.own_samples import FOR_CALIBRATION
 from narrowcast.calibration.drivers.resuming import SavedPass
 from narrowcast.calibration.drivers.text import Text
@@ -40,7 +40,7 @@ class CalibrationRun:
     def __init__(self, source: Source, text: Location, windows: int, length: int, trust_remote_code: bool) -> None:
         config = load_config(source, trust_remote_code)
         self.text = Text(text, Tokenizer(source, config, trust_remote_code), windows, length, windows, _FLAGS)
-        dtype = fast_dtype(pick_device()) if source.components[0].dtype == "BF16" else torch.float32
+        dtype = running_dtype(source)
         self.model = StreamedModel(source, config, dtype, trust_remote_code)
         self._exact_model = functools.partial(StreamedModel, source, config, torch.float32, trust_remote_code)
         self.survey = Survey()

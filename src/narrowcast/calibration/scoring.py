@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from narrowcast.calibration.advice import PREDICTORS
-from narrowcast.calibration.drivers.language import StreamedModel, fast_dtype, load_config, pick_device, refusing
+from narrowcast.calibration.drivers.language import StreamedModel, load_config, refusing, running_dtype
 from narrowcast.calibration.drivers.own_samples import FOR_EVALUATION
 from narrowcast.calibration.drivers.predicting import Logits, way_to_predict
 from narrowcast.calibration.drivers.text import Text
@@ -119,7 +119,7 @@ def score_checkpoints(
     writing, *passes = (pace.stage(cost) for cost in (_SAMPLING_COST * text.is_own, 1, *[1] * len(candidates)))
     with tempfile.TemporaryDirectory() as scratch:
         store = WorkStore(Path(scratch, "work"))
-        dtype = fast_dtype(pick_device()) if source.components[0].dtype == "BF16" else torch.float32
+        dtype = running_dtype(source)
         ids = text.ids(lambda: StreamedModel(source, config, dtype, trust), FOR_EVALUATION, store, writing)
         if options.save_samples is not None:
             save_bytes(options.save_samples, samples_bytes(ids.tolist(), tokenizer.decode), None)

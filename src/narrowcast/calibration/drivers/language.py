@@ -42,6 +42,10 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def running_dtype(source: Source) -> torch.dtype:
+    return fast_dtype(pick_device()) if source.components[0].dtype == "BF16" else torch.float32
+
+
 @contextmanager
 def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     before, module.forward = module.forward, forward
