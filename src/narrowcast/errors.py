@@ -25,6 +25,11 @@ class FileError(NarrowcastError):
     """The disk or the cluster failed, so the same command may succeed later."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's message, to stand inside one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")
+
+
 @dataclass(frozen=True)
 class Fault:
     """Something wrong with a checkpoint. A reader collects faults, so that all of them can be reported at once."""

@@ -21,3 +21,8 @@ class Pace:
                 self._progress(self._done, self._total)
 
         return advance
+
+
+def part_of(advance: Callable[[float], None], number: int, count: int) -> Callable[[float], None]:
+    """For one of `count` equal parts of a stage."""
+    return lambda share: advance((number + share) / count)

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 import torch
 
+from narrowcast.calibration.drivers.batches import Followers, batches_of
 from narrowcast.calibration.drivers.language import StreamedModel, load_config, refusing, running_dtype
 from narrowcast.calibration.drivers.own_samples import FOR_CALIBRATION
 from narrowcast.calibration.drivers.resuming import SavedPass
 from narrowcast.calibration.drivers.text import Text
 from narrowcast.calibration.drivers.tokenizer import Tokenizer
 from narrowcast.calibration.options import CalibrationOptions
-from narrowcast.calibration.pace import Pace
+from narrowcast.calibration.pace import Pace, part_of
 from narrowcast.calibration.passes.paired import PairedPass
 from narrowcast.calibration.passes.recording import Recorder
 from narrowcast.calibration.passes.smoothing import Smoother
@@ -23,8 +24,9 @@ from narrowcast.calibration.samples_file import samples_bytes
 from narrowcast.calibration.statistics import Statistics
 from narrowcast.checkpoint.source import Source
 from narrowcast.checkpoint.transforms import Fold, parse_record, record_bytes
-from narrowcast.errors import InvalidValueError, NarrowcastError
+from narrowcast.errors import InvalidValueError, NarrowcastError, first_line
 from narrowcast.execute.work import WorkStore
+from narrowcast.formats.bits import Array
 from narrowcast.io.locating import Location
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.torch.layers.input_rounding import InputRounding
@@ -32,6 +34,7 @@ from narrowcast.weights.rescaled import Rescaled
 
 _FLAGS = ("--calibration-windows", "--calibration-length")
 _SAMPLING_COST, _SURVEY_COST, _FEEDBACK_COST = 3, 2.5, 5  # in the time of one forward pass
+_Watching = Callable[[], AbstractContextManager[None]]
 
 
 class CalibrationRun:
@@ -78,7 +81,7 @@ class CalibrationRun:
         except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # model code may raise anything
-            cause = str(error).partition("\n")[0].rstrip(".")
+            cause = first_line(error)
             self.warnings.append(f"This model gives no gradients ({cause}), so only its inputs guide calibration.")
 
     def smooth(self, planned: ComponentPlan, everywhere: bool) -> list[Fold]:
@@ -102,6 +105,31 @@ class CalibrationRun:
     ) -> Statistics:
         """One pass over the text, with the `changed` weights. With a `refinement`, it also quantizes each layer."""
         recorder, model, changed = Recorder(), self.model, changed or {}
+        caches = functools.partial(recorder.watching_caches, model.parents_of(attentions))
+        with torch.no_grad(), refusing(model.label, RuntimeError), model.substituting(changed):
+            if refinement:
+                findings = self._feed_back(recorder, caches, refinement, changed)
+            else:
+                findings = self._record(recorder, caches)
+        for found in findings:
+            recorder.add(found)
+        statistics = recorder.statistics()
+        statistics.cover_experts(list(model.linears))
+        return statistics
+
+    def _record(self, recorder: Recorder, caches: _Watching) -> list[dict[str, Array]]:
+        model, findings, batches = self.model, [], batches_of(self.model, self._ids)
+        for number, ids in enumerate(batches):
+            saved = SavedPass(model, ids, self._store, f"inputs-{number}", part_of(self._advance, number, len(batches)))
+            with caches(), recorder.watching_inputs(model.linears), saved.running(lambda _: recorder.take()):
+                model.run_blocks(ids)
+            findings += saved.findings
+        return findings
+
+    def _feed_back(
+        self, recorder: Recorder, caches: _Watching, refinement: Refinement, changed: Mapping[str, Rescaled]
+    ) -> list[dict[str, Array]]:
+        model, followers = self.model, Followers(self.model, self._ids, self._store)
 
         def gram(layer: str) -> torch.Tensor | None:
             matrix = self.survey.gram(layer)
@@ -110,27 +138,17 @@ class CalibrationRun:
                 matrix = matrix[order[:, None], order] / factors[:, None] / factors
             return None if matrix is None else matrix.to(model.device)
 
-        with ExitStack() as stack, torch.no_grad(), refusing(model.label, RuntimeError):
-            stack.enter_context(model.substituting(changed))
-            saved = SavedPass(model, self._ids, self._store, "feedback" if refinement else "inputs", self._advance)
-            stack.enter_context(recorder.watching_caches(model.parents_of(attentions)))
-            if refinement:
-                paired = PairedPass(model, refinement, _roundings(refinement.planned), gram, recorder.observe)
-                for found in saved.findings:
-                    paired.add(found)
-                with saved.running(lambda states: recorder.take() | paired.take(states)):
-                    paired.run(self._ids.repeat(2, 1))
-                for found in saved.findings:
-                    paired.add(found)
-                self.limits = paired.limits
-            else:
-                with recorder.watching_inputs(model.linears), saved.running(lambda _: recorder.take()):
-                    model.run_blocks(self._ids)
+        saved = SavedPass(model, self._ids, self._store, "feedback", self._advance, followers.have_reached)
+        followers.start_at(saved.skipped)
+        paired = PairedPass(model, followers, refinement, _roundings(refinement.planned), gram, recorder.observe)
         for found in saved.findings:
-            recorder.add(found)
-        statistics = recorder.statistics()
-        statistics.cover_experts(list(model.linears))
-        return statistics
+            paired.add(found)
+        with caches(), saved.running(lambda states: paired.take(states) | recorder.take()):
+            paired.run()
+        for found in saved.findings:
+            paired.add(found)
+        self.limits = paired.limits
+        return saved.findings
 
 
 def _roundings(planned: ComponentPlan) -> dict[str, InputRounding]:

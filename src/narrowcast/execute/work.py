@@ -18,7 +18,7 @@ from narrowcast.formats.bits import Array
 from narrowcast.io.disk import flush
 from narrowcast.io.file import SourceFile
 
-WORK_VERSION = 1
+WORK_VERSION = 2
 _MARK, _SUFFIX = "mark", ".arrays"
 
 

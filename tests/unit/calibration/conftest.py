@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
+from narrowcast.calibration.drivers import batches
 from narrowcast.calibration.drivers.language import load_config
 from narrowcast.calibration.drivers.text import Tokens
 from narrowcast.calibration.drivers.tokenizer import Tokenizer
@@ -55,6 +56,13 @@ def reader(tmp_path_factory):
 def reader_with(tmp_path):
     """Makes a reader for another chat template."""
     return lambda template: Reader(tmp_path, template)
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Of one window each."""
+    monkeypatch.setattr(batches, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(batches, "_BLOCK_SHARE", 0)
 
 
 @pytest.fixture(scope="session")

@@ -70,6 +70,16 @@ def test_at_any_point(kind, stride, records, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.parametrize("level", ["feedback", "search"])
+def test_in_batches(level, llama, text, records, small_batches, tmp_path):
+    options = W4A4 | {"calibrate": text, "calibration_windows": 4, "calibration_level": level}
+    nc.quantize_checkpoint(llama, tmp_path / "whole", **options)
+    for stop in range(2, len(records), 7):
+        interrupted(records, stop, llama, out := tmp_path / str(stop), **options)
+        nc.quantize_checkpoint(llama, out, **options)
+        assert file_bytes(out) == file_bytes(tmp_path / "whole"), stop
+
+
 @pytest.mark.parametrize(
     "options", [{"calibration_level": "search"}, {"target_bits": 7}, {"format": "affine4", "kv_cache": None}]
 )

@@ -17,7 +17,7 @@ from narrowcast.calibration.corpus.columnar import arrow_file_rows, arrow_stream
 from narrowcast.calibration.corpus.delimited import delimited_rows
 from narrowcast.calibration.corpus.json_stream import is_json, json_records
 from narrowcast.calibration.corpus.records import Numbered
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import InvalidValueError, first_line
 from narrowcast.extras import require
 
 _HEAD_BYTES = 1 << 16
@@ -117,7 +117,7 @@ def _naming_damage(kind: str, *own_errors: type[Exception]) -> Iterator[None]:
     except errors as error:
         if getattr(error, "errno", None):  # the disk failed, not the data
             raise
-        cause = str(error).partition("\n")[0].rstrip(". ")
+        cause = first_line(error)
         raise InvalidValueError(f"Its {kind} data is cut or damaged ({cause}). Download or save it again.") from None
 
 

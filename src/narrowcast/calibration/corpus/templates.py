@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from narrowcast.calibration.corpus.turns import Turn
-from narrowcast.errors import InvalidValueError
+from narrowcast.errors import InvalidValueError, first_line
 
 _COMMON_ROLES = {"tool": "user", "function": "user", "ipython": "user", "developer": "system"}
 
@@ -25,8 +25,8 @@ def apply_template(tokenizer: Any, turns: list[Turn]) -> str:
                     return _render(tokenizer, form, as_parts)
                 cause = f"drops a turn of the role '{dropped['role']}'"
             except Exception as error:  # a template may raise anything
-                first_line = str(error).partition("\n")[0].rstrip(".")
-                cause = f"fails on it ({first_line})"
+                cause = first_line(error)
+                cause = f"fails on it ({cause})"
             if not as_parts:
                 causes.append(cause)
     raise InvalidValueError(

@@ -16,7 +16,7 @@ from narrowcast.calibration.diffusion.encoders import TEXT_ENCODER, Encodings
 from narrowcast.calibration.diffusion.sampling import Sampling
 from narrowcast.checkpoint.source import Component, Source
 from narrowcast.containers.entry import DTYPES
-from narrowcast.errors import InvalidValueError, NarrowcastError
+from narrowcast.errors import InvalidValueError, NarrowcastError, first_line
 from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.models.names import DENOISERS
 from narrowcast.torch.loading.configs import hub_arguments
@@ -143,7 +143,7 @@ class PromptedPipeline:
                 f"{self.source.label}: Running it ran out of memory. Give a smaller {self._sampling.flag('size')}."
             ) from error
         except Exception as error:  # a pipeline's code may raise anything
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = first_line(error)
             flags = " and ".join(self._sampling.given_flags)
             raise InvalidValueError(
                 f"{self.source.label}: This pipeline cannot be run on prompts ({type(error).__name__}: {cause}). "

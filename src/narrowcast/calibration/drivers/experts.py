@@ -1,5 +1,6 @@
 """Giving a transformers experts module one linear layer per expert and projection, as checkpoints name them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Unstacked:
         has_gate = getattr(module, "has_gate", True)
         shapes = dict.fromkeys((GATE, UP) if has_gate else (UP,), (hidden, inner)) | {DOWN: (inner, hidden)}
         options: dict[str, Any] = {"device": "meta", "dtype": module.down_proj.dtype}
-        self._module, self.paired = module, False
+        self.module, self.paired = module, False
         self._experts = [
             nn.ModuleDict({name: nn.Linear(*shape, bias=False, **options) for name, shape in shapes.items()})
             for _ in range(count)
@@ -43,22 +44,18 @@ class Unstacked:
             module.add_module(str(number), expert)
         module.forward = self._on_sorted_tokens if _takes_sorted_tokens(module) else self._on_routed_tokens
 
-    def _on_routed_tokens(self, *arguments: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
-        states, chosen, shares = (*arguments, *named.values())
-        tokens = states.reshape(-1, states.shape[-1])
-        chosen, shares = chosen.reshape(len(tokens), -1), shares.reshape(len(tokens), -1)
-        if self.paired:
-            chosen, shares = (routing[: len(tokens) // 2].repeat(2, 1) for routing in (chosen, shares))
-        total = torch.zeros_like(tokens)
-        for number in range(len(self._experts)):
-            rows, slots = torch.where(chosen == number)
-            if len(rows):
-                outputs = self._expert(number, tokens[rows])
-                total.index_add_(0, rows, (outputs * shares[rows, slots, None]).to(total.dtype))
-        return total.view_as(states)
+    def routed(self, *arguments: torch.Tensor, **named: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """Given the module's arguments, each expert that gets tokens, with those."""
+        given = (*arguments, *named.values())
+        if _takes_sorted_tokens(self.module):
+            return ((number, tokens[picked]) for number, tokens, picked in self._sorted(*given))
+        tokens = given[0].reshape(-1, given[0].shape[-1])
+        return ((number, tokens[rows]) for number, rows, _ in self._routes(tokens, *given[1:]))
 
-    def _expert(self, number: int, inputs: torch.Tensor) -> torch.Tensor:
-        module, expert = self._module, self._experts[number]
+    def expert(self, number: int, inputs: torch.Tensor) -> torch.Tensor:
+        module, expert = self.module, self._experts[number]
+        if _takes_sorted_tokens(module):
+            return torch.as_tensor(expert[DOWN](module.act_fn(expert[GATE](inputs)) * expert[UP](inputs)))
         if GATE in expert:
             inner = torch.stack([expert[GATE](inputs), expert[UP](inputs)], 1 if module.is_concatenated else 2)
             inner, first, activate = inner.flatten(1), GATE_UP, module._apply_gate
@@ -73,14 +70,35 @@ class Unstacked:
             outputs = module._apply_post_expert_norm(outputs, torch.tensor(number, device=inputs.device))
         return outputs
 
-    def _on_sorted_tokens(self, states: torch.Tensor) -> torch.Tensor:
-        shares = states.view(len(self._experts), -1, states.shape[-1])
-        outputs = []
-        for expert, tokens in zip(self._experts, shares, strict=True):
-            output, is_routed = torch.zeros_like(tokens), tokens.any(dim=1)
+    def _routes(
+        self, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        chosen, shares = chosen.reshape(len(tokens), -1), shares.reshape(len(tokens), -1)
+        if self.paired:
+            chosen, shares = (routing[: len(tokens) // 2].repeat(2, 1) for routing in (chosen, shares))
+        for number in range(len(self._experts)):
+            rows, slots = torch.where(chosen == number)
+            if len(rows):
+                yield number, rows, shares[rows, slots, None]
+
+    def _on_routed_tokens(self, *arguments: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        states, chosen, shares = (*arguments, *named.values())
+        tokens = states.reshape(-1, states.shape[-1])
+        total = torch.zeros_like(tokens)
+        for number, rows, own in self._routes(tokens, chosen, shares):
+            total.index_add_(0, rows, (self.expert(number, tokens[rows]) * own).to(total.dtype))
+        return total.view_as(states)
+
+    def _sorted(self, states: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        for number, tokens in enumerate(states.view(len(self._experts), -1, states.shape[-1])):
+            is_routed = tokens.any(dim=1)
             if self.paired:
                 is_routed = is_routed.view(2, -1).any(dim=0).repeat(2)
-            if len(inputs := tokens[is_routed]):
-                output[is_routed] = expert[DOWN](self._module.act_fn(expert[GATE](inputs)) * expert[UP](inputs))
-            outputs.append(output)
-        return torch.cat(outputs)
+            if is_routed.any():
+                yield number, tokens, is_routed
+
+    def _on_sorted_tokens(self, states: torch.Tensor) -> torch.Tensor:
+        outputs = torch.zeros_like(states).view(len(self._experts), -1, states.shape[-1])
+        for number, tokens, is_routed in self._sorted(states):
+            outputs[number, is_routed] = self.expert(number, tokens[is_routed])
+        return outputs.flatten(0, 1)

@@ -4,7 +4,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ import transformers
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
 from torch import nn
 
+from narrowcast.calibration.drivers import embedding
 from narrowcast.calibration.drivers.supply import Supply
 from narrowcast.checkpoint.source import Source
-from narrowcast.errors import InvalidValueError, NarrowcastError, naming_errors
+from narrowcast.errors import InvalidValueError, NarrowcastError, first_line, naming_errors
 from narrowcast.models.roles import TOWERS
 from narrowcast.torch.loading.configs import hub_arguments, transformers_config
 from narrowcast.weights.weight import Weight
@@ -25,8 +26,8 @@ _OTHERWISE = (
 )
 
 
-class _Finished(Exception):
-    """Ends a forward pass after the last block, before it makes logits for every token at once."""
+class Finished(Exception):
+    """Ends a forward pass early, such as before it makes logits for every token at once."""
 
 
 def pick_device() -> torch.device:
@@ -83,8 +84,7 @@ def refusing(label: str, errors: type[Exception] = Exception) -> Iterator[None]:
     except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
         raise
     except errors as error:  # model code may raise anything
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise cannot_run(label, f"{type(error).__name__}: {cause}") from error
+        raise cannot_run(label, f"{type(error).__name__}: {first_line(error)}") from error
 
 
 def cannot_run(label: str, cause: str) -> InvalidValueError:
@@ -125,8 +125,8 @@ class StreamedModel:
         for block in self.blocks:
             block.forward = functools.partial(self._run_block, block, block.forward)
         self._resident: set[str] = set()
-        self._held: dict[nn.Module, list[str]] = {}  # blocks that keep their weights, and the names of those
-        self._room = 0  # for more of them
+        self._loaded: set[nn.Module] = set()
+        self._leave_embedding()
 
     @functools.cached_property
     def head(self) -> Weight | None:
@@ -188,26 +188,41 @@ class StreamedModel:
             setattr(owner, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        if block in self._held:
+        with self.loaded(block):
             return forward(*arguments, **named)
-        names = [name for name in block.state_dict(prefix=f"{self._paths[block]}.") if name in self._supply.shapes]
-        self._assign(self._read(names))
-        if self._room and (size := sum(self._expected[name].nbytes for name in names)) <= self._room:
-            self._held[block], self._room, names = names, self._room - size, []
-        try:
-            return forward(*arguments, **named)
-        finally:
-            self._assign({name: self._expected[name] for name in names})
+
+    def _names_in(self, block: nn.Module) -> list[str]:
+        return [name for name in block.state_dict(prefix=f"{self._paths[block]}.") if name in self._supply.shapes]
+
+    def bytes_of(self, block: nn.Module) -> int:
+        return sum(self._expected[name].nbytes for name in self._names_in(block))
 
     @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """As many blocks as fit in so many bytes keep their weights between calls."""
-        self._room = size
+    def loaded(self, block: nn.Module) -> Iterator[None]:
+        """The block keeps its weights between calls."""
+        if block in self._loaded:
+            yield
+            return
+        names = self._names_in(block)
+        self._assign(self._read(names))
+        self._loaded.add(block)
         try:
             yield
         finally:
-            self._assign({name: self._expected[name] for names in self._held.values() for name in names})
-            self._held, self._room = {}, 0
+            self._loaded.remove(block)
+            self._assign({name: self._expected[name] for name in names})
+
+    def _leave_embedding(self) -> None:
+        """Its rows are read as they are looked up. It holds NaN, so that no other use of it goes unseen."""
+        module, self._left = self.model.get_input_embeddings(), set[str]()
+        if isinstance(module, nn.Embedding) and (weight := self.weight_of(module)) and embedding.can_stay(weight):
+            self._left.add(name := f"{self._paths[module]}.weight")
+            self._blank(name)
+            module.forward = functools.partial(embedding.looking_up, weight, module, module.forward)  # type: ignore[method-assign]
+
+    def _blank(self, name: str) -> None:
+        like = self._expected[name]
+        self._assign({name: torch.full((), torch.nan, dtype=like.dtype, device=self.device).expand_as(like)})
 
     @contextmanager
     def substituting(self, weights: Mapping[str, Weight]) -> Iterator[None]:
@@ -233,7 +248,7 @@ class StreamedModel:
         """Free the embedding and the head until the next `load_ends`. They keep their shapes, and hold NaN."""
         for module in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
             if module in self._paths and (name := f"{self._paths[module]}.weight") in self._resident:
-                self._assign({name: module.weight.new_full((), torch.nan).expand_as(module.weight)})
+                self._blank(name)
                 self._resident.remove(name)
 
     def load_ends(self, head: bool) -> None:
@@ -242,8 +257,9 @@ class StreamedModel:
         prefixes = tuple(f"{self._paths[module]}." for module in left_out if module is not None)
         firsts: dict[object, str] = {}
         read_as = {}  # a tied pair is read once
+        absent = self._supply.shapes.keys() - self._resident - self._left
         for name in self._expected:
-            if name in self._supply.shapes and name not in self._resident and not name.startswith(prefixes):
+            if name in absent and not name.startswith(prefixes):
                 read_as[name] = firsts.setdefault(self._supply.direct.get(name, name), name)
         tensors = self._read(firsts.values())
         self._assign({name: tensors[first] for name, first in read_as.items()})
@@ -272,10 +288,10 @@ class StreamedModel:
 
         def finish(_module: nn.Module, _inputs: Any, output: Any) -> None:
             outputs.append(output)
-            raise _Finished
+            raise Finished
 
         outputs: list[Any] = []
-        with self.blocks[last].register_forward_hook(finish), suppress(_Finished):
+        with self.blocks[last].register_forward_hook(finish), suppress(Finished):
             self.model(input_ids=ids.to(self.device), use_cache=False)
         if not outputs:
             raise cannot_run(self.label, "its forward pass does not call its blocks")
@@ -286,12 +302,21 @@ class StreamedModel:
 
         def finish(_module: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
             inputs.append(given[0])
-            raise _Finished
+            raise Finished
 
         inputs: list[torch.Tensor] = []
-        with self.model.get_output_embeddings().register_forward_pre_hook(finish), suppress(_Finished):
+        with self.model.get_output_embeddings().register_forward_pre_hook(finish), suppress(Finished):
             self.model(input_ids=ids.to(self.device), use_cache=False)
         return inputs.pop() if inputs else None
+
+
+@contextmanager
+def in_place_of_blocks(model: StreamedModel, call: Callable[..., Any]) -> Iterator[None]:
+    """`call` gets the block and its forward pass, and then their arguments."""
+    with ExitStack() as stack:
+        for block in model.blocks:
+            stack.enter_context(replacing_forward(block, functools.partial(call, block, block.forward)))
+        yield
 
 
 def states_of(output: Any) -> torch.Tensor:

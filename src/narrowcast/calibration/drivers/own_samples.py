@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -10,13 +11,14 @@ import transformers
 from narrowcast.calibration.drivers.language import StreamedModel
 from narrowcast.calibration.drivers.openings import DOCUMENTS, REQUESTS
 from narrowcast.calibration.drivers.tokenizer import Tokenizer
-from narrowcast.errors import InvalidValueError, NarrowcastError
+from narrowcast.calibration.pace import part_of
+from narrowcast.errors import InvalidValueError, NarrowcastError, first_line
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import ceil_div
 
 FOR_CALIBRATION, FOR_EVALUATION = 0, 1  # seeds, so that no model is scored on what it was fitted to
 _LENGTH, _MOST_ROWS = 256, 64
-_CACHE_BYTES, _HELD_BYTES = 1 << 30, 1 << 30  # of keys and values, and of blocks that stay in memory between tokens
+_CACHE_BYTES, _HELD_BYTES = 1 << 30, 1 << 30  # of keys and values, and of a model that is read only once
 _CHAT_SHARE = 0.25
 _LEAST_ODDS = 1e-4  # against the likeliest token's
 
@@ -37,7 +39,7 @@ def write_samples(
     for number in range(total):
         if (saved := store.get(f"samples-{number}")) is None:
             writer = _Writer(tokenizer, rows, length, np.random.default_rng([seed, number]))
-            writer.advance = lambda share, done=number: advance((done + share) / total)  # type: ignore[misc]
+            writer.advance = part_of(advance, number, total)
             saved = {"ids": _generate(model, writer, length).cpu().numpy()}
             store.put(f"samples-{number}", saved)
         batches.append(torch.from_numpy(saved["ids"]))
@@ -59,16 +61,19 @@ def _generate(model: StreamedModel, writer: "_Writer", length: int) -> torch.Ten
     model.model.generation_config = transformers.GenerationConfig()  # type: ignore[no-untyped-call]
     settings = {"max_new_tokens": length - 1, "do_sample": False, "use_cache": True, "disable_compile": True}
     try:
-        with torch.no_grad(), model.holding(_HELD_BYTES):
+        with torch.no_grad(), ExitStack() as stack:
+            for block in model.blocks if sum(map(model.bytes_of, model.blocks)) <= _HELD_BYTES else ():
+                stack.enter_context(model.loaded(block))
             mask = torch.ones_like(first)
             ids: torch.Tensor = model.model.generate(first, attention_mask=mask, logits_processor=[writer], **settings)
     except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # model code may raise anything
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = f"{type(error).__name__}: {first_line(error)}"
         raise InvalidValueError(
-            f"{model.label}: It cannot write its own samples ({type(error).__name__}: {cause}). Give a file of text."
+            f"{model.label}: It cannot write its own samples ({cause}). Give a file of text."
         ) from error
+    model.drop_tables()
     return ids
 
 

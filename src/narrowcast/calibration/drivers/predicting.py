@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import torch
 
-from narrowcast.calibration.drivers.language import StreamedModel, refusing, replacing_forward, states_of
+from narrowcast.calibration.drivers.language import StreamedModel, in_place_of_blocks, refusing, states_of
 
 Logits: TypeAlias = Callable[[int, slice], torch.Tensor]  # of some rows of one window of a batch
 
@@ -42,9 +41,7 @@ def way_to_predict(model: StreamedModel, ids: torch.Tensor) -> Callable[[Streame
 def ending(model: StreamedModel, ids: torch.Tensor, output: Any, states: torch.Tensor) -> torch.Tensor:
     """The logits, given the `states` for `ids` that are a part of the last block's `output`."""
     result = (states, *output[1:]) if isinstance(output, tuple | list) else states
-    with ExitStack() as stack:
-        for block in model.blocks:
-            stack.enter_context(replacing_forward(block, lambda *_, **__: result))
+    with in_place_of_blocks(model, lambda *_, **__: result):
         return _logits(model, ids)
 
 

@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from narrowcast.calibration.drivers.batches import Call, batches_of
 from narrowcast.calibration.drivers.language import StreamedModel, states_of
 from narrowcast.calibration.drivers.predicting import ending
 from narrowcast.calibration.drivers.resuming import SavedPass
+from narrowcast.calibration.pace import part_of
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
-from narrowcast.formats.bits import Array
 from narrowcast.torch.arrays import to_numpy, to_torch
 
-# Given a layer, its weight, its inputs and its outputs' gradients, it returns what is to be kept.
-Observer = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor], dict[str, Array]]
+# Given a layer, its weight, its inputs and its outputs' gradients, it returns terms that are summed over the batches.
+# A sum that is a matrix is kept in bfloat16.
+Observer = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]
 
 _PREDICTED_ROWS = 128  # each row of logits is as long as the vocabulary, and several copies are alive at once
-_FORWARD_SHARE, _ENDING_SHARE = 0.2, 0.15  # of the time
+_FORWARD_SHARE = 0.35  # of the time, with the head
 
 
 def backpropagate(
@@ -34,12 +36,17 @@ def backpropagate(
 ) -> dict[str, Entry]:
     """Labels are drawn from the model's own predictions, so squared gradients estimate the curvature of the KL."""
     if (done := store.get("gradients")) is None:
-        calls, output = _forward(model, ids, store, lambda share: advance(share * _FORWARD_SHARE))
-        _backward(model, calls, lambda: _last_gradients(model, ids, output), layers, observe, store, advance)
-        done = {"calls": np.array([len(calls)])}
+        batches = batches_of(model, ids)
+        calls = []
+        for batch, own in enumerate(batches):
+            going = part_of(lambda share: advance(share * _FORWARD_SHARE), batch, len(batches))
+            calls.append(_forward(model, own, batch, store, going))
+        _backward(model, calls, layers, observe, store, advance)
+        done = {"calls": np.array([len(calls[0])])}
         store.put("gradients", done)
-        for number in range(len(calls)):
-            store.drop(f"states-{number}")
+        for batch, number in itertools.product(range(len(batches)), range(len(calls[0]) + 1)):
+            store.drop(f"states-{batch}-{number}")
+            store.drop(f"slopes-{batch}-{number}")
     entries: dict[str, Entry] = {}
     for number in range(int(done["calls"][0])):
         entries |= store.find(f"gradients-{number}") or {}
@@ -47,26 +54,30 @@ def backpropagate(
 
 
 def _forward(
-    model: StreamedModel, ids: torch.Tensor, store: WorkStore, advance: Callable[[float], None]
-) -> tuple[list[Callable[[torch.Tensor], Any]], Any]:
-    """Saves each block's input. Returns a way to call each block again, and the last one's output."""
-    saved, numbers = SavedPass(model, ids, store, "forward", advance), itertools.count()
-    calls: list[Callable[[torch.Tensor], Any]] = []
+    model: StreamedModel, ids: torch.Tensor, batch: int, store: WorkStore, advance: Callable[[float], None]
+) -> list[tuple[torch.nn.Module, Call]]:
+    """Saves each block's input, and the gradients after the last. Returns a way to call each block again."""
+    saved = SavedPass(model, ids, store, f"forward-{batch}", advance)
+    calls: list[tuple[torch.nn.Module, Call]] = []
 
     def note(block: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if (number := next(numbers)) >= saved.skipped:
-            store.put(f"states-{number}", {"states": to_numpy(arguments[0])})
+        if len(calls) >= saved.skipped:
+            store.put(f"states-{batch}-{len(calls)}", {"states": to_numpy(arguments[0])})
         more = arguments[1:]
-        calls.append(lambda states: block(states, *more, **named))
+        calls.append((block, lambda states: block(states, *more, **named)))
 
     with ExitStack() as stack, torch.no_grad(), saved.running():
         for block in model.blocks:
             stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
-        return calls, model.run_blocks(ids)
+        output = model.run_blocks(ids)
+    if not (store.find("backward-place") or store.find(f"slopes-{batch}-{len(calls)}")):
+        store.put(f"slopes-{batch}-{len(calls)}", {"slopes": to_numpy(_last_gradients(model, ids, output, batch))})
+    return calls
 
 
-def _last_gradients(model: StreamedModel, ids: torch.Tensor, output: Any) -> torch.Tensor:
-    states, generator = states_of(output), torch.Generator(model.device).manual_seed(0)
+@torch.enable_grad()
+def _last_gradients(model: StreamedModel, ids: torch.Tensor, output: Any, seed: int) -> torch.Tensor:
+    states, generator = states_of(output), torch.Generator(model.device).manual_seed(seed)
     gradients = torch.empty_like(states)
     model.load_ends(head=True)
     for index, (window, window_states) in enumerate(zip(ids, states, strict=True)):
@@ -81,35 +92,43 @@ def _last_gradients(model: StreamedModel, ids: torch.Tensor, output: Any) -> tor
 @torch.enable_grad()
 def _backward(
     model: StreamedModel,
-    calls: list[Callable[[torch.Tensor], Any]],
-    first_gradients: Callable[[], torch.Tensor],
+    calls: list[list[tuple[torch.nn.Module, Call]]],
     layers: Collection[str],
     observe: Observer,
     store: WorkStore,
     advance: Callable[[float], None],
 ) -> None:
-    found: dict[str, Array] = {}
+    sums: dict[str, torch.Tensor] = {}
+
+    def add(layer: str, weight: torch.Tensor, rows: torch.Tensor, slope: torch.Tensor) -> None:
+        for key, term in observe(layer, weight, rows, slope.flatten(0, -2)).items():
+            sums[key] = sums[key].add_(term) if key in sums else term
 
     def watch(layer: str, module: Any, inputs: tuple[torch.Tensor], output: Any) -> None:
         # A router may return a tuple.
         if isinstance(output, torch.Tensor) and output.requires_grad and output.shape[-1] == module.out_features:
-            rows, weight = inputs[0].detach().flatten(0, -2), module.weight
-            output.register_hook(lambda slope: found.update(observe(layer, weight, rows, slope.flatten(0, -2))))  # type: ignore[no-untyped-call]
+            output.register_hook(functools.partial(add, layer, module.weight, inputs[0].detach().flatten(0, -2)))  # type: ignore[no-untyped-call]
 
-    if place := store.get("backward-place"):
-        left, gradients = int(place["left"][0]), to_torch(place["gradients"]).to(model.device)
-    else:
-        left, gradients = len(calls), first_gradients()
+    def read(kind: str, batch: int, number: int) -> torch.Tensor:
+        return to_torch((store.get(f"{kind}-{batch}-{number}") or {})[kind]).to(model.device)
+
+    count, place = len(calls[0]), store.get("backward-place")
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(model.linears[layer].register_forward_hook(functools.partial(watch, layer)))
-        for number in reversed(range(left)):
-            advance(1 - (1 - _FORWARD_SHARE - _ENDING_SHARE) * (number + 1) / len(calls))
-            states = to_torch((store.get(f"states-{number}") or {})["states"]).to(model.device).requires_grad_()
-            [gradients] = torch.autograd.grad(states_of(calls[number](states)), states, gradients)
-            store.put(f"gradients-{number}", found)
-            store.put("backward-place", {"left": np.array([number]), "gradients": to_numpy(gradients)})
-            found.clear()
+        for number in reversed(range(int(place["left"][0]) if place else count)):
+            advance(1 - (1 - _FORWARD_SHARE) * (number + 1) / count)
+            with model.loaded(calls[0][number][0]):
+                for batch, own in enumerate(calls):
+                    states, later = read("states", batch, number).requires_grad_(), read("slopes", batch, number + 1)
+                    [slopes] = torch.autograd.grad(states_of(own[number][1](states)), states, later)
+                    store.put(f"slopes-{batch}-{number}", {"slopes": to_numpy(slopes)})
+            kept = {key: to_numpy(total.bfloat16() if total.ndim == 2 else total) for key, total in sums.items()}
+            store.put(f"gradients-{number}", kept)
+            store.put("backward-place", {"left": np.array([number])})
+            for batch in range(len(calls)):
+                store.drop(f"slopes-{batch}-{number + 1}")
+            sums.clear()
 
 
 def _gradient(

@@ -2,16 +2,20 @@
 
 import torch
 
+from narrowcast.calibration.drivers.spool import Rows, chunks
 from narrowcast.torch.layers.input_rounding import InputRounding
 
-_CHUNK_ROWS, _SAMPLED_ROWS, _LARGEST_ROWS = 2048, 512, 32
+_SAMPLED_ROWS, _LARGEST_ROWS = 512, 32
 _CANDIDATES = [2 ** (1 - step / 2) for step in range(15)]  # times the largest input, the widest first
 _AS_GOOD = 1.02  # of scales that lose alike the widest is taken, since other text may have larger inputs
 
 
-def token_weights(rows: torch.Tensor) -> torch.Tensor:
+def sizes_of(rows: Rows) -> torch.Tensor:
+    return torch.cat([torch.linalg.vector_norm(own, dim=1, keepdim=True, dtype=torch.float32) for own in chunks(rows)])
+
+
+def weights_by_size(sizes: torch.Tensor) -> torch.Tensor:
     """What a token's squared error counts for. A few are thousands of times the rest, and norms scale them back."""
-    sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
     return torch.as_tensor((sizes.median() / sizes).nan_to_num(1).clamp(max=1))
 
 
@@ -21,18 +25,19 @@ def rounded(rows: torch.Tensor, rounding: InputRounding, limit: float | None) ->
     if limit is not None:
         scale = torch.full((1, 1), limit / rounding.format.reach, device=rows.device)
     out = torch.empty_like(rows)
-    for chunk, result in zip(torch.split(rows, _CHUNK_ROWS), torch.split(out, _CHUNK_ROWS), strict=True):
+    for chunk, result in zip(chunks(rows), chunks(out), strict=True):
         result.copy_(rounding.simulate(chunk, scale, False))
     return out
 
 
-def best_limit(rows: torch.Tensor, rounding: InputRounding) -> float:
+def best_limit(rows: Rows, rounding: InputRounding) -> float:
     """Judged on the tokens with the largest inputs, and on a sample that stands for the others."""
-    peaks = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1)).float()
+    peaks = torch.cat([torch.maximum(own.amax(dim=1), -own.amin(dim=1)) for own in chunks(rows)]).float()
     by_size, largest = peaks.argsort(descending=True, stable=True), float(peaks.max()) or 1.0
     stride = max(1, len(rows) // _SAMPLED_ROWS)
     picked = torch.cat([by_size[:_LARGEST_ROWS], by_size[_LARGEST_ROWS::stride]])
-    sample, weights = rows[picked].float(), token_weights(rows)[picked]
+    sample = torch.cat([rows[row : row + 1] for row in picked.tolist()]).float()
+    weights = weights_by_size(sizes_of(rows))[picked]
     weights[_LARGEST_ROWS:] *= stride
     errors = []
     for share in _CANDIDATES:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from narrowcast.calibration.drivers.language import StreamedModel
@@ -27,7 +26,9 @@ def layer_costs(
 ) -> list[dict[str, float]]:
     """To second order: half the mean square of each token's output error along its gradient."""
 
-    def observe(layer: str, weight: torch.Tensor, inputs: torch.Tensor, gradients: torch.Tensor) -> dict[str, Array]:
+    def observe(
+        layer: str, weight: torch.Tensor, inputs: torch.Tensor, gradients: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
         found, exact = {}, (gradients @ weight * inputs).sum(dim=1)
         for number, layers in enumerate(checkpoints):
             if own := layers.get(layer):
@@ -36,7 +37,7 @@ def layer_costs(
                     rows, slopes = _undone(inputs, *own.transform.columns), _undone(gradients, *own.transform.rows)
                 rows = own.inputs(rows) if own.inputs else rows
                 errors = (slopes @ read_dense(own.weight).to(weight) * rows).sum(dim=1) - exact
-                found[f"{layer} {number}"] = np.array([float(errors.square().sum()) / 2 / ids.numel()])
+                found[f"{layer} {number}"] = errors.square().sum()[None] / 2 / ids.numel()
         return found
 
     costs: list[dict[str, float]] = [{} for _ in checkpoints]

@@ -2,22 +2,21 @@
 
 import torch
 
+from narrowcast.calibration.drivers.spool import Rows, spans
 from narrowcast.formats.bits import ceil_div, round_up
 from narrowcast.torch.device_codec import rotated
 
 DAMPING = 0.03  # as a share of the mean diagonal; it keeps the rounding from fitting one text
-_CHUNK_ROWS, _STRIPS = 2048, 4
-_TILE = 1024
+_STRIPS, _TILE = 4, 1024
 
 
-def gram(rows: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+def gram(rows: Rows, weights: torch.Tensor | None = None) -> torch.Tensor:
     """`rowsᵀ rows` in float32, each row times its weight, computing little more than one triangle."""
-    size = rows.shape[1]
-    total = torch.zeros(size, size, device=rows.device)
+    size = rows[:1].shape[1]
+    total = torch.zeros(size, size, device=rows[:1].device)
     width = min(round_up(ceil_div(size, _STRIPS), 16), _TILE)
-    for top in range(0, len(rows), _CHUNK_ROWS):
-        chunk = rows[top : top + _CHUNK_ROWS]
-        chunk = chunk.float() if weights is None else chunk * weights[top : top + _CHUNK_ROWS].float()
+    for span in spans(0, len(rows)):
+        chunk = rows[span].float() if weights is None else rows[span] * weights[span].float()
         for start in range(0, size, width):
             total[start : start + width, start:].addmm_(chunk[:, start : start + width].T, chunk[:, start:])
     _mirror(total)

@@ -5,17 +5,15 @@ it, a block costs `sum(p) * sum(c)`. That is least when each channel is multipli
 blocks have the same share of the channels that matter.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
-from narrowcast.calibration.drivers.language import StreamedModel, replacing_forward, states_of
+from narrowcast.calibration.drivers.language import StreamedModel, in_place_of_blocks, states_of
 from narrowcast.calibration.passes.survey import Survey
 from narrowcast.checkpoint.transforms import Fold, folded
 from narrowcast.containers.entry import DTYPES
@@ -62,9 +60,7 @@ class Smoother:
 
         model.load_ends(head=False)
         with torch.no_grad():
-            with ExitStack() as stack:
-                for block in model.blocks:
-                    stack.enter_context(replacing_forward(block, functools.partial(trying, block, block.forward)))
+            with in_place_of_blocks(model, trying):
                 expected = states_of(model.run_blocks(ids))
             # A block may hand more than its output to later ones.
             with model.substituting(folded(self._weights, folds)):

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 
 from narrowcast.calibration.budget import Sensitivity
+from narrowcast.calibration.drivers.batches import batches_of
 from narrowcast.calibration.drivers.language import StreamedModel
 from narrowcast.calibration.passes.gradients import backpropagate
-from narrowcast.calibration.passes.input_scales import token_weights
+from narrowcast.calibration.passes.input_scales import sizes_of, weights_by_size
 from narrowcast.calibration.passes.metric import gram
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import Array
-from narrowcast.torch.arrays import to_numpy, to_torch
+from narrowcast.torch.arrays import to_torch
 
 _CHUNK_ROWS = 1024
 _CHEAP_WIDTH = 4096
@@ -33,22 +34,23 @@ class Survey:
         for_smoothing: bool,
         advance: Callable[[float], None],
     ) -> None:
+        batches = len(batches_of(model, ids))
+
         def observe(
             layer: str, weight: torch.Tensor, inputs: torch.Tensor, gradients: torch.Tensor
-        ) -> dict[str, Array]:
-            sizes = torch.linalg.vector_norm(gradients, dim=1, keepdim=True, dtype=torch.float32).square()
-            if not 0 < float(total := sizes.sum()) < float("inf"):
+        ) -> dict[str, torch.Tensor]:
+            if not len(gradients) or not 0 < float((sizes := sizes_of(gradients).square()).sum()) < float("inf"):
                 return {}
-            found = {"rows": _squares(gradients, torch.ones_like(sizes)), "columns": _squares(inputs, sizes / total)}
+            found = {"rows": _squares(gradients, torch.ones_like(sizes)), "columns": _squares(inputs, sizes)}
             evenly = sizes.clamp(min=1e-30) ** -0.25  # so that no few tokens decide
             # Wide outputs feed a gate, which leaves little in common between them: too little for a large matrix.
-            if gradients.shape[1] <= min(len(gradients) / 2, max(2 * inputs.shape[1], _CHEAP_WIDTH)):
-                found["gram"] = gram(gradients, evenly).bfloat16()
+            if gradients.shape[1] <= min(batches * len(gradients) / 2, max(2 * inputs.shape[1], _CHEAP_WIDTH)):
+                found["gram"] = gram(gradients, evenly)
             if for_smoothing:
                 found["tokens"] = torch.tensor([len(inputs)])
-                found["power"] = _squares(inputs, token_weights(inputs).square())
+                found["power"] = _squares(inputs, weights_by_size(sizes_of(inputs)).square())
                 found["cost"] = _squares(gradients @ weight, evenly.square())
-            return {f"{layer} {part}": to_numpy(values) for part, values in found.items()}
+            return {f"{layer} {part}": values for part, values in found.items()}
 
         self._entries = backpropagate(model, ids, model.linears, observe, store, advance)
 
@@ -64,7 +66,8 @@ class Survey:
     def sensitivity(self, layer: str, shape: tuple[int, int]) -> Sensitivity | None:
         """None without gradients. A layer that no token reached costs nothing."""
         if f"{layer} rows" in self._entries:
-            return Sensitivity(self.read(layer, "rows"), self.read(layer, "columns"))
+            rows = self.read(layer, "rows")
+            return Sensitivity(rows, self.read(layer, "columns") / rows.sum())
         return Sensitivity(np.zeros(shape[0]), np.zeros(shape[1])) if self._entries else None
 
 
