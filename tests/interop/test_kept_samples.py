@@ -14,6 +14,7 @@ SAMPLES = {
     "llm-awq-int4": "awq",
     "gptqmodel-int4-asymmetric": "awq",
     "gptqmodel-int16-words": "gptq",
+    "fbgemm-fp8": "compressed-tensors",
     "quark-fp8": "compressed-tensors",
     "quark-int4-order": "compressed-tensors",
     "quark-mxfp4": "compressed-tensors",
