@@ -62,7 +62,8 @@ def record(judge, kinds, models, options, counts):
         work = functools.partial(recording.facts_of, judge.__name__, models)
         for kind, facts in apart(work, kinds, options.jobs):
             print(f"{kind:28}", facts if isinstance(facts, str) else f"{len(facts.layers)} layers", flush=True)
-            recording.rewrite(SOURCE / "models/facts.jsonl", kind, judge.NAME, facts)
+            if not isinstance(facts, str):  # what an earlier version showed is better than nothing
+                recording.rewrite(SOURCE / "models/facts.jsonl", kind, judge.NAME, facts)
     if options.only != "facts":
         work = functools.partial(recording.outcomes_of, judge.__name__, models, options.trials)
         variants = [name for kind in kinds for name in recording.variants(kind, judge)]
