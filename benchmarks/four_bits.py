@@ -12,7 +12,7 @@ from setting import DOCS, GRANITE, SMOLLM2, MissingInputError, Setting, download
 from stock_scores import divergences
 from timing import NARROWCAST, measure, remove, table
 
-PEER = [sys.executable, Path(__file__).with_name("with_llmcompressor.py")]
+LLMCOMPRESSOR, AUTOROUND = (Path(__file__).with_name(f"with_{name}.py") for name in ("llmcompressor", "autoround"))
 MODELS = {"SmolLM2-135M": SMOLLM2, "Granite-350M": GRANITE}
 # Our flags, llmcompressor's preset, and its methods.
 CASES = {
@@ -48,9 +48,14 @@ def against_peers(setting: Setting) -> str:
 def _scores(setting: Setting, model: str, case: str, maker: str) -> list[str]:
     source, out, (flags, preset, methods) = downloaded(MODELS[model]), setting.work / "four-bits", CASES[case]
     remove(out)
-    if maker in methods:
+    if maker == "autoround":
+        measure([sys.executable, AUTOROUND, source, out, setting.calibration_text, preset])
+    elif maker in methods:
         require_llmcompressor()
-        measure([*PEER, source, out, setting.calibration_text, f"{preset} {maker}", setting.work / "seconds"])
+        recipe = f"{preset} {maker}"
+        measure(
+            [sys.executable, LLMCOMPRESSOR, source, out, setting.calibration_text, recipe, setting.work / "seconds"]
+        )
     else:
         text = "self" if maker == OWN_SAMPLES else setting.calibration_text
         measure(

@@ -3,6 +3,7 @@
 Both sides get the first 32 x 512 tokens of the calibration text. The second text is Python's language reference.
 """
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from setting import DOCS, GRANITE, MissingInputError, Setting
 from timing import NARROWCAST, measure, table
 
 PRESETS = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
+SIZED = "--target-size"  # at the size of llama.cpp's Q4_K_M
 WINDOWS = ("-c", 512, "--chunks")
 
 
@@ -22,35 +24,85 @@ def against_llama_cpp(setting: Setting) -> str:
         raise MissingInputError("it needs llama.cpp on the PATH, --calibration-text and --evaluation-text")
     dense, imatrix = setting.work / "granite.gguf", setting.work / "imatrix.gguf"
     measure([*NARROWCAST, "quantize", GRANITE, dense, "--format", "BF16"], dense)
-    measure(["llama-imatrix", "-m", dense, "-f", setting.calibration_text, *WINDOWS, 32, "-o", imatrix], imatrix)
+    measure(
+        [
+            "llama-imatrix",
+            "-t",
+            setting.threads,
+            "-m",
+            dense,
+            "-f",
+            setting.calibration_text,
+            *WINDOWS,
+            32,
+            "-o",
+            imatrix,
+        ],
+        imatrix,
+    )
     references = [setting.work / f"logits-{number}" for number in range(2)]
     for text, logits in zip((setting.evaluation_text, setting.prose), references, strict=True):
-        measure(["llama-perplexity", "-m", dense, "-f", text, *WINDOWS, 8, "--kl-divergence-base", logits], logits)
+        measure(
+            [
+                "llama-perplexity",
+                "-t",
+                setting.threads,
+                "-m",
+                dense,
+                "-f",
+                text,
+                *WINDOWS,
+                8,
+                "--kl-divergence-base",
+                logits,
+            ],
+            logits,
+        )
 
-    results, rows = [], []
-    for preset in PRESETS:
-        for has_data in (False, True):
-            theirs, ours = (setting.work / f"{who}-{preset}-{has_data}.gguf" for who in ("theirs", "ours"))
-            measure(
-                ["llama-quantize", *["--imatrix", imatrix] * has_data, dense, theirs, preset, setting.threads], theirs
-            )
-            data = ["--calibrate", setting.calibration_text] * has_data
-            measure(
-                [*NARROWCAST, "quantize", GRANITE, ours, "--format", preset, "--threads", setting.threads, *data], ours
-            )
-            for tool, path in ((LLAMA_CPP, theirs), (OURS, ours)):
-                scores = [divergence(path, logits) for logits in references]
-                size = path.stat().st_size / 1e6
-                results.append({"tool": tool, "preset": preset, "has_data": has_data, "MB": size, "kl": scores})
-            peer, own = results[-2:]
-            cells = [f"{b:.4f} / {a:.4f} = {b / a:.2f}" for a, b in zip(peer["kl"], own["kl"], strict=True)]
-            rows.append([f"`{preset}`", "yes" if has_data else "no", f"{own['MB']:.1f} / {peer['MB']:.1f}", *cells])
-            print(*rows[-1], file=sys.stderr, flush=True)
+    page, results, rows = (DOCS / "performance.md").read_text(), [], []
+    for preset, has_data in [*itertools.product(PRESETS, (False, True)), (SIZED, True)]:
+        row = [f"`{preset}`", "yes" if has_data else "no"]
+        if re.search(setting.rows, f"{preset} {row[1]}"):
+            row += _measured(setting, preset, has_data, references)
+            print(*row, file=sys.stderr, flush=True)
+        elif earlier := re.search(rf"^\| {re.escape(' | '.join(row))} \| (.*) \|$", page, re.MULTILINE):
+            row += earlier[1].split(" | ")
+        else:
+            continue
+        rows.append(row)
+        for place, tool in enumerate((OURS, LLAMA_CPP) if preset != SIZED else ()):
+            size, *scores = (float(re.findall(r"[\d.]+", cell)[place]) for cell in row[2:])
+            results.append({"tool": tool, "preset": preset, "has_data": has_data, "MB": size, "kl": scores})
     gguf_chart(results, DOCS / "gguf.svg")
     return table(["Preset", "Data", "MB, ours / llama.cpp's", "KL, text like the data", "KL, technical prose"], rows)
 
 
-def divergence(model: Path, logits: Path) -> float:
-    command = ["llama-perplexity", "-m", model, *WINDOWS, 8, "--kl-divergence-base", logits, "--kl-divergence"]
+def _measured(setting: Setting, preset: str, has_data: bool, references: list[Path]) -> list[str]:
+    ours, theirs = setting.work / "ours.gguf", setting.work / "theirs.gguf"
+    imatrix, peers = ["--imatrix", setting.work / "imatrix.gguf"] * has_data, "Q4_K_M" if preset == SIZED else preset
+    measure(["llama-quantize", *imatrix, setting.work / "granite.gguf", theirs, peers, setting.threads], theirs)
+    flags = [SIZED, theirs.stat().st_size] if preset == SIZED else ["--format", preset]
+    flags += ["--calibrate", setting.calibration_text] * has_data
+    measure([*NARROWCAST, "quantize", GRANITE, ours, *flags, "--threads", setting.threads], ours)
+    cells = [" / ".join(f"{path.stat().st_size / 1e6:.1f}" for path in (ours, theirs))]
+    for logits in references:
+        own, peer = (divergence(path, logits, setting.threads) for path in (ours, theirs))
+        cells.append(f"{own:.4f} / {peer:.4f} = {own / peer:.2f}")
+    return cells
+
+
+def divergence(model: Path, logits: Path, threads: int) -> float:
+    command = [
+        "llama-perplexity",
+        "-t",
+        threads,
+        "-m",
+        model,
+        *WINDOWS,
+        8,
+        "--kl-divergence-base",
+        logits,
+        "--kl-divergence",
+    ]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", done.stdout + done.stderr)[1])

@@ -16,6 +16,7 @@ import inference
 import mlx_quality
 import peers
 import quality
+import releasing
 import scale
 from setting import DOCS, MissingInputError, Setting
 
@@ -23,6 +24,8 @@ SECTIONS = {
     "copy": commands.against_copy,
     "llmcompressor": peers.llmcompressor,
     "llama-quantize": peers.llama_quantize,
+    "release": releasing.against_single_runs,
+    "stream": releasing.against_a_download,
     "start-up": commands.starting,
     "verify": commands.verifying,
     "kernels": cpu_kernels.against_memory,
@@ -57,7 +60,7 @@ def main() -> int:
     parser.add_argument("--calibration-text", type=Path)
     parser.add_argument("--evaluation-text", type=Path)
     parser.add_argument("--scorer", type=Path, help="a script to judge in place of 'narrowcast eval'; see quality.py")
-    parser.add_argument("--rows", default="", metavar="REGEX", help="those of 'four-bits' to measure anew")
+    parser.add_argument("--rows", default="", metavar="REGEX", help="those of 'four-bits' or 'gguf-quality' to measure")
     options = vars(parser.parse_args())
     sections, missing = options.pop("only"), False
     with tempfile.TemporaryDirectory(dir=options.pop("work")) as work:

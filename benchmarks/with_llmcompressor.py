@@ -35,8 +35,6 @@ def modifiers(preset: str, methods: list[str], model_type: str) -> list:
     if "smoothquant" in methods:
         steps.append(SmoothQuantModifier(mappings=[[readers, norm] for norm, readers in pairs] or None))
     last = GPTQModifier if "gptq" in methods else QuantizationModifier
-    if "autoround" in methods:
-        from llmcompressor.modifiers.autoround import AutoRoundModifier as last
     return [*steps, last(config_groups={"group_0": scheme}, ignore=["lm_head"])]
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
+from narrowcast.io.stamp import CARD, unstamped
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
@@ -117,7 +118,9 @@ def quantized_names(path):
 
 
 def file_bytes(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    """Without a card of ours, which says how the folder was made."""
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {name: data for name, data in files.items() if not (name.endswith(CARD) and unstamped(data))}
 
 
 def relative_error(actual, expected):

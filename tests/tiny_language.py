@@ -1,5 +1,6 @@
 """Tiny language models and token ids, for the tests that calibrate and score."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -18,3 +19,14 @@ def save_model(folder, kind, **settings):
 
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_with_tokenizer(folder, **settings):
+    """A Llama that llama.cpp can load too, with one token for each byte."""
+    sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
+    save_model(folder, "llama", **sizes | settings)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder

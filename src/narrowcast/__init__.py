@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from narrowcast.api.convert import dequantize_checkpoint as dequantize_checkpoint
     from narrowcast.api.quantize import quantize_checkpoint as quantize_checkpoint
     from narrowcast.api.record import record_activations as record_activations
+    from narrowcast.api.release import release_checkpoint as release_checkpoint
     from narrowcast.calibration.evaluate import evaluate_checkpoint as evaluate_checkpoint
     from narrowcast.checkpoint.inspect import inspect_checkpoint as inspect_checkpoint
     from narrowcast.checkpoint.mapping import open_checkpoint as open_checkpoint
@@ -57,6 +58,7 @@ _MODULES = {
     "quantize_checkpoint": "api.quantize",
     "record_activations": "api.record",
     "register_format": "formats.registry",
+    "release_checkpoint": "api.release",
     "resolve_quant_config_from_disk": "recipes.reconcile",
     "supported_methods": "recipes.methods",
     "swizzle": "layouts.packings.swizzle",

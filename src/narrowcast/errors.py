@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_LISTED = 20
 
 
 class NarrowcastError(Exception):
@@ -15,6 +17,24 @@ class NarrowcastError(Exception):
 
 class InvalidValueError(NarrowcastError, ValueError):
     """An argument, an option or a weight has a value that cannot be used."""
+
+
+class NoFormatError(InvalidValueError):
+    """No format was named. `suggestions` has `format`, `bytes`, `runtimes` and `why` for each."""
+
+    def __init__(self, label: str, suggestions: list[dict[str, Any]]) -> None:
+        self.suggestions = suggestions
+        self.headline = "Give either --format or --recipe. " + (
+            f"These suit {label}:" if suggestions else "'narrowcast formats' lists them."
+        )
+        self.rows = [
+            (f"--format {own['format']}", readable_size(own["bytes"]), ", ".join(own["runtimes"]), own["why"])
+            for own in suggestions
+        ]
+        super().__init__(self.headline + "".join(f" {flag} ({'; '.join(rest)})." for flag, *rest in self.rows))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return InvalidValueError, self.args
 
 
 class CheckpointError(NarrowcastError, ValueError):
@@ -78,15 +98,17 @@ def canonical(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
-def parse_choice(what: str, given: object, valid: Iterable[str]) -> str:
-    """The valid name that `given` spells, or an error that suggests the nearest."""
+def parse_choice(what: str, given: object, valid: Iterable[str], listed: str = "") -> str:
+    """The valid name that `given` spells, or an error that suggests the nearest. `listed` stands for a long list."""
     names = {canonical(name): name for name in valid}
     spelled = canonical(str(given))
     if spelled in names:
         return names[spelled]
-    nearest = difflib.get_close_matches(spelled, names, n=1)
-    hint = f" Did you mean '{names[nearest[0]]}'?" if nearest else ""
-    raise InvalidValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names.values())}.")
+    is_long = len(names) > _MOST_LISTED
+    nearest = [f"'{names[own]}'" for own in difflib.get_close_matches(spelled, names, n=3 if is_long else 1)]
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    rest = listed if is_long and listed else f"Choose from: {some_of(list(names.values()), _MOST_LISTED)}."
+    raise InvalidValueError(f"Unknown {what} {given!r}.{hint} {rest}")
 
 
 @contextmanager
@@ -115,3 +137,11 @@ def file_errors(path: object, verb: str) -> Iterator[None]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def readable_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} TB"

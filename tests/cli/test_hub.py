@@ -1,86 +1,15 @@
 """Hub ids, against a stand-in for the hub on loopback."""
 
-import hashlib
 import json
-import re
 import socket
-import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
-from urllib.parse import unquote
 
-import huggingface_hub.constants as settings
 import pytest
 from gguf_judges import fields
-from huggingface_hub import file_download
-from huggingface_hub.utils import _http
 
 import narrowcast as nc
 
 from support import assert_same_tensors, decoded, file_bytes, llama_config, narrowcast, save_llama
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves `files` as org/model. `busy` lists the statuses that the next requests of each kind get."""
-    files = file_bytes(save_llama(tmp_path / "model", inner=2048)) | {"tokenizer.json": b"{}", "onnx/model.onnx": b"x"}
-    state = SimpleNamespace(files=files, sent=Counter(), commit="c" * 40, busy={}, waits=[], cache=tmp_path / "cache")
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self, status, body=b"", **headers):
-            self.send_response(status)
-            for name, value in {"Content_Length": len(body), **headers}.items():
-                self.send_header(name.replace("_", "-"), value)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        def do_GET(self):
-            path = unquote(self.path.partition("?")[0])
-            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            kind = "listing" if path.startswith("/api/") else "range" if span else self.command
-            if state.busy.get(kind):
-                return self.answer(state.busy[kind].pop(), Retry_After=7)
-            if "org/missing" in path:
-                return self.answer(404, X_Error_Code="RepoNotFound")
-            if kind == "listing":
-                if path.partition("/revision/")[2] not in ("", "main", "v1", "refs/pr/1", "a/b", state.commit[:7]):
-                    return self.answer(404, X_Error_Code="RevisionNotFound")
-                siblings = [{"rfilename": name, "size": len(data)} for name, data in state.files.items()]
-                return self.answer(200, json.dumps({"sha": state.commit, "siblings": siblings}).encode())
-            if "org/gated" in path:
-                return self.answer(403, X_Error_Code="GatedRepo")
-            name = path.split("/", 5)[5]
-            body = state.files[name][int(span[1]) : int(span[2]) + 1] if span else state.files[name]
-            state.sent[name] += len(body) if self.command == "GET" else 0
-            tag = hashlib.sha1(state.files[name]).hexdigest()
-            return self.answer(206 if span else 200, body, ETag=tag, X_Repo_Commit=state.commit)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        state.endpoint = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": state.endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": state.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(state.cache),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(settings, name, value)
-        monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
-        for module in (_http, file_download):
-            monkeypatch.setattr(module, "time", SimpleNamespace(sleep=state.waits.append))
-        state.go_offline = lambda: monkeypatch.setattr(settings, "HF_HUB_OFFLINE", True)
-        state.downloaded = lambda: sorted(path.name for path in state.cache.glob("*/snapshots/**/*") if path.is_file())
-        yield state
-        server.shutdown()
 
 
 def test_only_what_is_needed_is_fetched(hub, tmp_path):

@@ -25,6 +25,7 @@ LAYER_NAME = re.compile(
 # GGUF is also a kind of file and a package. A list that ends in dots is an example in the help.
 LAYOUT_NAME = re.compile(rf"^gguf$|\b({'|'.join(sorted(LAYOUTS.keys() - {'gguf'}))})\b(?!\.\.\.)")
 NAMESAKES = {("models/gguf/others.py", "gpt-oss")}  # llama.cpp's name for the architecture, not the layout
+NAMESAKES |= {("calibration/chart.py", "http://www.w3.org/2000/svg")}  # not the layer w3
 
 
 def strings(tree):

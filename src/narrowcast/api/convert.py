@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Unpack
 
 from narrowcast.checkpoint.lora import LoraSpec, merge_adapters
@@ -10,7 +11,8 @@ from narrowcast.codec.tensor import dense_type
 from narrowcast.containers import safetensors
 from narrowcast.containers.entry import DTYPE_NAMES
 from narrowcast.errors import InvalidValueError
-from narrowcast.execute.job import Command, WriteOptions, write_checkpoint
+from narrowcast.execute.command import Command
+from narrowcast.execute.job import WriteOptions, write_checkpoint
 from narrowcast.formats.registry import get_format
 from narrowcast.io.locating import Location
 from narrowcast.layouts.registry import get_layout
@@ -19,6 +21,7 @@ from narrowcast.plan.extra_scales import read_input_maxima
 from narrowcast.plan.lossless.convert import nearest_format, plan_converting
 from narrowcast.plan.planner import LossyError
 from narrowcast.plan.steps import ComponentPlan, untouched
+from narrowcast.publishing.card import card_for
 from narrowcast.verify.check import audit
 
 
@@ -55,7 +58,8 @@ def convert_checkpoint(
             command = f"narrowcast quantize {paths} {nearest_format(error.format, target)} --layout {target.name}"
             raise InvalidValueError(f"{error} To round the weights anew, run: {command}") from None
 
-    return write_checkpoint(Command("convert", decide, audit, inputs=[activation_stats]), src, out, **options)
+    card = partial(card_for, "convert", {"layout": layout, "format": format, "activation_stats": activation_stats})
+    return write_checkpoint(Command("convert", decide, audit, card, inputs=[activation_stats]), src, out, **options)
 
 
 def dequantize_checkpoint(
@@ -79,4 +83,5 @@ def dequantize_checkpoint(
             plans[0] = plans[0].with_warnings("Nothing in the source is quantized.")
         return plans
 
-    return write_checkpoint(Command("dequantize", decide, audit), src, out, **options)
+    card = partial(card_for, "dequantize", {"dtype": name and dense_type(dtype).name, "lora": lora})
+    return write_checkpoint(Command("dequantize", decide, audit, card), src, out, **options)

@@ -6,6 +6,11 @@ from typing import Any
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 380, 70, 700, 20, 330
 _LEAST_KL = 1e-6  # an exact copy is drawn here
+_NAMESPACE = "http://www.w3.org/2000/svg"
+_STYLE = (
+    "text{font:12px sans-serif;fill:#222;text-anchor:middle;dominant-baseline:middle}text.left{text-anchor:end}"
+    ".grid{stroke:#8884}.error{stroke:#3b82f6}circle{fill:#3b82f6}"
+)
 
 
 def size_chart(checkpoints: Sequence[dict[str, Any]]) -> str:
@@ -39,6 +44,13 @@ def size_chart(checkpoints: Sequence[dict[str, Any]]) -> str:
     parts.append(f'<text transform="translate(10 {(_TOP + _BOTTOM) // 2}) rotate(-90)">KL divergence, nats</text>')
     opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="KL divergence against size">'
     return f"{opening}{''.join(parts)}</svg>"
+
+
+def chart_file(checkpoints: Sequence[dict[str, Any]]) -> str:
+    """The same, with all that a file of its own needs. It has a ground, since a page around it may be dark."""
+    opening, _, rest = size_chart(checkpoints).partition(">")
+    ground = f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/>'
+    return f'{opening} xmlns="{_NAMESPACE}" width="{_WIDTH}"><style>{_STYLE}</style>{ground}{rest}\n'
 
 
 def _round_step(least: float) -> float:

@@ -13,7 +13,7 @@ from narrowcast.checkpoint.source import open_source
 from narrowcast.codec.threads import Progress
 from narrowcast.errors import InvalidValueError
 from narrowcast.extras import require
-from narrowcast.io.locating import Location
+from narrowcast.io.locating import Location, locate
 from narrowcast.verify.diff.page import destination
 
 WINDOWS, LENGTH = 32, 512
@@ -38,6 +38,7 @@ def evaluate_checkpoint(
     with_activations: bool = False,
     layers: bool = False,
     save_samples: Location | None = None,
+    stream: bool = False,
 ) -> dict[str, Any]:
     """Return the document that `narrowcast eval --json` prints. Both models run in float32.
 
@@ -48,7 +49,8 @@ def evaluate_checkpoint(
     names = [quantized] if isinstance(quantized, str | os.PathLike) else list(quantized)
     if not names:
         raise InvalidValueError("There is nothing to score. Give one or more quantized checkpoints.")
-    source, others = open_source(src).require_sound(), [open_source(own, from_layout).require_sound() for own in names]
+    source = open_source(src, None, locate(src, stream)).require_sound()
+    others = [open_source(own, from_layout, locate(own, stream)).require_sound() for own in names]
     target = None if html is None else _page_path(html, text, [path for own in (source, *others) for path in own.paths])
     if save_samples is not None:
         require_samples_path(save_samples, text, "--text", overwrite=False)
@@ -61,6 +63,7 @@ def evaluate_checkpoint(
         for what, is_given in (
             ("--with-activations", with_activations),
             ("--layers", layers),
+            ("--stream", source.located.streams),
             ("--text self", is_self(text)),
             ("a second checkpoint", others[1:]),
         ):

@@ -50,12 +50,16 @@ def headline(document: dict[str, Any]) -> str:
 
 def checkpoint_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
     """Nothing for one checkpoint, which has `figure_rows`."""
-    rows: list[tuple[str, ...]] = []
-    for number, own in enumerate(document.get("checkpoints", ()), 1):
-        sizes = f"{own['weight_bytes'] / 1e6:,.1f}", f"{own['bits_per_weight']:.2f}"
-        rest = f"{own['perplexity']['value']:.3f}", f"{own['top1_agreement']['value']:.2%}"
-        rows.append((str(number), own["quantized"], own["layout"], *sizes, " ".join(_worded(own["kl"], ".5f")), *rest))
+    rows = [
+        checkpoint_row(number, own, own["quantized"]) for number, own in enumerate(document.get("checkpoints", ()), 1)
+    ]
     return rows if rows[1:] else []
+
+
+def checkpoint_row(number: int, scores: dict[str, Any], name: str) -> tuple[str, ...]:
+    sizes = f"{scores['weight_bytes'] / 1e6:,.1f}", f"{scores['bits_per_weight']:.2f}"
+    rest = f"{scores['perplexity']['value']:.3f}", f"{scores['top1_agreement']['value']:.2%}"
+    return str(number), name, scores["layout"], *sizes, " ".join(_worded(scores["kl"], ".5f")), *rest
 
 
 def layer_rows(checkpoint: dict[str, Any], most: int) -> list[tuple[str, ...]]:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from narrowcast.calibration import imatrix
 from narrowcast.calibration.advice import advice_for
-from narrowcast.calibration.budget import Budget, Sensitivity
 from narrowcast.calibration.options import CalibrationOptions
 from narrowcast.calibration.pace import Pace
 from narrowcast.calibration.refining import (
@@ -20,12 +19,16 @@ from narrowcast.calibration.refining import (
     with_cache_scales,
 )
 from narrowcast.calibration.samples_file import is_self
+from narrowcast.calibration.sizing.budget import Budget, Sensitivity
+from narrowcast.calibration.sizing.targets import AverageBits, SizeTarget, WholeSize
 from narrowcast.calibration.statistics import Statistics, is_imatrix_path, save_bytes
 from narrowcast.checkpoint.source import Source
 from narrowcast.checkpoint.transforms import folded, record_bytes
-from narrowcast.codec.threads import Progress, thread_count
+from narrowcast.codec.threads import thread_count
 from narrowcast.errors import InvalidValueError, file_errors
-from narrowcast.execute.job import Refiner
+from narrowcast.execute.command import Refiner
+from narrowcast.execute.journal import source_mark
+from narrowcast.execute.resources import parse_size
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.format import TENSOR
 from narrowcast.io.destination import Destination
@@ -33,9 +36,10 @@ from narrowcast.io.file import SourceFile, json_bytes
 from narrowcast.io.file_kinds import TRANSFORMS_FILE
 from narrowcast.io.locating import Location
 from narrowcast.io.occupants import RECIPE_FILE
-from narrowcast.models import gguf_roles
+from narrowcast.models import gguf_roles, roles
 from narrowcast.models.names import DENOISERS
 from narrowcast.plan.extra_scales import PENDING
+from narrowcast.plan.files import lay_out
 from narrowcast.plan.steps import ComponentPlan
 from narrowcast.recipes.config import QuantConfig
 
@@ -44,6 +48,7 @@ if TYPE_CHECKING:
     from narrowcast.calibration.run import CalibrationRun
 
 Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[ComponentPlan]]  # given a recipe and input maxima
+_CARD_BYTES, _RECORD_BYTES_PER_CHANNEL, _RECORD_BYTES_PER_LAYER = 4096, 11, 300
 
 
 class Job:
@@ -56,8 +61,10 @@ class Job:
         plan: Planner,
         destination: Destination,
         options: Mapping[str, Any],
+        shared: Path | None = None,
     ) -> None:
-        self._destination = destination
+        """In the folder `shared`, runs on one source and text keep what does not depend on their formats."""
+        self._destination, self._shared = destination, shared
         self._settings, self._config, self._plan, self._options = settings, config, plan, options
         self._level, self._caches = settings.level, settings.caches
         saved = settings.activation_stats
@@ -65,7 +72,7 @@ class Job:
         self._imatrix = {} if settings.imatrix is None else imatrix.read_imatrix(settings.imatrix)
         self._session: CalibrationRun | None = None
         self._pipeline: PipelineRun | None = None
-        self._budget: Budget | None = None
+        self._target: SizeTarget | None = None
         self.summary: dict[str, Any] = {}
 
     @property
@@ -74,12 +81,19 @@ class Job:
 
     def refiner(self, plans: list[ComponentPlan]) -> Refiner | None:
         run, own = self._session or self._pipeline, self._settings
-        choices = self._level, own.smoothing_mode, own.target_bits, own.trust_remote_code, own.save_stats is None
+        choices = (
+            self._level,
+            own.smoothing_mode,
+            own.target_bits,
+            own.target_size,
+            own.trust_remote_code,
+            own.save_stats is None,
+        )
         return Refiner(self.refine, run and (run.identity, choices)) if self.refines(plans) else None
 
     def refines(self, plans: list[ComponentPlan]) -> bool:
         """Placed weights take their importance with them, and are then written, and resumed, like any others."""
-        asked = self._settings.calibrate is not None or self._settings.target_bits is not None
+        asked = self._settings.calibrate is not None or self._settings.has_target
         return asked or (self.has_importance and not self._is_placed(plans))
 
     def _is_placed(self, plans: list[ComponentPlan]) -> bool:
@@ -109,18 +123,14 @@ class Job:
                 "The search level changes nothing here, since no row's or block's scale is searched for. "
                 "Pass --calibration-level feedback, or --scale-rule search where the format has such scales.",
             )
-        if settings.target_bits is not None:
-            quantized = [planned for planned in plans if not planned.untouched]
-            if len(quantized) > 1 or self._config.default is None or self._config.rules:
-                raise InvalidValueError(
-                    "--target-bits chooses the formats of one model. Give one model and no rules, and at most "
-                    "the narrowest --format."
-                )
-            self._budget = Budget(quantized[0], self._config.default, settings.target_bits)
+        if self._session and source.located.streams and source.is_remote:
+            plans = _warned(plans, "Calibrating fetches the weights about ten times. A copy on this disk is quicker.")
+        if settings.has_target:
+            self._target = self._target_for(plans)
             if self._options.get("dry_run"):  # the one plan that headers cannot give
                 source.fetch()
                 with tempfile.TemporaryDirectory() as scratch, self._running(plans, WorkStore(Path(scratch, "work"))):
-                    return self._within_budget(self._budget)
+                    return self._within_target(self._target)
         if not self.has_importance and (advice := advice_for(plans)):
             self.summary["calibration_advice"] = advice
         return self._finished(plans, {}) if self.has_importance and not self.refines(plans) else plans
@@ -130,6 +140,8 @@ class Job:
         settings = self._settings
         if source.components[0].folder:
             settings.check_for_pipeline(source.label)
+            if source.located.streams:
+                raise InvalidValueError(f"{source.label}: diffusers runs a pipeline only from this disk. Download it.")
             from narrowcast.calibration.diffusion.run import PipelineRun
 
             self._pipeline = PipelineRun(source, text, settings.sampling, settings.trust_remote_code)
@@ -178,7 +190,7 @@ class Job:
 
     def _changes_nothing(self, planned: ComponentPlan) -> bool:
         settings = self._settings
-        if self._level == "feedback" or self._caches or settings.save_stats or settings.target_bits:
+        if self._level == "feedback" or self._caches or settings.save_stats or settings.has_target:
             return False
         encodings = (step.encoding for step in planned.steps if step.encoding)
         searches = any(encoding.search.offsets and encoding.format.block != TENSOR for encoding in encodings)
@@ -224,7 +236,10 @@ class Job:
                 yield
         elif self._session:
             with self._session.running(threads, store):
-                self._session.prepare(settings, self._smooths(plans), pace, self._save_samples)
+                shared = None
+                if self._shared:
+                    shared = WorkStore(self._shared, {"source": source_mark(self._source)}, self._session.identity)
+                self._session.prepare(settings, self._smooths(plans), pace, self._save_samples, shared)
                 yield
         else:
             yield
@@ -240,30 +255,61 @@ class Job:
         is_wanted = self._settings.feeds_back and self._settings.smoothing_mode != "off"
         return is_wanted and has_place and not keeps_cache_scales
 
-    def _within_budget(self, budget: Budget) -> list[ComponentPlan]:
+    def _target_for(self, plans: list[ComponentPlan]) -> SizeTarget:
+        settings, quantized = self._settings, [planned for planned in plans if not planned.untouched]
+        if len(quantized) > 1 or self._config.default is None or self._config.rules:
+            raise InvalidValueError(
+                f"--target-{'bits' if settings.target_size is None else 'size'} chooses the formats of one model. "
+                "Give one model and no rules, and at most the narrowest --format."
+            )
+        budget = Budget(quantized[0], self._config.default, by_tensor=settings.target_size is not None)
+        if settings.target_size is None:
+            return AverageBits(budget, settings.target_bits or 0)
+        shard_size = self._options.get("shard_size")
+
+        def bytes_of(recipe: QuantConfig | None) -> int:
+            own = self._planned(_for_component(recipe, quantized[0])) if recipe else plans
+            plan = lay_out(self._source, own, self._destination, shard_size and parse_size(shard_size, "--shard-size"))
+            return plan.output_bytes + (0 if self._destination.lone else self._bytes_of_notes(own, recipe))
+
+        return WholeSize(budget, parse_size(settings.target_size, "--target-size"), bytes_of)
+
+    def _bytes_of_notes(self, plans: list[ComponentPlan], recipe: QuantConfig | None) -> int:
+        """At most: our part of the card, the recipe, and the record of transforms."""
+        size = _CARD_BYTES + len(json_bytes(_for_component(recipe, plans[0]).to_dict() if recipe else {}))
+        for _, (weight, step) in layers_of(plans[0]).items() if self._smooths(plans) else ():
+            if self._settings.smoothing_mode == "on" or (step.scheme and step.scheme.activations != "none"):
+                size += _RECORD_BYTES_PER_CHANNEL * weight.matrix_shape[1] + _RECORD_BYTES_PER_LAYER
+        return size
+
+    def _within_target(self, target: SizeTarget) -> list[ComponentPlan]:
+        planned, model = target.budget.planned, target.budget.planned.component.model
+
         def sensitivity(layer: Matrix) -> Sensitivity | None:
-            measured = self._session and self._session.survey.sensitivity(layer.weight.layer, layer.weight.matrix_shape)
-            if measured:
+            survey, weight = self._session and self._session.survey, layer.weight
+            if survey and (role := model.table_role(weight.layer)):
+                return survey.of_table(
+                    weight.matrix_shape, role is roles.HEAD or model.ties_head, role is not roles.HEAD
+                )
+            if measured := survey and survey.sensitivity(weight.layer, weight.matrix_shape):
                 return measured
-            squares = mean_squares_of(budget.planned, layer.weight, self._statistics)
+            squares = mean_squares_of(planned, weight, self._statistics)
             return None if squares is None else Sensitivity(None, squares)
 
-        recipe, bits = budget.choose(sensitivity)
-        if folder := budget.planned.component.folder:
-            recipe = QuantConfig(components=((folder, recipe),))
-        sizes = {"asked": budget.target_bits, "chosen": round(bits, 4)}
-        self.summary["target_bits"] = sizes | {"recipe": recipe.to_dict()}
-        self._config = recipe
-        return self._planned(recipe)
+        target.budget.measure(sensitivity)
+        recipe, summary = target.choose()
+        self._config = _for_component(recipe, planned)
+        self.summary[target.key] = summary | {"recipe": self._config.to_dict()}
+        return self._planned(self._config)
 
     def refine(self, plans: list[ComponentPlan], store: WorkStore) -> list[ComponentPlan]:
         # Made first, because it reads each weight and names any that is not finite.
         settings, refinements = self._settings, self._refinements(plans, store)
         with self._running(plans, store):
-            if self._budget:
-                plans = self._within_budget(self._budget)
+            if self._target:
+                plans = self._within_target(self._target)
                 refinements = self._refinements(plans, store)
-                self._add_side_file(store, RECIPE_FILE, json_bytes(self.summary["target_bits"]["recipe"]))
+                self._add_side_file(store, RECIPE_FILE, json_bytes(self._config.to_dict()))
             if self._session:
                 plans, refinements = self._fit(self._session, plans, refinements, store)
             elif self._pipeline and settings.feeds_back:
@@ -357,9 +403,9 @@ class Job:
         is_pending = any(step.input_maximum == PENDING for step in planned.steps)
         return bool(self._session) and (self._level == "feedback" or is_pending)
 
-    def writing_progress(self) -> Progress | None:
-        """After a model has run, the bar is full and writing is quick."""
-        return self._options.get("progress") if self._settings.calibrate is None else None
+
+def _for_component(recipe: QuantConfig, planned: ComponentPlan) -> QuantConfig:
+    return QuantConfig(components=((planned.component.folder, recipe),)) if planned.component.folder else recipe
 
 
 def _warned(plans: list[ComponentPlan], *warnings: str) -> list[ComponentPlan]:

@@ -26,19 +26,24 @@ _OWN_WINDOWS = 64  # a model's own samples are free, and twice as many lose a si
 class CalibrationOptions:
     """The keywords of `quantize_checkpoint` that concern calibration."""
 
-    calibrate: Location | None
-    calibration_level: str | None
-    calibration_windows: int
-    calibration_length: int
-    activation_stats: Location | None
-    save_stats: Location | None
-    kv_cache: str | None
-    target_bits: float | None
-    trust_remote_code: bool
-    imatrix: Location | None
     sampling: Sampling
-    smoothing: str | None
-    save_samples: Location | None
+    calibrate: Location | None = None
+    calibration_level: str | None = None
+    calibration_windows: int = WINDOWS
+    calibration_length: int = LENGTH
+    activation_stats: Location | None = None
+    save_stats: Location | None = None
+    kv_cache: str | None = None
+    target_bits: float | None = None
+    target_size: int | str | None = None
+    trust_remote_code: bool = False
+    imatrix: Location | None = None
+    smoothing: str | None = None
+    save_samples: Location | None = None
+
+    @property
+    def has_target(self) -> bool:
+        return self.target_bits is not None or self.target_size is not None
 
     @property
     def windows(self) -> int:
@@ -82,6 +87,10 @@ class CalibrationOptions:
             if is_given and self.calibrate is None:
                 raise InvalidValueError(f"{flag} needs text to run the model on. Pass --calibrate FILE too.")
         bits = self.target_bits
+        if bits is not None and self.target_size is not None:
+            raise InvalidValueError(
+                "--target-bits and --target-size both say how large the output is. Give one of them."
+            )
         if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
             raise InvalidValueError(f"--target-bits is {bits!r}. Give a positive number, such as 5.0.")
         if self.save_stats is not None:

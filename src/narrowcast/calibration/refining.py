@@ -47,11 +47,17 @@ def layers_of(planned: ComponentPlan) -> dict[str, Matrix]:
         wholes: Sequence[Weight] = [step.weight]
         if isinstance(step.weight, Placed):
             sources = step.weight.sources if step.weight.keeps_rows else ()
-            wholes = [source for source in sources if component.model.role(source) is roles.LINEAR]
+            wholes = [source for source in sources if _is_fitted(source, component)]
         for whole in wholes:
             for weight in matrices_of(whole, component):
                 layers.setdefault(weight.layer, Matrix(weight, step))
     return layers
+
+
+def _is_fitted(weight: Weight, component: Component) -> bool:
+    """Whether it multiplies inputs, as a tied embedding also does."""
+    model, table = component.model, component.model.table_role(weight.layer)
+    return model.role(weight) is roles.LINEAR or table is roles.HEAD or (table is not None and model.ties_head)
 
 
 def matrices_of(weight: Weight, component: Component) -> list[Weight]:

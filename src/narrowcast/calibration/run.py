@@ -65,19 +65,24 @@ class CalibrationRun:
             torch.set_num_threads(before)
 
     def prepare(
-        self, options: CalibrationOptions, may_smooth: bool, pace: Pace, save_samples: Callable[[bytes], None]
+        self,
+        options: CalibrationOptions,
+        may_smooth: bool,
+        pace: Pace,
+        save_samples: Callable[[bytes], None],
+        shared: WorkStore | None,
     ) -> None:
-        """Get the text, and the gradients if they are needed."""
-        with_gradients = options.feeds_back or options.target_bits is not None
+        """Get the text, and the gradients if they are needed. No format changes them, so runs may share their store."""
+        with_gradients, store = options.feeds_back or options.has_target, shared or self._store
         writing, surveying = pace.stage(_SAMPLING_COST * self.text.is_own), pace.stage(_SURVEY_COST * with_gradients)
         self._advance = pace.stage(_FEEDBACK_COST if options.feeds_back else 1)
-        self._ids = self.text.ids(lambda: self.model, FOR_CALIBRATION, self._store, writing)
+        self._ids = self.text.ids(lambda: self.model, FOR_CALIBRATION, store, writing)
         if options.save_samples is not None:
             save_samples(samples_bytes(self._ids.tolist(), self.text.tokenizer.decode))
         self.model.rehearse(self._ids)
         try:
             if with_gradients:  # half of the windows are enough to tell which directions of an output matter
-                self.survey.measure(self.model, self._ids[::2], self._store, may_smooth, surveying)
+                self.survey.measure(self.model, self._ids[::2], store, may_smooth or bool(shared), surveying)
         except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # model code may raise anything

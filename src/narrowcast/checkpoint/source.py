@@ -22,6 +22,7 @@ from narrowcast.io import file_kinds
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import Located, Location, locate
+from narrowcast.io.remote.read_ahead import Range, ReadAhead
 from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import read_contents
@@ -156,14 +157,26 @@ class Source:
 
     def fetch(self, side_files: Iterable[SourceFile] = ()) -> "Source":
         """Get ready to read values, once all that headers can refuse is refused: download, and notice cut files."""
-        if repository := self.located.repository:
-            index = [self.side_files[PIPELINE_INDEX]] if PIPELINE_INDEX in self.side_files else []
+        index = [self.side_files[PIPELINE_INDEX]] if PIPELINE_INDEX in self.side_files else []
+        if self.located.streams:
+            self._stream([*self.model_files, *index, *side_files])
+        elif repository := self.located.repository:
             repository.download([*self.model_files, *index, *side_files])
             repository.mark_downloaded()
         for component in self.components:
             cut = zeros.cut_files(component.contents.weights)
             component.files.faults += [fault for fault in cut if fault not in component.files.faults]
         return self
+
+    def _stream(self, files: list[SourceFile]) -> None:
+        """Weights stay where they are, and are read ahead in their own order."""
+        if origin := self.located.repository or self.located.store:
+            origin.download(file for file in files if not file_kinds.may_hold_weights(file.location))
+        weights = (weight for component in self.components for weight in component.weights.values())
+        entries = [entry for weight in weights for entry in weight.entries if entry.file.is_remote]
+        reader = ReadAhead(Range(entry.file, entry.offset, entry.offset + entry.nbytes) for entry in entries)
+        for entry in entries:
+            entry.file.reader = reader
 
     def fetch_and_warn(self) -> "Source":
         """For the calls that return no document to hold a warning."""
@@ -174,22 +187,27 @@ class Source:
 
     def local_folder(self) -> Path:
         """Where another library finds the configs, the tokenizer and the model's code."""
-        if repository := self.located.repository:
+        if store := self.located.store:
+            store.download(file for name, file in store.files.items() if _is_for_loaders(name))
+        elif repository := self.located.repository:
             prefix = self.located.folder.relative_to(repository.snapshot)
             wanted = []
             for name, file in repository.files.items():
-                is_needed = file_kinds.is_setting(name.rpartition("/")[2]) or name.endswith(".py")
-                is_inside = Path(name).is_relative_to(prefix)
-                if is_needed and is_inside and not file_kinds.why_left_behind(str(Path(name).relative_to(prefix))):
+                if Path(name).is_relative_to(prefix) and _is_for_loaders(Path(name).relative_to(prefix).as_posix()):
                     wanted.append(file)
             repository.download([] if repository.is_offline else wanted)
         return self.located.folder
 
 
+def _is_for_loaders(name: str) -> bool:
+    is_needed = file_kinds.is_setting(name.rpartition("/")[2]) or name.endswith(".py")
+    return is_needed and not file_kinds.why_left_behind(name)
+
+
 @collector_paused()
-def open_source(src: Location, from_layout: str | None = None) -> Source:
+def open_source(src: Location, from_layout: str | None = None, located: Located | None = None) -> Source:
     """Read a source's headers, and download nothing. Faults are collected: call `require_sound` before trusting it."""
-    located = locate(src)
+    located = located or locate(src)
     label = os.fspath(src)
     source = Source(label, [], located)
     folders, absent = by_component(label.rstrip("/"), located.files)

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 import narrowcast as nc
-from narrowcast.cli.commands import convert, evaluate, inspect, quantize, verify
+from narrowcast.cli.commands import convert, evaluate, inspect, quantize, release, verify
+from narrowcast.cli.help import GroupedCommand
 from narrowcast.cli.terminal import FAILED, fail, say
 
 app = typer.Typer(
@@ -39,6 +40,7 @@ def _top(
 
 _COMMANDS = (
     quantize.quantize,
+    release.release,
     convert.convert,
     convert.dequantize,
     inspect.inspect,
@@ -49,4 +51,4 @@ _COMMANDS = (
     inspect.models,
 )
 for _command in _COMMANDS:
-    app.command(_command.__name__.rstrip("_"))(_command)
+    app.command(_command.__name__.rstrip("_"), cls=GroupedCommand)(_command)

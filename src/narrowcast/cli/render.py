@@ -4,19 +4,11 @@ import shlex
 from typing import Any
 
 from narrowcast.cli.terminal import table
-from narrowcast.errors import counted, some_of
+from narrowcast.errors import counted, readable_size, some_of
 
 Document = dict[str, Any]
 
 EVIDENCE = {"run": "loader run", "read": "source read"}
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.2f} TB"
 
 
 def _block(block: list[int | None]) -> str:
@@ -40,16 +32,19 @@ def written(document: Document) -> list[str]:
         lines += table(
             [("tensor", "shape", "action", "as", "size", "why")]
             + [
-                (t["name"], t["shape"], t["action"], _planned(t), size(t["bytes"]), t["reason"])
+                (t["name"], t["shape"], t["action"], _planned(t), readable_size(t["bytes"]), t["reason"])
                 for t in document["tensors"]
             ],
             indent="",
         )
-        lines += ["", f"Would write {document['output']}: {size(document['output_bytes'])} ({document['layout']})"]
+        lines += [
+            "",
+            f"Would write {document['output']}: {readable_size(document['output_bytes'])} ({document['layout']})",
+        ]
     else:
         lines.append(f"Wrote {document['output']} ({document['layout']}) in {document['seconds']:.1f} s")
 
-    before, after = size(document["source_weight_bytes"]), size(document["output_weight_bytes"])
+    before, after = readable_size(document["source_weight_bytes"]), readable_size(document["output_weight_bytes"])
     rows = [("Weights", f"{before} -> {after}, {document['bits_per_weight']:.2f} bits per weight overall")]
     if document["quantized_layers"]:
         share = f"{document['quantized_share']:.0%} of the source's bytes"
@@ -66,8 +61,15 @@ def written(document: Document) -> list[str]:
         rows.append(("Calibrated", f"no. {advice}"))
     if budget := document.get("target_bits"):
         rows.append(("Target bits", f"{budget['chosen']:.2f} of {budget['asked']:g}; --json shows the recipe"))
+    if budget := document.get("target_size"):
+        rows.append(
+            (
+                "Target size",
+                f"{readable_size(document['output_bytes'])} of {readable_size(budget['asked'])}",
+            )
+        )
     if document["resumed_files"]:
-        rows.append(("Resumed", f"{document['resumed_files']} files were finished by an interrupted run"))
+        rows.append(("Resumed", f"{document['resumed_files']} files were finished or begun by an interrupted run"))
     if lora := document.get("lora"):
         rows.append(
             ("Adapters", f"{lora['weights']} weights changed; {lora['survives']:.0%} of the change survives rounding")
@@ -98,7 +100,9 @@ def _component(component: Document) -> list[tuple[str, str]]:
     schemes = [f"{q['count']} x {_scheme(q)}: {q['bits_per_weight']:.2f} bits" for q in component["quantized"]]
     dense = sorted(component["dense"], key=lambda group: -group["bytes"])
     rows += _labelled("Format", schemes)
-    rows += _labelled("Dense", [f"{group['count']} x {group['reason']}, {size(group['bytes'])}" for group in dense])
+    rows += _labelled(
+        "Dense", [f"{group['count']} x {group['reason']}, {readable_size(group['bytes'])}" for group in dense]
+    )
     if schemes:
         rows += _runtimes(component)
     return rows
@@ -133,7 +137,7 @@ def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
 
 def inspected(document: Document) -> list[str]:
     lines = [
-        f"{document['source']}: {document['parameters']:,} parameters in {size(document['bytes'])}, "
+        f"{document['source']}: {document['parameters']:,} parameters in {readable_size(document['bytes'])}, "
         f"{document['bits_per_weight']:.2f} bits per weight"
     ]
     for component in document["components"]:
@@ -141,7 +145,13 @@ def inspected(document: Document) -> list[str]:
         facts += [f"{component['kv_cache_scales']} KV-cache scales"] * bool(component["kv_cache_scales"])
         title = f"[{component['name']}] " if component["name"] else ""
         rows = [
-            (row["count"], f"{row['parameters']:,}", size(row["bytes"]), f"{row['bits_per_weight']:.2f}", _scheme(row))
+            (
+                row["count"],
+                f"{row['parameters']:,}",
+                readable_size(row["bytes"]),
+                f"{row['bits_per_weight']:.2f}",
+                _scheme(row),
+            )
             for row in sorted(component["formats"], key=lambda row: -row["parameters"])
         ]
         lines += ["", title + ", ".join(str(fact) for fact in facts if fact)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from narrowcast.errors import NarrowcastError, printable
+from narrowcast.errors import NarrowcastError, NoFormatError, printable
 
 FAULT_FOUND, FAILED, INTERRUPTED = 1, 2, 130
 
@@ -50,6 +50,12 @@ def finish(
     except KeyboardInterrupt as error:
         advice = _notes(error) or " Run the same command again; finished shards and calibration are kept."
         return fail(f"Interrupted.{advice}", INTERRUPTED, as_json)
+    except NoFormatError as error:
+        say([f"error: {error.headline}", *table(error.rows)], sys.stderr)
+        if as_json:
+            failure = {"error": str(error), "exit_status": FAILED, "suggestions": error.suggestions}
+            _write(json.dumps(failure) + "\n", sys.stdout)
+        return FAILED
     except NarrowcastError as error:
         return fail(f"{error}{_notes(error.__cause__)}", FAILED, as_json)
     except MemoryError:

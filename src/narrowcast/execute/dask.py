@@ -1,4 +1,4 @@
-"""Doing the slabs on a Dask cluster that shares a file system. Scheduling and retries are Dask's."""
+"""Doing the slabs on a Dask cluster. Scheduling and retries are Dask's."""
 
 import itertools
 import logging
@@ -12,6 +12,7 @@ from typing import Any
 
 from narrowcast.codec.threads import Item, Result, Scratch, thread_count
 from narrowcast.errors import FileError, InvalidValueError, NarrowcastError
+from narrowcast.execute.executors import Kept
 from narrowcast.extras import require
 from narrowcast.version import VERSION
 
@@ -22,17 +23,22 @@ _own = threading.local()
 
 class Cluster:
     def __init__(self, client: Any) -> None:
-        self._client, self.machines = client, 1
+        self._client, self.machines, self.sees_output = client, 1, True
 
-    def require_sight_of(self, sources: Iterable[Path], staging: Path) -> None:
-        """Every worker must have this version, read these files and write in this folder."""
+    def require_sight_of(self, sources: Iterable[Path], stagings: list[Path], may_hand_back: bool) -> None:
+        """Every worker must have this version and read these files. Unless it may hand back, it must write here."""
         sizes = {str(path.absolute()): path.stat().st_size for path in sources if path.is_file()}
-        token = staging / f"seen-{uuid.uuid4().hex}"
-        token.touch()
+        tokens = [staging / f"seen-{uuid.uuid4().hex}" for staging in stagings]
+        for token in tokens:
+            token.touch()
         try:
-            problems = self._client.run(_inspector(), VERSION, sizes, str(token), on_error="return")
+            problems = self._client.run(_inspector(), VERSION, sizes, list(map(str, tokens)), on_error="return")
         finally:
-            token.unlink()
+            for token in tokens:
+                token.unlink()
+        self.sees_output = not any(problems.values())
+        if may_hand_back and not self.sees_output:
+            problems = self._client.run(_inspector(), VERSION, sizes, [], on_error="return")
         for worker, problem in problems.items():
             if isinstance(problem, BaseException):
                 raise FileError(
@@ -43,11 +49,8 @@ class Cluster:
         self.machines = len(problems)
 
     def map(
-        self,
-        work: Callable[[Item, Scratch], Result],
-        items: Iterable[Item],
-        done: Callable[[Item], None] | None = None,
-    ) -> list[Result]:
+        self, work: Callable[[Item, Scratch], Result], items: Iterable[Item], then: Callable[[Item, Result], Kept]
+    ) -> list[Kept]:
         distributed = require("distributed", "--scheduler")
         queue = iter(items)
         batches = list(iter(lambda: list(itertools.islice(queue, _SLABS_PER_TASK)), []))
@@ -58,10 +61,7 @@ class Cluster:
             for future, result in distributed.as_completed(futures, with_results=True, loop=self._client.loop):
                 if isinstance(result, BaseException):
                     raise result
-                results[future] = result
-                if done:
-                    for item in futures[future]:
-                        done(item)
+                results[future] = list(map(then, futures[future], result))
         except NarrowcastError:
             raise
         except Exception as error:
@@ -133,9 +133,9 @@ def _local(distributed: Any, threads: int | None) -> Any:
     )
 
 
-def _inspector() -> Callable[[str, dict[str, int], str], str | None]:
+def _inspector() -> Callable[[str, dict[str, int], list[str]], str | None]:
     # A nested function travels by value, so it runs even on a worker that lacks narrowcast.
-    def inspect(version: str, sources: dict[str, int], token: str) -> str | None:
+    def inspect(version: str, sources: dict[str, int], tokens: list[str]) -> str | None:
         try:
             from narrowcast.version import VERSION as found
         except ImportError:
@@ -145,8 +145,9 @@ def _inspector() -> Callable[[str, dict[str, int], str], str | None]:
         for path, size in sources.items():
             if not os.access(path, os.R_OK) or os.path.getsize(path) != size:
                 return f"cannot see {path}. Mount the source at the same path on every worker."
-        if not os.access(token, os.W_OK):
-            return f"cannot see or write {os.path.dirname(token)}. Mount the output's folder at the same path there."
+        for token in tokens:
+            if not os.access(token, os.W_OK):
+                return f"cannot see or write {os.path.dirname(token)}. Mount the output's folder at the same path."
         return None
 
     return inspect

@@ -2,42 +2,36 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from narrowcast.codec.threads import Item, Result, Scratch, run_all
 
+Kept = TypeVar("Kept")
+
 
 class Executor(Protocol):
-    @property
-    def machines(self) -> int: ...
+    machines: int
+    sees_output: bool  # or else it hands back what is to be written
 
     def map(
-        self,
-        work: Callable[[Item, Scratch], Result],
-        items: Iterable[Item],
-        done: Callable[[Item], None] | None = None,
-    ) -> list[Result]:
-        """The results in order. `done` hears of each finished item, one at a time."""
+        self, work: Callable[[Item, Scratch], Result], items: Iterable[Item], then: Callable[[Item, Result], Kept]
+    ) -> list[Kept]:
+        """What `then` makes of each result, in order. It runs in this process, for one result at a time."""
 
 
 class Threads:
-    machines = 1
+    machines, sees_output = 1, True
 
     def __init__(self, count: int) -> None:
         self._scratches = [Scratch() for _ in range(count)]
         self._lock = threading.Lock()
 
     def map(
-        self,
-        work: Callable[[Item, Scratch], Result],
-        items: Iterable[Item],
-        done: Callable[[Item], None] | None = None,
-    ) -> list[Result]:
-        def work_and_tell(item: Item, scratch: Scratch) -> Result:
+        self, work: Callable[[Item, Scratch], Result], items: Iterable[Item], then: Callable[[Item, Result], Kept]
+    ) -> list[Kept]:
+        def both(item: Item, scratch: Scratch) -> Kept:
             result = work(item, scratch)
-            if done:
-                with self._lock:
-                    done(item)
-            return result
+            with self._lock:
+                return then(item, result)
 
-        return run_all(work_and_tell, items, len(self._scratches), self._scratches)
+        return run_all(both, items, len(self._scratches), self._scratches)

@@ -14,6 +14,7 @@ from narrowcast.weights.weight import WHOLE
 _INTERPRETER_BYTES = 80_000_000  # Python, NumPy and the libraries, before any weight
 _BYTES_PER_VALUE = 12  # a slab as stored, decoded to float32, encoded and repacked
 _LEAST_SLAB_VALUES = 1 << 14
+_SHARE_AHEAD, _LEAST_AHEAD, _MOST_AHEAD = 0.75, 1 << 22, 1 << 33
 _UNITS = {
     "": 1,
     "k": 1000,
@@ -31,6 +32,7 @@ class Resources(NamedTuple):
     threads: int
     slab_values: int
     warnings: list[str]
+    room_ahead: int = 0  # for the source's bytes, where it is read ahead
 
 
 def parse_size(size: int | str, option: str) -> int:
@@ -40,8 +42,9 @@ def parse_size(size: int | str, option: str) -> int:
     return count
 
 
-def fit(steps: Iterable[Step], threads: int | None, max_memory: int) -> Resources:
-    budget = max(0, max_memory - _INTERPRETER_BYTES) // _BYTES_PER_VALUE
+def fit(steps: Iterable[Step], threads: int | None, max_memory: int, reads_ahead: bool = False) -> Resources:
+    room = min(_MOST_AHEAD, max(_LEAST_AHEAD, int((max_memory - _INTERPRETER_BYTES) * _SHARE_AHEAD))) * reads_ahead
+    budget = max(0, max_memory - _INTERPRETER_BYTES - room) // _BYTES_PER_VALUE
     count = thread_count(threads)
     slab_values = max(_LEAST_SLAB_VALUES, min(SLAB_VALUES, budget // count))
     need, neediest = slab_values, None
@@ -55,6 +58,6 @@ def fit(steps: Iterable[Step], threads: int | None, max_memory: int) -> Resource
     warnings = []
     if need > budget:
         cause = f"{neediest.weight.name} cannot be cut finer" if neediest else "Python itself needs most of that"
-        total = (_INTERPRETER_BYTES + need * _BYTES_PER_VALUE) // 10**6
+        total = (_INTERPRETER_BYTES + room + need * _BYTES_PER_VALUE) // 10**6
         warnings.append(f"Memory may reach {total} MB, more than --max-memory: {cause}.")
-    return Resources(max(1, min(count, budget // need)), slab_values, warnings)
+    return Resources(max(1, min(count, budget // need)), slab_values, warnings, room)

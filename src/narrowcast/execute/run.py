@@ -1,151 +1,206 @@
-"""Carrying out a plan, one output file after another."""
+"""Carrying out the plans of one or more outputs."""
 
 import itertools
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from narrowcast.codec.encode import tensor_scales
 from narrowcast.codec.threads import Progress, Scratch
-from narrowcast.containers.shards import Shard
-from narrowcast.errors import FileError, file_errors
+from narrowcast.errors import FileError
 from narrowcast.execute.executors import Executor, Threads
 from narrowcast.execute.journal import Journal
+from narrowcast.execute.ordering import Task, batches, merged, ranges_of
 from narrowcast.execute.resources import Resources
-from narrowcast.execute.slabs import Slab, cut, naming, write_slab
+from narrowcast.execute.shard_files import ShardFile
+from narrowcast.execute.slabs import Slab, cut, naming, pieces_of, write_pieces
 from narrowcast.formats.bits import Array
-from narrowcast.io.disk import create, flush
+from narrowcast.io.disk import flush
+from narrowcast.io.file import SourceFile
+from narrowcast.io.remote.read_ahead import Range, ReadAhead
 from narrowcast.plan.files import Plan
 from narrowcast.plan.steps import Step, scale_partners
 
 Group: TypeAlias = tuple[tuple[Step, ...], int]  # the steps that share a tensor scale, and a matrix of their stack
-_Write: TypeAlias = tuple[Slab, list[int], float | None]  # with its outputs' offsets and its tensor scale
 
 # A tensor scale takes a first pass. Batches are small enough for the second to find the data in the page cache.
 _BATCH_BYTES = 1 << 29
+_BATCHES_IN_ROOM = 8  # or in what is read ahead
+_COPIED_BYTES = 1 << 22
+
+
+@dataclass
+class Output:
+    plan: Plan
+    folder: Path
+    journal: Journal | None = None
+    # The file and the name of each tensor whose values were all seen, and looked ordinary.
+    passed: set[tuple[str, str]] = field(default_factory=set)
+
+
+class _Write(NamedTuple):
+    slab: Slab
+    path: Path
+    offsets: list[int]  # of the step's outputs
+    tensor_scale: float | None
 
 
 def run(
-    plan: Plan,
-    folder: Path,
-    resources: Resources,
-    progress: Progress | None,
-    journal: Journal | None = None,
-    executor: Executor | None = None,
-) -> set[tuple[str, str]]:
-    """Returns the file and the name of each tensor whose values were all seen, and looked ordinary."""
-    runner = _Runner(plan, resources.slab_values, progress, executor or Threads(resources.threads))
-    for name in (*plan.documents, *plan.copies, *(shard.name for shard, _ in plan.shards)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    for name, data in plan.documents.items():
-        (folder / name).write_bytes(data)
+    outputs: Sequence[Output], resources: Resources, progress: Progress | None, executor: Executor | None = None
+) -> None:
+    runner = _Runner([output.plan for output in outputs], resources, progress, executor or Threads(resources.threads))
+    owners: dict[ShardFile, Output] = {}
+    tasks = []
+    for output in outputs:
+        runner.write_side_files(output)
+        files = [ShardFile(shard, steps, output.folder, output.journal) for shard, steps in output.plan.shards]
+        owners |= dict.fromkeys(files, output)
+        tasks.append([Task(file, number, file.steps[number]) for file in files for number in sorted(file.left)])
+    ordered = merged(tasks) if tasks[1:] else tasks[0]
+    runner.advance(sum(step.weight.stored_bytes for f in owners for n, step in enumerate(f.steps) if n not in f.left))
+    try:
+        with _reading_ahead(ranges_of(ordered), resources.room_ahead):
+            for batch in batches(ordered, runner.batch_bytes):
+                for task in runner.write(batch):
+                    owners[task.file].passed.update((task.file.shard.name, own.name) for own in task.step.outputs)
+        for file in owners:  # one may have no tensor
+            file.open()
+            file.save()
+    except BaseException:
+        for file in owners:
+            file.abandon()
+        raise
 
-    def produce(name: str, size: int, source_bytes: int, write: Callable[[Path], None]) -> None:
-        if journal and journal.has(name, size):
-            runner.advance(source_bytes)
-            return
-        try:
-            write(folder / name)
-        except BaseException:
-            (folder / name).unlink(missing_ok=True)  # on a full disk, this is the room to go on
-            raise
-        if journal:
-            flush(folder / name)
-            journal.record(name)
 
-    for name, file in plan.copies.items():
-        produce(name, file.size, file.size, partial(runner.copy, file.location, file.size))
-    for shard, steps in plan.shards:
-        source_bytes = sum(step.weight.stored_bytes for step in steps)
-        produce(shard.name, shard.size, source_bytes, partial(runner.write_shard, shard, steps))
-    return runner.passed
+@contextmanager
+def _reading_ahead(ranges: Iterable[Range], room: int) -> Iterator[None]:
+    wanted = list(ranges) if room else []
+    reader, files = ReadAhead(wanted, room), {span.file for span in wanted}
+    for file in files:
+        file.reader = reader
+    try:
+        yield
+    finally:
+        for file in files:
+            file.reader = None
 
 
 class _Runner:
-    def __init__(self, plan: Plan, slab_values: int, progress: Progress | None, executor: Executor) -> None:
-        self._slab_values, self._progress, self._executor = slab_values, progress, executor
-        self._output, self._done = plan.destination.path, 0.0
-        self._total = sum(step.weight.stored_bytes for _, steps in plan.shards for step in steps)
-        self._total += sum(file.size for file in plan.copies.values())
-        self.passed: set[tuple[str, str]] = set()
+    def __init__(self, plans: list[Plan], resources: Resources, progress: Progress | None, executor: Executor) -> None:
+        self._resources, self._progress, self._executor = resources, progress, executor
+        self.batch_bytes = _BATCH_BYTES * executor.machines
+        if resources.room_ahead and isinstance(executor, Threads):
+            self.batch_bytes = len(plans) * resources.room_ahead // _BATCHES_IN_ROOM
+        self._is_merged, self._done, self._total = len(plans) > 1, 0.0, 0
         self._scales: dict[Group, float] = {}
         self._partners: dict[Step, tuple[Step, ...]] = {}
-        for planned, _ in plan.components:
-            self._partners |= scale_partners(planned.steps)
+        for plan in plans:
+            self._total += sum(step.weight.stored_bytes for _, steps in plan.shards for step in steps)
+            self._total += sum(file.size for file in plan.copies.values())
+            for planned, _ in plan.components:
+                self._partners |= scale_partners(planned.steps)
 
     def advance(self, count: float) -> None:
         self._done += count
-        if self._progress:
+        if self._progress and count:
             self._progress(min(round(self._done), self._total), self._total)
 
-    def copy(self, source: str, size: int, path: Path) -> None:
+    def write_side_files(self, output: Output) -> None:
+        plan, folder, journal = output.plan, output.folder, output.journal
+        for name in plan.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, data in plan.documents.items():
+            (folder / name).write_bytes(data)
+        for name, file in plan.copies.items():
+            if not (journal and journal.has(name, file.size)):
+                self._copy(file, folder / name, plan.destination.shown(plan.destination.path))
+                if journal:
+                    flush(folder / name)
+                    journal.record(name)
+            self.advance(file.size)
+
+    def _copy(self, file: SourceFile, path: Path, output: str) -> None:
         try:
-            shutil.copyfile(source, path)
-        except OSError as error:
+            if file.is_remote:
+                with (
+                    _reading_ahead([Range(file, 0, file.size)], self._resources.room_ahead),
+                    open(path, "wb") as stream,
+                ):
+                    for start in range(0, file.size, _COPIED_BYTES):
+                        file.read_into(start, data := memoryview(bytearray(min(_COPIED_BYTES, file.size - start))))
+                        stream.write(data)
+            else:
+                shutil.copyfile(file.location, path)
+        except BaseException as error:
+            path.unlink(missing_ok=True)
+            if not isinstance(error, OSError):
+                raise
             raise FileError(
-                f"Cannot copy {source} to {self._output}: {error.strerror or error}. "
+                f"Cannot copy {file} to {output}: {error.strerror or error}. "
                 "Check that it can be read, and that the disk has room."
             ) from error
-        self.advance(size)
 
-    def write_shard(self, shard: Shard, steps: list[Step], path: Path) -> None:
-        with file_errors(path, "write"):
-            create(path, shard.header, shard.size)
-        for batch in _batches(steps, _BATCH_BYTES * self._executor.machines):
-            self._find_scales([step for step in batch if step in self._partners])
-            odd = set(self._executor.map(partial(_write, path), self._writes(batch, shard), self._count))
-            for step in batch:
-                if step.outputs[0].name not in odd:
-                    self.passed.update((shard.name, output.name) for output in step.outputs)
+    def write(self, batch: list[Task]) -> list[Task]:
+        """Returns those whose values looked ordinary."""
+        files, odd = dict.fromkeys(task.file for task in batch), set[Step]()
+        for file in files:
+            file.open()
+        self._find_scales([task.step for task in batch if task.step in self._partners])
 
-    def _count(self, write: _Write) -> None:
-        self.advance(write[0].source_bytes)
+        def finish(write: _Write, result: tuple[bool, list[tuple[int, bytes]]]) -> None:
+            write_pieces(write.path, result[1])
+            if result[0]:
+                odd.add(write.slab.step)
+            self.advance(write.slab.source_bytes)
 
-    def _writes(self, steps: list[Step], shard: Shard) -> Iterator[_Write]:
-        for step in steps:
-            offsets = [shard.offsets[output.name] for output in step.outputs]
-            for slab in cut(step, self._slab_values):
-                yield slab, offsets, self._scales.get((self._partners.get(step, ()), slab.matrix))
+        self._executor.map(partial(_write, self._executor.sees_output), self._writes(batch), finish)
+        for task in batch:
+            task.file.finish_step(task.number)
+        for file in files:
+            file.save()
+        return [task for task in batch if task.step not in odd]
+
+    def _writes(self, batch: list[Task]) -> Iterator[_Write]:
+        slabs: Iterable[tuple[Task, Slab]]
+        slabs = ((task, slab) for task in batch for slab in cut(task.step, self._resources.slab_values))
+        if self._is_merged:
+            slabs = sorted(slabs, key=lambda pair: pair[0].place_of(pair[1]))
+        for (file, _, step, *_), slab in slabs:
+            offsets = [file.shard.offsets[output.name] for output in step.outputs]
+            yield _Write(slab, file.path, offsets, self._scales.get((self._partners.get(step, ()), slab.matrix)))
 
     def _find_scales(self, steps: list[Step]) -> None:
         wanted = dict.fromkeys((self._partners[step], index) for step in steps for index in range(step.weight.count))
         groups = [group for group in wanted if group not in self._scales]
         encodings = [partners[0].encoding for partners, _ in groups if partners[0].encoding]
         slabs = [
-            [slab for step in partners for slab in cut(step, self._slab_values) if slab.matrix == index]
+            [slab for step in partners for slab in cut(step, self._resources.slab_values) if slab.matrix == index]
             for partners, index in groups
         ]
 
         # Groups go by number, which means the same on another machine.
         def survey(numbers: Sequence[int], measure: Callable[[int, Array], Array]) -> list[list[Array]]:
             tasks = ((number, slab) for number in numbers for slab in slabs[number])
-            results = iter(self._executor.map(partial(_look, measure), tasks))
+            results = iter(self._executor.map(partial(_look, measure), tasks, lambda _, result: result))
             return [list(itertools.islice(results, len(slabs[number]))) for number in numbers]
 
         self._scales |= zip(groups, tensor_scales(range(len(groups)), encodings.__getitem__, survey), strict=True)
 
 
-def _write(path: Path, write: _Write, scratch: Scratch) -> str | None:
-    """The name of the step's first output, if the slab looks odd."""
-    slab, offsets, tensor_scale = write
-    return slab.step.outputs[0].name if write_slab(slab, path, offsets, tensor_scale, scratch) else None
+def _write(sees_output: bool, write: _Write, scratch: Scratch) -> tuple[bool, list[tuple[int, bytes]]]:
+    """Whether the slab looks odd, and what is left for the caller to write."""
+    pieces, is_odd = pieces_of(write.slab, write.offsets, write.tensor_scale, scratch)
+    if not sees_output:
+        return is_odd, [(offset, data.tobytes()) for offset, data in pieces]
+    write_pieces(write.path, pieces)
+    return is_odd, []
 
 
 def _look(measure: Callable[[int, Array], Array], task: tuple[int, Slab], scratch: Scratch) -> Array:
     number, slab = task
     with naming(slab):
         return measure(number, slab.step.weight.values(slab.matrix, slab.rows, scratch))
-
-
-def _batches(steps: list[Step], limit: int) -> Iterator[list[Step]]:
-    batch: list[Step] = []
-    size = 0
-    for step in steps:
-        batch.append(step)
-        size += step.weight.stored_bytes
-        if size >= limit:
-            yield batch
-            batch, size = [], 0
-    yield batch

@@ -1,7 +1,7 @@
 """The unit of work: some rows of one weight, read, transformed and written at their offset."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -66,9 +66,12 @@ def naming(slab: Slab) -> Iterator[None]:
         raise InvalidValueError(f"{name}: {error.at(position)}") from None
 
 
-def write_slab(slab: Slab, path: Path, offsets: list[int], tensor_scale: float | None, scratch: Scratch) -> bool:
-    """`offsets` are where the step's outputs start in the file. Returns whether `check` might find fault with it."""
+def pieces_of(
+    slab: Slab, offsets: list[int], tensor_scale: float | None, scratch: Scratch
+) -> tuple[list[tuple[int, memoryview]], bool]:
+    """What to write where, given the `offsets` of the step's outputs; and whether `check` might find fault with it."""
     pieces: list[tuple[int, Array] | None]
+    placed = []
     with naming(slab):
         if slab.step.scheme:
             tensor = _quantized(slab, tensor_scale, scratch)
@@ -80,9 +83,14 @@ def write_slab(slab: Slab, path: Path, offsets: list[int], tensor_scale: float |
         if piece is not None:
             position, data = piece[0] * DTYPES[output.dtype].itemsize, np.ascontiguousarray(piece[1])
             assert position + data.nbytes <= output.nbytes, output
-            with file_errors(path, "write"):
-                write_at(path, offset + position, data.reshape(-1).view(np.uint8).data)
-    return is_odd
+            placed.append((offset + position, data.reshape(-1).view(np.uint8).data))
+    return placed, is_odd
+
+
+def write_pieces(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
+    for offset, data in pieces:
+        with file_errors(path, "write"):
+            write_at(path, offset, memoryview(data))
 
 
 def _dense(slab: Slab, scratch: Scratch) -> tuple[int, Array]:

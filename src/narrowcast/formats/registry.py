@@ -49,6 +49,7 @@ FORMATS = {
         _with_super_blocks("iq4_xs", "iq4", 32, "int6"),
     )
 }
+USUAL_FORMATS = "The usual ones are fp8, nvfp4, int4 and Q4_K_M, and 'narrowcast formats' lists all."
 # A layout takes the first meaning that it holds.
 SHORT_NAMES = {"int8": ("int8-channel",), "fp8": ("fp8-channel", "fp8-tensor"), "mxfp6": ("mxfp6-e2m3", "mxfp6-e3m2")}
 # Other tools' variations on the above. They can be named, but are not offered.
@@ -75,7 +76,7 @@ def meanings(name: str | Format) -> tuple[Format, ...]:
     """The formats that a name can stand for, preferred first."""
     if isinstance(name, Format):
         return (name,)
-    known = parse_choice("format", name, format_names())
+    known = parse_choice("format", name, format_names(), USUAL_FORMATS)
     return tuple(FORMATS.get(full) or _VARIANTS[full] for full in SHORT_NAMES.get(known, (known,)))
 
 

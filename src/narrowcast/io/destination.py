@@ -64,7 +64,12 @@ class Destination:
     def staging(self) -> Path:
         return staging_of(self.path)
 
-    def require_apart(self, sources: Iterable[Path]) -> None:
+    def shown(self, path: Path) -> str:
+        """What its user calls a path in or beside it."""
+        return str(path)
+
+    def require_apart(self, sources: Iterable[Path], address: str | None = None) -> None:
+        """`address` is that of a source in a store."""
         for source in sources:
             real = Path(os.path.realpath(source))
             if _within(self.path, real) or _within(real, self.path):

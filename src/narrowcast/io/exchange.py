@@ -20,9 +20,9 @@ ASIDE = "replaced"
 def exchange(folder: Path, leaving: Iterable[str], staged: Path, arriving: Iterable[str]) -> None:
     """Configs leave first and arrive last, so no loader opens a model that is half of one and half of the other."""
     staging = staged.parent
-    leaving, arriving = sorted(leaving, key=_rank, reverse=True), sorted(arriving, key=_rank)
+    leaving, arriving = sorted(leaving, key=rank_of, reverse=True), sorted(arriving, key=rank_of)
     draft = staging / f"{RECORD}.draft"
-    marks = {name: _mark(staged / name) for name in arriving}
+    marks = {name: mark_of(staged / name) for name in arriving}
     draft.write_text(json.dumps({"version": _VERSION, "staged": staged.name, "leaving": leaving, "arriving": marks}))
     flush(draft)
     os.rename(draft, staging / RECORD)
@@ -43,7 +43,7 @@ def undo(folder: Path, staging: Path) -> None:
         return
     record = json.loads((staging / RECORD).read_bytes())
     for name, mark in reversed(record["arriving"].items()):
-        if _mark(folder / name) == mark and not os.path.lexists(staging / record["staged"] / name):
+        if mark_of(folder / name) == mark and not os.path.lexists(staging / record["staged"] / name):
             _move(folder, staging / record["staged"], name)
     for name in reversed(record["leaving"]):
         if os.path.lexists(staging / ASIDE / name) and not os.path.lexists(folder / name):
@@ -51,13 +51,13 @@ def undo(folder: Path, staging: Path) -> None:
     os.unlink(staging / RECORD)
 
 
-def _mark(path: Path) -> list[int] | None:
+def mark_of(path: Path) -> list[int] | None:
     """What a rename keeps, and no other file of that name has."""
     status = path.lstat() if os.path.lexists(path) else None
     return status and [status.st_size, status.st_mtime_ns]
 
 
-def _rank(name: str) -> int:
+def rank_of(name: str) -> int:
     """Higher for the files by which a loader finds the others."""
     own = name.rpartition("/")[2]
     if own.lower().endswith(".gguf") and not own.startswith(PROJECTOR):

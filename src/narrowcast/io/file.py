@@ -1,6 +1,7 @@
 """A file of a source, on disk or on the hub, and the one reader of JSON."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ class SourceFile:
     location: str
     size: int
     is_remote: bool = field(default=False, kw_only=True)
+    version: str = field(default="", kw_only=True)  # of a remote one: changes with its contents
+    reader: Callable[["SourceFile", int, memoryview], None] | None = field(default=None, kw_only=True)  # of tensors
 
     def __str__(self) -> str:
         return self.location
@@ -27,6 +30,12 @@ class SourceFile:
             return SourceFile(str(path.absolute()), path.stat().st_size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        if self.reader:
+            self.reader(self, offset, out)
+        else:
+            self.read_directly(offset, out)
+
+    def read_directly(self, offset: int, out: memoryview) -> None:
         with file_errors(self, "read"), open(self.location, "rb", buffering=0) as stream:
             stream.seek(offset)
             while out.nbytes:
@@ -37,7 +46,7 @@ class SourceFile:
 
     def read(self, offset: int, count: int) -> bytes:
         out = bytearray(max(0, min(count, self.size - offset)))
-        self.read_into(offset, memoryview(out))
+        self.read_directly(offset, memoryview(out))
         return bytes(out)
 
     def fault(self, code: str, cause: str, remedy: str) -> FaultError:

@@ -3,17 +3,18 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from narrowcast.errors import NarrowcastError
+from narrowcast.errors import FileError, NarrowcastError
 from narrowcast.io import file_kinds, hub_cache
 from narrowcast.io.file import SourceFile
 from narrowcast.io.hub_names import HubName
 from narrowcast.io.listing import list_folder
+from narrowcast.io.remote.retrying import attempts
 
 _RETRIES = 5  # as in the hub library
 
@@ -38,16 +39,22 @@ class HubFile(SourceFile):
             hub_cache.write_note(self.repository, *key, data=data)
         return data
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_directly(self, offset: int, out: memoryview) -> None:
         if not self.is_remote:
-            super().read_into(offset, out)
-        elif out.nbytes:
-            self._request(offset, out)
+            return super().read_directly(offset, out)
+        while out.nbytes:
+            # A connection that drops is taken up where it was. Only one that brings nothing counts as a failure.
+            count = next(filter(None, (self._request(offset, out) for _ in attempts())), 0)
+            if not count:
+                raise _UnreachableError(f"{self}: The download keeps ending early. Run the same command again.")
+            offset, out = offset + count, out[count:]
+        return None
 
-    def _request(self, offset: int, out: memoryview) -> None:
+    def _request(self, offset: int, out: memoryview) -> int:
+        """How many bytes came."""
         from huggingface_hub import hf_hub_url
 
-        utils = _utilities()
+        utils, count = _utilities(), 0
         url = hf_hub_url(self.repository, self.name, revision=self.commit)
         headers = utils.build_hf_headers() | {"Range": f"bytes={offset}-{offset + out.nbytes - 1}"}
         with (
@@ -56,12 +63,14 @@ class HubFile(SourceFile):
         ):
             utils.hf_raise_for_status(response)
             skip = 0 if response.status_code == 206 else offset  # some mirrors ignore the range
-            for chunk in response.iter_bytes():
-                wanted, skip = chunk[skip : skip + out.nbytes], max(0, skip - len(chunk))
-                out[: len(wanted)], out = wanted, out[len(wanted) :]
-                if not out.nbytes:
-                    return
-        raise _UnreachableError(f"{self}: The download ended early. Run the same command again.")
+            with suppress(Exception):  # the HTTP client, and so its errors, differ between versions of the library
+                for chunk in response.iter_bytes():
+                    wanted, skip = memoryview(chunk)[skip : skip + out.nbytes - count], max(0, skip - len(chunk))
+                    out[count : count + len(wanted)] = wanted
+                    count += len(wanted)
+                    if count == out.nbytes and response.status_code != 206:  # else the connection can be used again
+                        break
+        return count
 
     def download(self) -> None:
         from huggingface_hub import errors, hf_hub_download
@@ -176,7 +185,7 @@ def _files(repository: str, commit: str, sizes: dict[str, int]) -> dict[str, Sou
         if (snapshot / name).is_file():
             files[name] = SourceFile.local(snapshot / name)
         else:
-            files[name] = HubFile(f"{repository}/{name}", size, repository, commit, name)
+            files[name] = HubFile(f"{repository}/{name}", size, repository, commit, name, version=commit)
     return files
 
 
@@ -203,7 +212,7 @@ def _utilities() -> Any:
     return utils
 
 
-class _UnreachableError(NarrowcastError):
+class _UnreachableError(FileError):
     """The hub did not answer, so the cache is worth a look."""
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,8 +11,11 @@ from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors,
 from narrowcast.io import exchange, file_kinds, hub, hub_names, listing
 from narrowcast.io.destination import staging_of
 from narrowcast.io.file import SourceFile
+from narrowcast.io.remote import stores
 
 Location: TypeAlias = str | os.PathLike[str]
+
+_SNAPSHOT = re.compile(r"models--(.+?)/snapshots/[^/]+/")
 
 
 @dataclass
@@ -22,17 +25,26 @@ class Located:
     lone: str | None = None  # the file that was asked for
     repository: hub.Repository | None = None
     is_split: bool = False  # the files are the parts of one GGUF model, and the folder is not its own
+    store: stores.Store | None = None
+    streams: bool = False  # its weights are read where they are, and never downloaded
+
+    @property
+    def address(self) -> str | None:
+        """In a store."""
+        return "/".join(filter(None, (self.store.address, self.lone))) if self.store else None
 
     @property
     def owns_folder(self) -> bool:
         return self.lone is None and not self.is_split
 
 
-def locate(src: Location) -> Located:
+def locate(src: Location, stream: bool = False) -> Located:
     if not isinstance(src, str | os.PathLike):
         raise InvalidValueError(f"The source is a {type(src).__name__}. Give a path or a Hugging Face id.")
     label, path = os.fspath(src), Path(src).expanduser()
     untyped, gguf_type = hub_names.split_gguf_type(label)
+    if stores.is_address(label):
+        return _in_a_store(label, untyped.rstrip("/"), gguf_type)
     with file_errors(label, "read"):
         if path.suffix.lower() == ".gguf":
             whole = listing.whole_name(path.name.removeprefix(f"{listing.PROJECTOR}-"))
@@ -52,7 +64,32 @@ def locate(src: Location) -> Located:
             f"The source '{label}' does not exist. Give a model folder, a .safetensors or .gguf file, "
             "or a Hugging Face id such as org/name."
         )
-    return _on_the_hub(label, name, gguf_type)
+    return replace(_on_the_hub(label, name, gguf_type), streams=stream)
+
+
+def model_names(weights: SourceFile, is_lone: bool) -> tuple[str | None, str]:
+    """A model's id on the hub, if that is where this file is from, and the name of its repository, folder or file."""
+    path = Path(os.path.abspath(weights.location))
+    if isinstance(weights, hub.HubFile):
+        return weights.repository, weights.repository.rpartition("/")[2]
+    if snapshot := _SNAPSHOT.search(path.as_posix()):
+        return snapshot[1].replace("--", "/", 1), snapshot[1].rpartition("--")[2]
+    return None, (path.stem if is_lone and path.stem not in listing.STEMS else path.parent.name) or "model"
+
+
+def _in_a_store(label: str, address: str, gguf_type: str | None) -> Located:
+    parent, _, name = address.rpartition("/")
+    is_file = name.lower().endswith((".safetensors", ".gguf"))
+    files = stores.list_files(parent if is_file else address, is_deep=not is_file)
+    if not files or (is_file and name not in files):
+        raise InvalidValueError(f"The source '{label}' does not exist. Check the address and the credentials.")
+    if is_file:
+        located = _one_file(label, name, files, Path(parent))
+    else:
+        located = _gguf_type(label, gguf_type, files, Path()) if gguf_type else Located(files, Path())
+    [folder] = {file.location.removesuffix(f"/{own}") for own, file in located.files.items()}
+    store = stores.Store(folder, located.files)
+    return replace(located, folder=store.folder, store=store, streams=True)
 
 
 def _require_settled(label: str, output: Path) -> None:

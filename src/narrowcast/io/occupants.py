@@ -12,6 +12,7 @@ from narrowcast.errors import FaultError, InvalidValueError, some_of
 from narrowcast.io import file_kinds, listing
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, STEMS
+from narrowcast.io.stamp import CARD, unstamped
 
 RECIPE_FILE = "narrowcast-recipe.json"
 _OUR_NOTES = (RECIPE_FILE, file_kinds.TRANSFORMS_FILE)
@@ -35,6 +36,7 @@ class Arrivals:
     side_files: Collection[str] = ()  # those of them that were only copied along
     inputs: Collection[Path] = ()  # other files that the run reads, such as its recipe
     sources: Collection[Path] = ()  # the files of the model that it reads
+    source_card: SourceFile | None = None
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Occupants:
 
     def warnings(self) -> Iterator[str]:
         for name in self.preferred:
-            yield f"{name} differs from the source's and may be yours, so it was kept. Delete it to get the source's."
+            yield f"{name} differs from the new one and may be yours, so it was kept. Delete it to get a new one."
         if weights := [name for name in self.kept if _LOADED.search(name)]:
             yield f"Kept beside the new weights, where a loader may take them too: {some_of(weights, 6)}."
         if projectors := [name for name in self.kept if name.startswith(f"{PROJECTOR}-")]:
@@ -100,11 +102,19 @@ def survey(folder: Path, arrivals: Arrivals, staged: Path | None = None) -> Occu
                 f"{obstacle} is no part of the checkpoint in {folder}, and is in the way of the new one. "
                 "Move it, or choose another output."
             )
-        if staged and not path.is_symlink() and filecmp.cmp(path, staged / name, shallow=False):
+        if staged and not path.is_symlink() and _is_replaceable(folder, name, staged, arrivals):
             replaced.add(name)
         elif staged:
             preferred.append(name)
     return Occupants(sorted(replaced), list(_others(folder, "", replaced)), preferred)
+
+
+def _is_replaceable(folder: Path, name: str, staged: Path, arrivals: Arrivals) -> bool:
+    """Whether nothing is lost with a side file."""
+    if name != CARD:
+        return filecmp.cmp(folder / name, staged / name, shallow=False)
+    card, original = (folder / name).read_bytes(), arrivals.source_card
+    return unstamped(card) is not None or (original is not None and card == original.read(0, original.size))
 
 
 def _other_forms(folder: Path, arriving: Collection[str]) -> list[str]:

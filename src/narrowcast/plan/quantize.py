@@ -1,5 +1,6 @@
 """Deciding, from headers, which weights of a component are quantized and how."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -28,6 +29,8 @@ from narrowcast.runtimes.rules.transformers import unstacks
 from narrowcast.runtimes.rules.vllm import would_split_a_block
 from narrowcast.weights.placed import origin
 from narrowcast.weights.weight import Weight
+
+_SERVED_GROUPS = (128, 64, 32)
 
 
 class Asked(NamedTuple):
@@ -72,6 +75,7 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
         overruled = _meet_demands(choices, component.model, layout)
     maxima = maxima_for((choice.weight for choice in choices), asked.input_maxima, component, layout.fuses)
     warnings = [*(placement.warnings if placement else overruled), *_fall_back(choices, layout)]
+    _fit_groups(choices)
     configs = dict.fromkeys(choice.decision.layer for choice in choices)
     targets = {config: target_for(config, layout, component.dtype) for config in configs if config}
     warnings += _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
@@ -210,6 +214,21 @@ def _fall_back(choices: list[_Choice], layout: Layout) -> list[str]:
             changed.setdefault((wanted.format_name, other), []).append(choice.weight.layer)
     cause = "their width is not a multiple of 256"
     return [f"{some_layers(layers)} are {new} and not {old}: {cause}." for (old, new), layers in changed.items()]
+
+
+def _fit_groups(choices: list[_Choice]) -> None:
+    """Where INT4 has no group size, take the one with the smallest output, counting what it leaves dense."""
+    open_ones: dict[LayerConfig, list[_Choice]] = {}
+    for choice in choices:
+        if (wanted := choice.decision.layer) and wanted.format_name == "int4" and wanted.block_size is None:
+            open_ones.setdefault(wanted, []).append(choice)
+    for config, own in open_ones.items():
+        bits = dict.fromkeys(_SERVED_GROUPS, 0.0)
+        for choice, group in itertools.product(own, bits):
+            bits[group] += choice.weight.size * (16 if choice.weight.matrix_shape[1] % group else 4 + 16 / group)
+        if (best := min(bits, key=bits.__getitem__)) != _SERVED_GROUPS[0]:
+            for choice in own:
+                choice.decision = choice.decision._replace(layer=replace(config, block_size=(1, best)))
 
 
 def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget], model: ModelMap) -> list[str]:

@@ -25,16 +25,16 @@ class Skips:
     """The user's --skip patterns, and which of them have matched."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._texts, self._patterns = list(patterns), Patterns(patterns)
+        self.texts, self._patterns = list(patterns), Patterns(patterns)
         self._used: set[int] = set()
 
     def cover(self, *names: str) -> bool:
-        hits = self._patterns.matching(with_runtime_names(*names)) if self._texts else []
+        hits = self._patterns.matching(with_runtime_names(*names)) if self.texts else []
         self._used.update(hits)
         return bool(hits)
 
     def warnings(self) -> list[str]:
-        return [f"--skip '{text}' matches no layer." for i, text in enumerate(self._texts) if i not in self._used]
+        return [f"--skip '{text}' matches no layer." for i, text in enumerate(self.texts) if i not in self._used]
 
 
 class Selection:

@@ -28,11 +28,12 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         if planned.layout and planned.steps:
             layouts.append(planned.layout.name)
 
+    shown = plan.destination.shown
     document = {
         "source": plan.source.label,
-        "output": str(plan.output),
-        "model_file": plan.model_file and str(plan.destination.folder / plan.model_file),
-        "projector_file": plan.projector_file and str(plan.destination.folder / plan.projector_file),
+        "output": shown(plan.output),
+        "model_file": plan.model_file and shown(plan.destination.folder / plan.model_file),
+        "projector_file": plan.projector_file and shown(plan.destination.folder / plan.projector_file),
         "layout": ", ".join(dict.fromkeys(layouts)) or "dense",
         "source_weight_bytes": plan.source.weight_bytes,
         "output_weight_bytes": plan.weight_bytes,

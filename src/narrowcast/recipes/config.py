@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.formats.format import BlockSize, Format
-from narrowcast.formats.registry import format_names, get_format, meanings
+from narrowcast.formats.registry import USUAL_FORMATS, format_names, get_format, meanings
 from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.models.names import COUNTED_BLOCK, IN_BLOCK
@@ -16,6 +16,7 @@ from narrowcast.recipes.patterns import Patterns
 
 RECIPE_VERSION = 1
 ACTIVATION_MODES = ("none", "dynamic", "static")
+_MODES = "Give none, dynamic, static or a format."
 DEFAULT = "default"  # in a per-component recipe: everything that no other key covers
 DUAL_SCALE_FALLBACK_BLOCKS = 5
 
@@ -43,11 +44,11 @@ class LayerConfig:
         zero_point: bool = False,
     ) -> "LayerConfig":
         """Checked, and with every name in its one spelling."""
-        name = parse_choice("format", format, format_names())
+        name = parse_choice("format", format, format_names(), USUAL_FORMATS)
         chosen = get_format(name).with_options(block_size, scale_type)
         rule, mode = Encoding.check(chosen, scale_rule, rounding)
         if activations is not None:
-            activations = parse_choice("activations", activations, [*ACTIVATION_MODES, *format_names()])
+            activations = parse_choice("activations", activations, [*ACTIVATION_MODES, *format_names()], _MODES)
         if zero_point and not chosen.element.integer:
             raise InvalidValueError(f"{name} has no zero points. Leave out zero_point.")
         # What was left open, or cannot be chosen, stays None.

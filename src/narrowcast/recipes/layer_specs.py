@@ -6,6 +6,7 @@ from typing import Any
 from narrowcast.errors import InvalidValueError, canonical, naming_errors, parse_choice
 from narrowcast.formats.registry import format_names
 from narrowcast.recipes.config import LayerConfig
+from narrowcast.recipes.known_names import KNOWN_NAMES
 from narrowcast.recipes.schema import Keys, LayerSpec, keys_of
 
 # Weight and activation formats. Their scales are all E8M0, and only W4A4's hardware has more than one rounding mode.
@@ -39,6 +40,9 @@ def layer_config(method: str | None, keys: Keys, parent: LayerConfig | None, ser
     if scheme in SCHEMES:
         method, activations = SCHEMES[scheme]
         given.setdefault("activations", activations)
+    elif scheme in KNOWN_NAMES:
+        method, implied = KNOWN_NAMES[scheme]
+        given = implied | given
     elif method is None:
         assert parent is not None
         given = asdict(parent) | given
@@ -113,4 +117,4 @@ def _typed_scheme(method: str | None, spec: LayerSpec, keys: Keys) -> str:
 
 
 def layer_methods() -> list[str]:
-    return [*format_names(), *SCHEMES]
+    return [*format_names(), *SCHEMES, *KNOWN_NAMES]

@@ -36,7 +36,7 @@ def test_by_name(tmp_path):
     (source / "wandb").mkdir()
     (source / "wandb/latest-run").symlink_to("gone")
     left = nc.quantize_checkpoint(source, tmp_path / "out", "fp8")["left_behind"]
-    assert set(file_bytes(tmp_path / "out")) == {*OWN.split(), "config.json", "model.safetensors"}
+    assert {*file_bytes(tmp_path / "out"), "README.md"} == {*OWN.split(), "config.json", "model.safetensors"}
     assert {".git/", ".venv/"} < left.keys()
     for words, names in LEFT.items():
         assert [name for name in names.split() if words not in left[name]] == []

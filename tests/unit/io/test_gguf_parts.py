@@ -9,7 +9,7 @@ from gguf_judges import fields, typed_fields
 
 import narrowcast as nc
 from narrowcast import cli
-from narrowcast.execute import run
+from narrowcast.execute import shard_files
 
 from support import assert_same_tensors, decoded, file_bytes, save, save_llama, weight
 
@@ -114,7 +114,7 @@ def test_a_stranger_of_the_same_name_is_not_left_beside_the_parts(source, tmp_pa
 
 def test_finished_parts_are_resumed(source, out, tmp_path, monkeypatch):
     write(source, tmp_path / "unbroken/out.gguf", shard_size="80kB")
-    create = run.create
+    create = shard_files.create
 
     def interrupted(path, *rest):
         if path.name.startswith("out-00003"):
@@ -122,7 +122,7 @@ def test_finished_parts_are_resumed(source, out, tmp_path, monkeypatch):
         create(path, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run, "create", interrupted)
+        patch.setattr(shard_files, "create", interrupted)
         write(source, out, shard_size="80kB")
     assert own_files(out) == [".out.gguf.narrowcast-partial"]
     assert write(source, out, shard_size="80kB")["resumed_files"] == 2

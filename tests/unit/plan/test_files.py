@@ -58,8 +58,8 @@ def test_a_dry_run_is_exact_and_writes_nothing(source, out):
     plan = nc.quantize_checkpoint(source, out, "nvfp4", dry_run=True, shard_size="100kB")
     assert os.listdir(out.parent) == ["src"]
     nc.quantize_checkpoint(source, out, "nvfp4", shard_size="100kB")
-    assert plan["files"] == sorted(file_bytes(out))
-    assert plan["output_bytes"] == sum(map(len, file_bytes(out).values()))
+    assert plan["files"] == sorted(os.listdir(out))
+    assert plan["output_bytes"] == sum(path.stat().st_size for path in out.iterdir())
     assert sum(tensor["action"] == "quantize" for tensor in plan["tensors"]) == 14
 
 
@@ -149,7 +149,7 @@ def test_overwriting(source, out):
     with pytest.raises(nc.NarrowcastError, match="--overwrite"):
         nc.quantize_checkpoint(source, out, "int8")
     nc.quantize_checkpoint(source, out, "int8", overwrite=True)
-    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(out)) == ["README.md", "config.json", "model.safetensors"]
     assert sorted(os.listdir(out.parent)) == ["out", "src"]
 
 

@@ -179,7 +179,7 @@ def test_a_skip_takes_fused_partners_and_sibling_experts_along(tmp_path):
 
 def test_a_width_that_the_block_does_not_divide(tmp_path):
     source = save_llama(tmp_path / "src", hidden=192)
-    report = nc.quantize_checkpoint(source, tmp_path / "int4", "int4")
+    report = nc.quantize_checkpoint(source, tmp_path / "int4", "int4", block_size=128)
     assert quantized_names(tmp_path / "int4") == {LAYER + "mlp.down_proj.weight"}
     assert "width 192 is not a multiple of 128" in report["warnings"][0]
 

@@ -13,7 +13,7 @@ from narrowcast.torch.arrays import to_torch
 from narrowcast.weights.weight import Weight
 
 
-class _Lookup(TorchFunctionMode):
+class _RowLookup(TorchFunctionMode):
     """Takes the place of the lookup alone, since the module may also scale what it finds."""
 
     def __init__(self, weight: Weight, placeholder: torch.Tensor) -> None:
@@ -30,12 +30,12 @@ class _Lookup(TorchFunctionMode):
 
 
 def can_stay(weight: Weight) -> bool:
-    return weight.row_step == 1 and not weight.transposed
+    return weight.row_step == 1 and not weight.transposed and not any(entry.file.is_remote for entry in weight.entries)
 
 
 def looking_up(weight: Weight, module: Any, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """The module's forward pass, with the rows read from `weight`."""
-    with _Lookup(weight, module.weight):
+    with _RowLookup(weight, module.weight):
         return forward(*arguments, **named)
 
 

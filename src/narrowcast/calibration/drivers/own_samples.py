@@ -32,6 +32,12 @@ def write_samples(
     advance: Callable[[float], None],
 ) -> torch.Tensor:
     """Windows of tokens, each of one or more samples in a row."""
+    is_remote = any(entry.file.is_remote for entry in (model.head.entries if model.head else ()))
+    if is_remote and sum(map(model.bytes_of, model.blocks)) > _HELD_BYTES:
+        raise InvalidValueError(
+            f"{model.label}: To write its own samples it would be fetched once for each token. "
+            "Give a file of text, or a copy of the model on this disk."
+        )
     length = min(shape[1], _LENGTH)
     count = ceil_div(shape[0] * shape[1], length)
     rows, batches = min(count, _rows_at_once(model, length)), []

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from narrowcast.calibration.drivers.language import StreamedModel, states_of
 from narrowcast.calibration.drivers.predicting import ending
 from narrowcast.calibration.drivers.resuming import SavedPass
 from narrowcast.calibration.pace import part_of
+from narrowcast.calibration.passes.input_scales import sizes_of
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
+from narrowcast.formats.bits import Array
 from narrowcast.torch.arrays import to_numpy, to_torch
 
 # Given a layer, its weight, its inputs and its outputs' gradients, it returns terms that are summed over the batches.
@@ -42,7 +44,7 @@ def backpropagate(
             going = part_of(lambda share: advance(share * _FORWARD_SHARE), batch, len(batches))
             calls.append(_forward(model, own, batch, store, going))
         _backward(model, calls, layers, observe, store, advance)
-        done = {"calls": np.array([len(calls[0])])}
+        done = {"calls": np.array([len(calls[0])])} | _of_tables(store, len(batches))
         store.put("gradients", done)
         for batch, number in itertools.product(range(len(batches)), range(len(calls[0]) + 1)):
             store.drop(f"states-{batch}-{number}")
@@ -70,9 +72,42 @@ def _forward(
         for block in model.blocks:
             stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
         output = model.run_blocks(ids)
-    if not (store.find("backward-place") or store.find(f"slopes-{batch}-{len(calls)}")):
-        store.put(f"slopes-{batch}-{len(calls)}", {"slopes": to_numpy(_last_gradients(model, ids, output, batch))})
+    if not store.find(f"head-{batch}"):
+        with _watching_head(model) as costs:
+            store.put(f"slopes-{batch}-{len(calls)}", {"slopes": to_numpy(_last_gradients(model, ids, output, batch))})
+        store.put(f"head-{batch}", {"head": to_numpy(torch.stack(costs).sum(dim=0))} if costs else {"none": np.ones(1)})
     return calls
+
+
+@contextmanager
+def _watching_head(model: StreamedModel) -> Iterator[list[torch.Tensor]]:
+    costs: list[torch.Tensor] = []
+
+    def watch(_head: Any, given: tuple[torch.Tensor], logits: torch.Tensor) -> None:
+        rows = given[0].detach().flatten(0, -2)
+        logits.register_hook(lambda slope: costs.append(_weighted_squares(rows, slope.flatten(0, -2))))  # type: ignore[no-untyped-call]
+
+    head = model.model.get_output_embeddings()
+    with head.register_forward_hook(watch) if model.head else nullcontext():
+        yield costs
+
+
+def _of_tables(store: WorkStore, batches: int) -> dict[str, Array]:
+    """What a squared error costs in each column of the head, and a relative one in each column of the embedding."""
+    totals: dict[str, Array] = {}
+    for batch in range(batches):
+        terms = {key: own for key, own in (store.get(f"head-{batch}") or {}).items() if key == "head"}
+        states, slopes = (to_torch((store.get(f"{kind}-{batch}-0") or {})[kind]) for kind in ("states", "slopes"))
+        terms["embedding"] = to_numpy(
+            _weighted_squares(slopes.flatten(0, -2), states.flatten(0, -2)) / states.shape[-1]
+        )
+        totals = {key: totals.get(key, 0) + term for key, term in terms.items()}
+    return totals
+
+
+def _weighted_squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """For each column, with each row counting as the squared length of that row of `weights`."""
+    return torch.as_tensor(sizes_of(weights)[:, 0].square() @ rows.float().square())
 
 
 @torch.enable_grad()

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from narrowcast.calibration.budget import Sensitivity
 from narrowcast.calibration.drivers.batches import batches_of
 from narrowcast.calibration.drivers.language import StreamedModel
 from narrowcast.calibration.passes.gradients import backpropagate
 from narrowcast.calibration.passes.input_scales import sizes_of, weights_by_size
 from narrowcast.calibration.passes.metric import gram
+from narrowcast.calibration.sizing.budget import Sensitivity
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import Array
@@ -18,6 +18,7 @@ from narrowcast.torch.arrays import to_torch
 
 _CHUNK_ROWS = 1024
 _CHEAP_WIDTH = 4096
+_UNFITTED = 3  # feedback takes about so much off the loss of the other layers, and none off that of an embedding
 
 
 class Survey:
@@ -25,6 +26,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
+        self._tables: dict[str, Array] = {}
 
     def measure(
         self,
@@ -53,6 +55,7 @@ class Survey:
             return {f"{layer} {part}": values for part, values in found.items()}
 
         self._entries = backpropagate(model, ids, model.linears, observe, store, advance)
+        self._tables = store.get("gradients") or {}
 
     def read(self, layer: str, part: str) -> Array:
         return self._entries[f"{layer} {part}"].read()
@@ -62,6 +65,15 @@ class Survey:
 
     def gram(self, layer: str) -> torch.Tensor | None:
         return to_torch(self.read(layer, "gram")).float() if f"{layer} gram" in self._entries else None
+
+    def of_table(self, shape: tuple[int, int], is_head: bool, is_embedding: bool) -> Sensitivity | None:
+        """Every row counts alike, since other text has other words."""
+        head, embedding = (self._tables.get(key, np.zeros(0)) for key in ("head", "embedding"))
+        if not self._tables:
+            return None
+        columns = head if is_head and len(head) == shape[1] else np.zeros(shape[1])
+        relative = _UNFITTED * embedding if is_embedding and len(embedding) == shape[1] else None
+        return Sensitivity(np.full(shape[0], 1 / shape[0]), columns, relative)
 
     def sensitivity(self, layer: str, shape: tuple[int, int]) -> Sensitivity | None:
         """None without gradients. A layer that no token reached costs nothing."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from narrowcast.cli.options import Guidance, Json, Quiet, SaveSamples, Seed, Size, Src, Steps, option
+from narrowcast.cli.options import Guidance, Json, Quiet, SaveSamples, Seed, Size, Src, Steps, Stream, option
 from narrowcast.cli.terminal import finish, progress_bar, table
 
 
@@ -36,6 +36,7 @@ def eval_(
     ] = False,
     layers: Annotated[bool, typer.Option("--layers", help="Estimate what each layer costs. --html does too.")] = False,
     save_samples: SaveSamples = None,
+    stream: Stream = False,
 ) -> int:
     """Measure how far quantizing moved a model's predictions, or a pipeline's pictures."""
 
@@ -61,6 +62,7 @@ def eval_(
                 with_activations=with_activations,
                 layers=layers,
                 save_samples=save_samples,
+                stream=stream,
             )
 
     return finish(work, _render, json, quiet)

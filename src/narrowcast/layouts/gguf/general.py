@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,13 +15,11 @@ import yaml
 from narrowcast.containers.gguf import ARCHITECTURE_KEY, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import NarrowcastError, some_of
-from narrowcast.io.hub import HubFile
-from narrowcast.io.listing import STEMS
+from narrowcast.io.locating import model_names
 from narrowcast.layouts.config import WrittenModel
 from narrowcast.layouts.gguf.tokenizer import fitting_name
 
 _MOST_BYTES = 1 << 20  # that are read of a card or of a list of modules
-_SNAPSHOT = re.compile(r"models--(.+?)/snapshots/[^/]+/")
 # The entries of a card that may hold several values, and those of them whose values may be records.
 _RECORDS = ("base_model", "base_models", "base_model_sources", "datasets", "dataset", "dataset_sources")
 _LISTS = ("tags", "pipeline_tag", "language", "languages", *_RECORDS)
@@ -86,7 +83,8 @@ def _authorship(written: WrittenModel) -> dict[str, Any]:
     import gguf  # here, since that slows every command's start
 
     source, counts = written.source, _parameter_counts(written)
-    hub_id, own_name = _names(source)
+    file = source.by_name.get(next(iter(source.weight_files), ""))  # a model in memory has none
+    hub_id, own_name = model_names(file, source.is_lone) if file else (None, "model")
     # A config's name is often that of the model which this one was tuned from, so the hub's comes first.
     stated = hub_id or source.config.get("_name_or_path")
     named = {"_name_or_path": stated} if isinstance(stated, str) and stated.strip("./ ") else {}
@@ -96,19 +94,6 @@ def _authorship(written: WrittenModel) -> dict[str, Any]:
     collector = gguf.GGUFWriter(None, "")
     found.set_gguf_meta_model(collector)
     return {key: stored.value for key, stored in collector.kv_data[0].items() if key != "general.architecture"}
-
-
-def _names(source: ModelFiles) -> tuple[str | None, str]:
-    """The model's id on the hub, if that is where it is from, and the name of its repository, folder or file."""
-    file = source.by_name.get(next(iter(source.weight_files), ""))
-    if file is None:  # a model in memory
-        return None, "model"
-    path = Path(os.path.abspath(file.location))
-    if isinstance(file, HubFile):
-        return file.repository, file.repository.rpartition("/")[2]
-    if snapshot := _SNAPSHOT.search(path.as_posix()):
-        return snapshot[1].replace("--", "/", 1), snapshot[1].rpartition("--")[2]
-    return None, (path.stem if source.is_lone and path.stem not in STEMS else path.parent.name) or "model"
 
 
 def _parameter_counts(written: WrittenModel) -> tuple[int, int, int, int]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from narrowcast.errors import InvalidValueError, file_errors
 from narrowcast.execute import resources
-from narrowcast.execute.run import run
+from narrowcast.execute.run import Output, run
 from narrowcast.io import file_kinds, listing
 from narrowcast.io.destination import Destination
 from narrowcast.io.file import SourceFile
@@ -80,7 +80,7 @@ def _save(
         with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=folder) as scratch:
             written = Path(scratch)
             plan = lay_out(source_of(component), [planned], Destination.of(written, False), shard_size)
-            run(plan, written, resources.fit(planned.steps, None, _MEMORY), None)
+            run([Output(plan, written)], resources.fit(planned.steps, None, _MEMORY), None)
             if getattr(model, "generation_config", None) is not None and model.can_generate():
                 model.generation_config.save_pretrained(written)
             new = [path.name for path in written.iterdir()]

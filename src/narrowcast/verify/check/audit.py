@@ -6,7 +6,7 @@ from pathlib import Path
 from narrowcast.checkpoint.source import Source, open_source
 from narrowcast.codec.threads import collector_paused
 from narrowcast.errors import FaultError
-from narrowcast.findings import Finding
+from narrowcast.findings import ERROR, Finding
 from narrowcast.plan.files import Plan
 from narrowcast.verify.check.command import findings_in
 from narrowcast.verify.check.completeness import check_completeness
@@ -23,7 +23,7 @@ def of_source(source: Source) -> list[str]:
     return _as_warnings(findings)
 
 
-def of_output(plan: Plan, folder: Path, passed: Collection[tuple[str, str]], threads: int) -> list[str]:
+def of_output(plan: Plan, folder: Path, passed: Collection[tuple[str, str]], threads: int) -> tuple[list[str], bool]:
     """`passed` are the files and names of tensors whose values looked ordinary as they were written."""
     path = folder / plan.output.name if plan.destination.lone else folder
     start = len(str(folder)) + 1
@@ -40,9 +40,11 @@ def of_output(plan: Plan, folder: Path, passed: Collection[tuple[str, str]], thr
                 findings += [finding for finding in tower if finding.code != "unmapped-names"]
     except FaultError as error:
         findings = [Finding.of_fault(error.fault)]
+    is_sound = not any(finding.severity == ERROR for finding in findings)
     said = {(fault.code, fault.cause) for fault in plan.source.faults}  # the summary has these already
     findings = [finding for finding in findings if (finding.code, finding.cause) not in said]
-    return [warning.replace(str(folder), str(plan.destination.folder)) for warning in _as_warnings(findings)]
+    shown = plan.destination.shown(plan.destination.folder)
+    return [warning.replace(str(folder), shown) for warning in _as_warnings(findings)], is_sound
 
 
 def _as_warnings(findings: Iterable[Finding]) -> list[str]:

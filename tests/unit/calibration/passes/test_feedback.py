@@ -6,10 +6,10 @@ import torch
 
 import narrowcast as nc
 from narrowcast import kernels
-from narrowcast.calibration.budget import Option, allocate
 from narrowcast.calibration.passes.feedback import round_matrix, searched_width
 from narrowcast.calibration.passes.metric import Metric, gram
 from narrowcast.calibration.passes.search import SharedEncoder
+from narrowcast.calibration.sizing.allocation import Option, allocate
 from narrowcast.codec.fitting import grid_search
 from narrowcast.codec.scale_rules import Encoding
 from narrowcast.formats.registry import FORMATS

@@ -1,0 +1,1 @@
+"""Mixing formats so as to lose least within a size. Needs no torch."""

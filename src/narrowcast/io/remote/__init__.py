@@ -1,0 +1,1 @@
+"""Files that are read or written over a network without being kept."""

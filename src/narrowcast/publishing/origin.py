@@ -1,0 +1,66 @@
+"""What a card takes over from the model that was quantized."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from narrowcast.checkpoint.source import Source
+from narrowcast.errors import InvalidValueError
+from narrowcast.io.file import MAX_JSON_BYTES, require_shallow
+from narrowcast.io.locating import model_names
+from narrowcast.io.stamp import CARD, unstamped
+
+ORIGINAL = "\n<!-- The source's card follows. -->\n"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CONTAINER_SUFFIX = re.compile(r"([-_.](gguf|bf16|f16|fp16|f32))+$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    hub_id: str | None
+    label: str  # by which anybody can name it in a command
+    metadata: dict[str, Any]  # of its card
+    text: str
+
+    @staticmethod
+    def of(source: Source, base_model: str | None) -> "Origin":
+        hub_id, name = names_of(source, base_model)
+        label = source.label if source.located.repository else hub_id or "MODEL"
+        file = source.side_files.get(CARD)
+        data = file.read(0, MAX_JSON_BYTES) if file else b""
+        metadata, text = _parsed((ours := unstamped(data)) or data)
+        return Origin(name, hub_id, label, metadata, text.partition(ORIGINAL)[2] if ours else text)
+
+
+def names_of(source: Source, base_model: str | None) -> tuple[str | None, str]:
+    """Its id on the hub, where that is known, and the name that its outputs are named after."""
+    if base_model is not None:
+        if not (isinstance(base_model, str) and _HUB_ID.fullmatch(base_model)):
+            raise InvalidValueError(f"--base-model {base_model!r} is no id on the hub. Write it as OWNER/NAME.")
+        hub_id, name = str(base_model), base_model.partition("/")[2]
+        return hub_id, _CONTAINER_SUFFIX.sub("", name) or name
+    files = source.components[0].files
+    # A pipeline is named by its own folder, in which its index lies.
+    file = source.side_files.get("model_index.json") or files.by_name[next(iter(files.weight_files))]
+    found, name = model_names(file, source.lone)
+    return found, _CONTAINER_SUFFIX.sub("", name) or name
+
+
+def _parsed(data: bytes) -> tuple[dict[str, Any], str]:
+    """A header that cannot be read stays, as text."""
+    from huggingface_hub.repocard import RepoCard
+
+    content = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    try:
+        card = RepoCard(content, ignore_metadata_errors=True) if content.lstrip().startswith("---") else None
+        header = content.removesuffix(card.text).rpartition("---")[0] if card else ""
+        # Aliases can make a short header vast.
+        if card is None or any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(header)):
+            return {}, content
+        require_shallow(metadata := card.data.to_dict())  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+        return {}, content
+    return metadata, card.text
