@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from charts import OURS, THEIRS, quality_chart
-from four_bits import PEER
+from four_bits import LLMCOMPRESSOR
 from peers import require_llmcompressor
 from setting import DOCS, MissingInputError, Setting
 from timing import NARROWCAST, measure, table
@@ -70,7 +70,7 @@ def _quantize(setting: Setting, tool: str, recipe: str, out: Path) -> float:
     """Returns the seconds that it took."""
     if tool == THEIRS:
         report = out.with_suffix(".seconds")
-        measure([*PEER, setting.smollm2, out, setting.calibration_text, recipe, report])
+        measure([sys.executable, LLMCOMPRESSOR, setting.smollm2, out, setting.calibration_text, recipe, report])
         return float(report.read_text())
     flags = [setting.calibration_text if flag == "TEXT" else flag for flag in recipe.split()]
     return measure([*NARROWCAST, "quantize", setting.smollm2, out, *flags]).seconds

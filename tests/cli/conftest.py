@@ -99,6 +99,11 @@ def hub(tmp_path, monkeypatch):
                 held = state.repositories[tree[1]].items()
                 rows = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in held]
                 return self.answer(200, json.dumps(rows).encode())
+            if (name := path.removeprefix("/api/models/")) in state.repositories:
+                return self.answer(200, json.dumps({"id": name, "private": state.private.get(name, False)}).encode())
+            if files := state.repositories.get(path[1:].partition("/resolve/")[0]):
+                tag = hashlib.sha1(body := files[path.split("/", 5)[5]]).hexdigest()
+                return self.answer(200, body, ETag=tag, X_Repo_Commit=tag)
             if kind == "listing":
                 if path.partition("/revision/")[2] not in ("", "main", "v1", "refs/pr/1", "a/b", state.commit[:7]):
                     return self.answer(404, X_Error_Code="RevisionNotFound")

@@ -74,4 +74,4 @@ def test_help_is_grouped_and_has_examples(capsys):
     assert (
         "--format" in sections["Options"] and "--imatrix" in sections["Calibration"] and "SRC" in sections["Arguments"]
     )
-    assert "--target-size" in sections["Size"] and "narrowcast quantize " in sections["Examples"]
+    assert "--target-size" in sections["Options"] and "narrowcast quantize " in sections["Examples"]

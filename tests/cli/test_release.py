@@ -114,7 +114,7 @@ def test_a_format_is_added_later_and_nothing_else_is_replaced_unasked(source, tm
     assert report["outputs"][0]["output"] == str(out / NAMES[2]) and "Q4_0" in (out / "Tiny-GGUF/README.md").read_text()
     assert (out / "Tiny-FP8/README.md").read_text() == "My words"
     assert all(word in str(report["warnings"]) for word in ("FP8 twice", "was edited"))
-    with pytest.raises(nc.NarrowcastError, match="already exists"):
+    with pytest.raises(nc.NarrowcastError, match="already exists, and the options have changed"):
         nc.release_checkpoint(source, out, "fp8", skip="mlp")
     assert not nc.release_checkpoint(source, out, "fp8", skip="mlp", overwrite=True)["outputs"][0]["reused"]
 
@@ -125,6 +125,7 @@ def test_a_format_is_added_later_and_nothing_else_is_replaced_unasked(source, tm
         ({"formats": "fp8,nvpf4"}, "Did you mean 'nvfp4'"),
         ({"formats": " , "}, "is empty"),
         ({"formats": "fp8,mxfp6-e3m2", **CALIBRATED}, "cannot hold"),
+        ({"formats": "gguf"}, "names no format"),
         ({"eval_text": "absent.txt"}, "does not exist"),
         ({"push": "two/parts"}, "only the user"),
         ({"private": True}, "--push"),
@@ -152,6 +153,28 @@ def test_pushing(hub, source, tmp_path):
         assert files == {name: data for name, data in local.items() if name != "notes.txt"}
     card = ModelCard(hub.repositories["me/Tiny-FP8"]["README.md"].decode())
     assert card.data.base_model == "org/Tiny" and "vllm serve me/Tiny-FP8" in card.text
+
+
+def test_a_later_push_loses_nothing(hub, source, tmp_path):
+    scoring = {"eval_text": "self", "eval_windows": 1, "eval_length": 16}
+    nc.release_checkpoint(source, tmp_path / "out", "Q8_0,F16,fp8", **scoring)
+    nc.release_checkpoint(source, tmp_path / "out", "Q8_0,fp8", push="me")
+    card = hub.repositories["me/Tiny-GGUF"]["README.md"]
+    assert b"## Accuracy" in card and b"llama-server -m Tiny-F16.gguf" in card
+    hub.repositories["me/Tiny-FP8"]["README.md"] = b"Edited there"
+    warnings = nc.release_checkpoint(source, tmp_path / "out", "Q4_0,fp8", push="me")["warnings"]
+    assert "edited on the hub" in str(warnings) and "has no scores now" in str(warnings)
+    assert hub.repositories["me/Tiny-FP8"]["README.md"] == b"Edited there"
+    assert b"Tiny-Q8_0.gguf" in hub.repositories["me/Tiny-GGUF"]["README.md"]
+    with pytest.raises(nc.NarrowcastError, match="is public"):
+        nc.release_checkpoint(source, tmp_path / "out", "fp8", push="me", private=True)
+
+
+def test_a_gguf_source_gives_its_name_and_its_licence(source, tmp_path):
+    nc.quantize_checkpoint(source, tmp_path / "Tiny-Q8_0.gguf", "Q8_0")
+    report = nc.release_checkpoint(tmp_path / "Tiny-Q8_0.gguf", tmp_path / "out", "Q4_0")
+    assert report["outputs"][0]["output"].endswith("/Tiny-GGUF/Tiny-Q4_0.gguf")
+    assert ModelCard.load(tmp_path / "out/Tiny-GGUF/README.md").data.license == "mit"
 
 
 def test_another_runs_repository_is_pushed_over_only_when_asked(hub, source, tmp_path):

@@ -272,7 +272,9 @@ class Job:
             plan = lay_out(self._source, own, self._destination, shard_size and parse_size(shard_size, "--shard-size"))
             return plan.output_bytes + (0 if self._destination.lone else self._bytes_of_notes(own, recipe))
 
-        return WholeSize(budget, parse_size(settings.target_size, "--target-size"), bytes_of)
+        if (size := parse_size(settings.target_size, "--target-size")) < _CARD_BYTES:
+            raise InvalidValueError(f"--target-size {settings.target_size} is {size} bytes. Give a unit, as in 4.5GB.")
+        return WholeSize(budget, size, bytes_of)
 
     def _bytes_of_notes(self, plans: list[ComponentPlan], recipe: QuantConfig | None) -> int:
         """At most: our part of the card, the recipe, and the record of transforms."""
@@ -309,7 +311,8 @@ class Job:
             if self._target:
                 plans = self._within_target(self._target)
                 refinements = self._refinements(plans, store)
-                self._add_side_file(store, RECIPE_FILE, json_bytes(self._config.to_dict()))
+                if not self._destination.lone:
+                    self._add_side_file(store, RECIPE_FILE, json_bytes(self._config.to_dict()))
             if self._session:
                 plans, refinements = self._fit(self._session, plans, refinements, store)
             elif self._pipeline and settings.feeds_back:
@@ -332,7 +335,9 @@ class Job:
         attentions = self._attentions(plans[0]) if self._caches or settings.save_stats else []
         folds = session.smooth(plans[0], settings.smoothing_mode == "on") if self._smooths(plans) else []
         if settings.smoothing_mode == "on" and not folds:
-            session.warnings.append("Nothing is smoothed: no place for it was found that leaves the model as it is.")
+            session.warnings.append(
+                "Nothing is smoothed. That takes 512 tokens or more, and a place where it leaves the model as it is."
+            )
         if folds and settings.save_stats is not None:  # they are to serve the source
             self._statistics = session.measure(attentions, None)
             self._save(plans[0], settings.save_stats)

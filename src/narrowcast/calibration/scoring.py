@@ -54,7 +54,16 @@ class _Candidate:
 
     def __init__(self, quantized: Source, expected: StreamedModel, config: Any, options: ScoringOptions) -> None:
         self.source, self.component = quantized, quantized.components[0]
+        shapes = {
+            weight.name: weight.shape for weight in filter(None, map(expected.weight_of, expected.linears.values()))
+        }
         changed = _changed_settings(config, quantized, options.trust_remote_code)
+        for name, weight in self.component.weights.items():
+            if (original := shapes.get(name, weight.shape)) != weight.shape:
+                raise InvalidValueError(
+                    f"{quantized.label}: Its {name} has the shape {list(weight.shape)}, and that of {expected.label} "
+                    f"{list(original)}. They are not the same model; give its own source."
+                )
         self.model = StreamedModel(quantized, config, torch.float32, options.trust_remote_code)
         if extra := self.model.unused_matrices() - expected.unused_matrices():
             raise InvalidValueError(

@@ -6,14 +6,13 @@ from typer.core import TyperCommand
 
 # The first group with a start that a flag's name has.
 _GROUPS = {
-    "Size": ("target_",),
     "Calibration": ("calibrat", "imatrix", "activation_stats", "smoothing", "kv_cache", "save_", "trust_"),
     "Scoring and publishing": ("eval_", "push", "private", "base_model"),
     "Details of a format": ("block_size", "zero_point", "scale_", "rounding", "activations"),
     "Source": ("from_layout", "lora", "stream"),
     "Running": ("dry_run", "overwrite", "threads", "max_memory", "shard_size", "scheduler", "json", "quiet", "help"),
 }
-_LEAST_GROUPED = 12
+_LEAST_GROUPED, _LEAST_IN_A_GROUP = 12, 3
 _EXAMPLES = {
     "quantize": (
         "Qwen/Qwen3-8B out --gpu h100                          says which formats suit it",
@@ -47,6 +46,9 @@ class GroupedCommand(TyperCommand):
             title = next(fitting, "Options") if len(parameters) >= _LEAST_GROUPED else "Options"
             if record := parameter.get_help_record(ctx):
                 groups["Arguments" if parameter.param_type_name == "argument" else title].append(record)
+        for title in _GROUPS:
+            if len(groups[title]) < _LEAST_IN_A_GROUP:
+                groups["Options"] += groups.pop(title)
         for title, records in groups.items():
             if records:
                 with formatter.section(title):

@@ -63,6 +63,7 @@ def _runtimes(outlook: Outlook) -> dict[str, Any]:
         "runtimes": list(outlook.verified),
         "verified": verified,
         "not_verified": [{"runtime": name, "detail": cause} for name, cause in outlook.unverified.items()],
+        "faults": outlook.warnings,
         "offers": [offer._asdict() for offer in outlook.offers],
     }
 

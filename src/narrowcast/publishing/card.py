@@ -17,6 +17,8 @@ from narrowcast.io.stamp import stamped
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.publishing import commands, markdown
 from narrowcast.publishing.origin import ORIGINAL, Origin, names_of
+from narrowcast.runtimes.defaults import LAST_RESORT
+from narrowcast.runtimes.judge import RUNTIMES
 from narrowcast.runtimes.run_lines import HUB_LIBRARIES, run_line
 from narrowcast.version import VERSION
 
@@ -31,6 +33,7 @@ _NOT_INHERITED = (
     "quantized_by",
     "inference",
 )
+_FILE_TAGS = ("safetensors", "onnx", "transformers.js", "openvino", "coreml", "tflite")  # the hub finds those that hold
 _KEYWORDS = ("self", "ignore_metadata_errors")  # of the card's class
 _EVIDENCE = {"run": "its loader was run on this architecture", "read": "its loader's source was read"}
 
@@ -55,8 +58,11 @@ def card_for(command: str, flags: Mapping[str, Any], source: Source, base_model:
 
     def write(document: dict[str, Any]) -> bytes:
         importing.join()
-        asked = flags.get("format")
-        format = asked if isinstance(asked, str) else "+".join(dict.fromkeys(_formats(document))) or "dense"
+        format = flags.get("format")
+        if flags.get("target_size") or flags.get("target_bits"):
+            format = f"{document['bits_per_weight']:.2f}bpw"
+        elif not isinstance(format, str):
+            format = "+".join(dict.fromkeys(_formats(document))) or "dense"
         listing = Listing(f"{name}-{format.upper()}", {format: document})
         return card_bytes(source, Origin.of(source, base_model), command, flags, listing)
 
@@ -75,11 +81,12 @@ def card_bytes(source: Source, origin: Origin, command: str, flags: Mapping[str,
         _sizes(listing),
         *_notes(outputs),
         *_running(source, listing),
+        *_faults(listing),
         *_scores(listing),
         "## How it was made",
         markdown.code([commands.making(command, origin.label, flags)]),
     ]
-    header = ModelCardData(**_metadata(source, origin, outputs), ignore_metadata_errors=True).to_yaml("\n")
+    header = ModelCardData(**_metadata(source, origin, listing), ignore_metadata_errors=True).to_yaml("\n")
     card = f"---\n{header}\n---\n\n" + "\n\n".join(parts) + "\n"
     if origin.text.strip():
         card += f"\n## The source's card\n\nWhat follows describes the source, not these files.\n{ORIGINAL}"
@@ -93,7 +100,8 @@ def _formats(document: Mapping[str, Any]) -> list[str]:
     return [group["format"] for group in sorted(groups, key=lambda group: -group["bytes"])]
 
 
-def _metadata(source: Source, origin: Origin, outputs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _metadata(source: Source, origin: Origin, listing: Listing) -> dict[str, Any]:
+    outputs = listing.outputs.values()
     metadata = {key: value for key, value in origin.metadata.items() if key not in _NOT_INHERITED}
     metadata = {key: value for key, value in metadata.items() if isinstance(key, str) and key not in _KEYWORDS}
     was_quantized = origin.metadata.get("base_model_relation") == "quantized"
@@ -103,13 +111,28 @@ def _metadata(source: Source, origin: Origin, outputs: Sequence[Mapping[str, Any
     layouts = [name for own in outputs for name in own["layout"].split(", ") if name in LAYOUTS]
     inherited = tags if isinstance(tags := metadata.get("tags"), list) else [tags] * isinstance(tags, str)
     stale = {*LAYOUTS, *format_names()} if any(component.layout for component in source.components) else set()
-    kept = [tag for tag in inherited if isinstance(tag, str) and tag.lower() not in stale]
-    metadata["tags"] = [*kept, "narrowcast", *layouts, *(name for own in outputs for name in _formats(own)[:1])]
-    if metadata.get("library_name") in HUB_LIBRARIES:
+    kept = [tag for tag in inherited if isinstance(tag, str) and tag.lower() not in {*stale, *_FILE_TAGS}]
+    metadata["tags"] = [*kept, "narrowcast", *layouts, *(format.lower() for format in listing.outputs)]
+    library = metadata.get("library_name")
+    if library in HUB_LIBRARIES or any(_fails_in(str(library), own) for own in outputs):
         del metadata["library_name"]
     if layouts and layouts[0] in HUB_LIBRARIES:
         metadata["library_name"] = layouts[0]
     return metadata
+
+
+def _fails_in(library: str, document: Mapping[str, Any]) -> bool:
+    for own in document["components"] if library in RUNTIMES else ():
+        if own["quantized"] and library not in (*own["runtimes"], *(entry["runtime"] for entry in own["not_verified"])):
+            return True
+    return False
+
+
+def _faults(listing: Listing) -> list[str]:
+    """Whoever downloads it has not seen the run's warnings, and the source's card may send them to such a runtime."""
+    components = (own for document in listing.outputs.values() for own in document["components"])
+    faults = dict.fromkeys(fault for own in components for fault in own["faults"])
+    return ["**Known faults of runtimes**", "\n".join(f"- {markdown.text(own)}" for own in faults)] if faults else []
 
 
 def _sizes(listing: Listing) -> str:
@@ -140,6 +163,9 @@ def _running(source: Source, listing: Listing) -> list[str]:
     lines: dict[str, list[str]] = {}
     for document in listing.outputs.values():
         changed = [component for component in document["components"] if not component["copied"]]
+        if document["model_file"] and not document["quantized_layers"]:
+            line = run_line("llama.cpp", listing.repository, document, "", False)
+            lines.setdefault("llama.cpp, dense", []).append(line)
         for entry in changed[0]["verified"] if changed else ():
             runtime = entry["runtime"]
             # A pipeline runs only where all of it loads.
@@ -147,19 +173,21 @@ def _running(source: Source, listing: Listing) -> list[str]:
                 needs = f"; it needs a GPU of {entry['gpus']}" if entry["gpus"] else ""
                 version = f" {entry['version']}" if entry["version"] else ""
                 is_encoder = not source.components[0].model.is_diffusion and not source.components[0].folder
-                line = run_line(runtime, listing.repository, document, _class_of(source), is_encoder)
+                line = run_line(runtime, listing.repository, document, _class_of(source, changed[0]), is_encoder)
                 lines.setdefault(f"{runtime}{version} ({_EVIDENCE[entry['how']]}{needs})", []).append(line)
     if not lines:
-        return ["## Running it", "No runtime is known to load it. `narrowcast check --runtime NAME` says why."]
+        return ["## Running it", "No runtime is verified for it. `narrowcast check --runtime NAME` says why."] * any(
+            map(_formats, listing.outputs.values())
+        )
     parts = ["## Running it"]
     for heading, own in lines.items():
         parts += [f"{markdown.text(heading)}:", markdown.code(own)]
     return parts
 
 
-def _class_of(source: Source) -> str:
-    config = source.components[0].files.config
-    if PIPELINE_INDEX in source.side_files:
+def _class_of(source: Source, component: Mapping[str, Any]) -> str:
+    config = next(own for own in source.components if own.folder == component["name"]).files.config
+    if PIPELINE_INDEX in source.side_files and component["layout"] != LAST_RESORT:
         return "DiffusionPipeline"
     names = config.get("architectures")
     name = names[0] if isinstance(names, list) and names else config.get("_class_name")

@@ -21,6 +21,7 @@ from narrowcast.recipes.build import config_from_flags
 from narrowcast.runtimes.defaults import LAST_RESORT
 
 _LICENCE = re.compile(r"(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)[^/]*", re.IGNORECASE)
+_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
 _PATH_KEYS = ("output", "model_file", "projector_file")
 
 
@@ -42,6 +43,9 @@ class Edition:
         """An earlier run's, for where the release is now."""
         moved = {key: f"{self.folder}/{PurePath(document[key]).name}" for key in _PATH_KEYS if document[key]}
         return {**document, **moved} if self.layout else {**document, "output": self.folder}
+
+    def exists(self, document: Mapping[str, Any]) -> bool:
+        return bool(_files_in(self.folder, document["files"]))
 
     def files_mark(self, document: Mapping[str, Any]) -> str:
         """Changes with any of its files but the card."""
@@ -69,7 +73,7 @@ def folders_for(
     seen, warnings = set[str](), []
     for number, format in enumerate(filter(None, given)):
         config = config_from_flags(format, {})
-        if config is None or not (config.layer_configs or config.preset):
+        if config is None or config.names_no_format or not (config.layer_configs or config.preset):
             raise InvalidValueError(f"--formats: '{format}' names no format. 'narrowcast formats' lists them.")
         if canonical(format) in seen:
             warnings.append(f"--formats names {format} twice. It is written once.")
@@ -103,15 +107,17 @@ def describe(
     elif scores:
         files[CHART] = chart_file(scores["checkpoints"]).encode()
     by_format = {output.format: document for output, document in documents.items()}
-    title, text = folder.path.rpartition("/")[2], PurePath(flags["eval_text"] or "").name
+    title, text = folder.path.rpartition("/")[2], PurePath(flags.get("eval_text", "")).name
     files[CARD] = card_bytes(
         source, origin, "release", flags, Listing(title, by_format, folder.repository or ".", scores, text)
     )
-    licences = {name: file for name, file in source.side_files.items() if first.layout and _LICENCE.fullmatch(name)}
-    names = [*files, *licences, *(name for document in documents.values() for name in document["files"])]
+    # A GGUF file has no side files of its own.
+    along = source.side_files.items() if first.layout else ()
+    copies = {n: file for n, file in along if _LICENCE.fullmatch(n) or (n.endswith(_PICTURES) and n in origin.text)}
+    names = [*files, *copies, *(name for document in documents.values() for name in document["files"])]
 
-    present = _files_in(folder.path, [CARD, *licences])
-    files |= {name: file.read(0, file.size) for name, file in licences.items() if name not in present}
+    present = _files_in(folder.path, [CARD, *copies])
+    files |= {name: file.read(0, file.size) for name, file in copies.items() if name not in present}
     if (old := present.get(CARD)) and unstamped(old.read(0, old.size)) is None:
         warnings.append(f"{old} was edited, so it is kept. Delete it to get a new one.")
         del files[CARD]

@@ -11,7 +11,10 @@ from narrowcast.errors import InvalidValueError
 from narrowcast.io.file import MAX_JSON_BYTES, require_shallow
 from narrowcast.io.locating import model_names
 from narrowcast.io.stamp import CARD, unstamped
+from narrowcast.layouts.gguf.presets import PRESETS
+from narrowcast.recipes.layer_specs import layer_methods
 
+_GGUF_LICENCE = "general.license"
 ORIGINAL = "\n<!-- The source's card follows. -->\n"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONTAINER_SUFFIX = re.compile(r"([-_.](gguf|bf16|f16|fp16|f32))+$", re.IGNORECASE)
@@ -32,6 +35,8 @@ class Origin:
         file = source.side_files.get(CARD)
         data = file.read(0, MAX_JSON_BYTES) if file else b""
         metadata, text = _parsed((ours := unstamped(data)) or data)
+        if isinstance(licence := source.components[0].files.metadata.get(_GGUF_LICENCE), str):
+            metadata.setdefault("license", licence)
         return Origin(name, hub_id, label, metadata, text.partition(ORIGINAL)[2] if ours else text)
 
 
@@ -46,7 +51,11 @@ def names_of(source: Source, base_model: str | None) -> tuple[str | None, str]:
     # A pipeline is named by its own folder, in which its index lies.
     file = source.side_files.get("model_index.json") or files.by_name[next(iter(files.weight_files))]
     found, name = model_names(file, source.lone)
-    return found, _CONTAINER_SUFFIX.sub("", name) or name
+    name = _CONTAINER_SUFFIX.sub("", name) or name
+    if any(component.is_quantized for component in source.components):
+        formats = "|".join(re.sub("[-_]", "[-_]", own) for own in (*layer_methods(), *PRESETS))
+        name = re.sub(f"(?<=.)[-_.]({formats})$", "", name, flags=re.IGNORECASE)
+    return found, name
 
 
 def _parsed(data: bytes) -> tuple[dict[str, Any], str]:

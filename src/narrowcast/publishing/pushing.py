@@ -1,11 +1,14 @@
 """Uploading a folder of a release to the Hugging Face hub, in one commit."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from narrowcast.errors import FileError, InvalidValueError, NarrowcastError, first_line
+from narrowcast.io.stamp import CARD, unstamped
+from narrowcast.publishing.record import ReleaseRecord
 from narrowcast.version import VERSION
 
 _STALE = (".safetensors", ".safetensors.index.json")  # which a loader might take with the new ones
@@ -24,38 +27,54 @@ def repository_for(owner: str, name: str) -> str:
     return repository
 
 
-def create(repository: str, private: bool) -> bool:
-    """False if it was there already."""
-    from huggingface_hub import HfApi, errors
-
-    with _hub_errors(repository):
-        try:
-            HfApi().create_repo(repository, private=private or None)
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code != 409:
-                raise
-            return False
-    return True
-
-
-def files_in(repository: str) -> list[str]:
-    from huggingface_hub import HfApi
-
-    with _hub_errors(repository):
-        return HfApi().list_repo_files(repository)
-
-
-def upload(repository: str, folder: Path, names: Sequence[str], present: Sequence[str]) -> str:
-    """Only the files that are named leave this machine. Returns the repository's address."""
+def push(
+    repository: str, folder: Path, names: Sequence[str], record: ReleaseRecord, private: bool, overwrite: bool
+) -> tuple[str, list[str]]:
+    """Only the files that are named leave this machine. Returns the repository's address, and warnings."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    api = HfApi()
-    stale = [name for name in present if name.endswith(_STALE) and name not in names]
+    api, cards, warnings = HfApi(), record.state.repositories, []
     with _hub_errors(repository):
-        additions = [CommitOperationAdd(name, folder / name) for name in names]
-        operations: list[Any] = [*map(CommitOperationDelete, stale), *additions]
+        present = _created(api, repository, private)
+        if repository not in cards and not overwrite and set(present) - {".gitattributes"}:
+            raise NarrowcastError(f"{repository} already has files. Pass --overwrite to push a new commit over them.")
+        if CARD in present and not overwrite and _is_edited(repository, cards[repository]):
+            names = [name for name in names if name != CARD]
+            warnings.append(f"The card of {repository} was edited on the hub, so it is kept. --overwrite replaces it.")
+        cards.setdefault(repository, "")
+        record.save()
+        stale = [name for name in present if name.endswith(_STALE) and name not in names]
+        operations: list[Any] = [CommitOperationDelete(name) for name in stale]
+        operations += [CommitOperationAdd(name, folder / name) for name in names]
         api.create_commit(repository, operations, commit_message=f"Upload with narrowcast {VERSION}")
-    return f"{api.endpoint}/{repository}"
+        if CARD in names:
+            cards[repository] = hashlib.sha256((folder / CARD).read_bytes()).hexdigest()
+            record.save()
+    return f"{api.endpoint}/{repository}", warnings
+
+
+def _created(api: Any, repository: str, private: bool) -> list[str]:
+    """The files that it has, if it was there already."""
+    from huggingface_hub import errors
+
+    try:
+        api.create_repo(repository, private=private or None)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 409:
+            raise
+        if private and not api.model_info(repository).private:
+            raise NarrowcastError(
+                f"{repository} is public. Make it private on the hub, or leave out --private."
+            ) from None
+        return list(api.list_repo_files(repository))
+    return []
+
+
+def _is_edited(repository: str, sent: str) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    card = Path(hf_hub_download(repository, CARD)).read_bytes()
+    return unstamped(card) is None and hashlib.sha256(card).hexdigest() != sent
 
 
 @contextmanager

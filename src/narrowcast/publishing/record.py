@@ -18,16 +18,24 @@ _FOLDER = ".narrowcast-release"
 
 
 class Made(msgspec.Struct):
-    settings: str  # a digest of all that decided its bytes
+    format: str
+    settings: dict[str, str]  # digests of all that decided its bytes
     files: str  # and one of its files' sizes and times
+    document: dict[str, Any]
+
+
+class Scored(msgspec.Struct):
+    key: str  # a digest of the text and the sizes
+    files: dict[str, str]  # of each output, as they were then
+    flags: dict[str, Any]
     document: dict[str, Any]
 
 
 class State(msgspec.Struct):
     version: int = RECORD_VERSION
     outputs: dict[str, Made] = {}  # by their paths in the release
-    scores: dict[str, Any] = {}  # by a digest of what was scored, and how
-    repositories: list[str] = []  # that it has pushed to
+    scored: Scored | None = None
+    repositories: dict[str, str] = {}  # that it has pushed to, each with a digest of the card that it sent
 
 
 class ReleaseRecord:

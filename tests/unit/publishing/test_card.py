@@ -13,7 +13,7 @@ import narrowcast as nc
 from narrowcast import cli
 
 from support import file_bytes, save_llama
-from tiny_language import save_with_tokenizer
+from tiny_language import save_model, save_with_tokenizer
 
 CARD = """---
 license: other
@@ -52,6 +52,15 @@ def test_what_it_says(tmp_path):
     assert card.text.startswith("\n# Tiny-NVFP4\n") and "# Tiny\nIt is <b>small</b>.\n" in card.text
     assert all(f"\n{runtime} " in card.text for runtime in report["components"][0]["runtimes"])
     assert report["output_bytes"] == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
+
+
+def test_a_runtime_that_would_compute_noise_is_warned_of(tmp_path):
+    source = save_model(tmp_path / "Mix", "mixtral", num_local_experts=2)
+    (source / "README.md").write_text("---\nlibrary_name: transformers\n---\n")
+    for format, library in (("nvfp4", None), ("fp8", "transformers")):
+        nc.quantize_checkpoint(source, tmp_path / format, format)
+        card = card_of(tmp_path / format)
+        assert card.data.library_name == library and ("computes noise" in card.text) == (library is None)
 
 
 def test_a_local_models_own_base_is_not_called_ours(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from narrowcast.calibration.sizing.budget import Budget
+from narrowcast.containers import gguf
 from narrowcast.errors import InvalidValueError, readable_size
 from narrowcast.formats.bits import ceil_div
 from narrowcast.recipes.config import QuantConfig
@@ -62,8 +63,9 @@ class WholeSize:
 
     def _require_room(self, least: int) -> None:
         if least > self._size:
+            narrowest, planned = self.budget.narrowest.format_name, self.budget.planned
+            other = "" if planned.container is gguf.CONTAINER else ", or choose GGUF, which quantizes the embedding too"
             raise InvalidValueError(
-                f"--target-size is too small: with {self.budget.narrowest.format_name} wherever it can be, the output "
-                f"takes {least:,} bytes ({readable_size(least)}). Give more, or a narrower --format. GGUF has the "
-                "narrowest, and quantizes the embedding too."
+                f"--target-size is too small: with {narrowest} wherever it can be, the output takes {least:,} bytes "
+                f"({readable_size(least)}). Give more{other}."
             )

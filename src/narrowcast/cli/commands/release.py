@@ -57,9 +57,11 @@ def _render(document: dict[str, Any]) -> list[str]:
         runtimes = dict.fromkeys(name for component in own["components"] for name in component["runtimes"])
         name = own["output"].removeprefix(f"{root}/") + " (made earlier)" * own.get("reused", False)
         size, bits = readable_size(own["output_bytes"]), f"{own['bits_per_weight']:.2f}"
-        rows.append((name, size, bits, check, divergence, ", ".join(runtimes) or "no runtime that we know of"))
+        otherwise = "no runtime that we know of" if own["quantized_layers"] else "(dense)"
+        rows.append((name, size, bits, check, divergence, ", ".join(runtimes) or otherwise))
     what = f"{counted(len(outputs), 'format')} to {root}"
     head = f"Would write {what}" if document["dry_run"] else f"Wrote {what} in {document['seconds']:.1f} s"
     advice = next(filter(None, (own.get("calibration_advice") for own in outputs)), None)
     notes = [f"Not calibrated. {advice}"] if advice else []
+    notes += [f"Would push to {name}" for name in document["repositories"] if document["dry_run"]]
     return [head, *table(rows), *notes, *(f"Pushed {address}" for address in document["pushed"])]

@@ -142,9 +142,11 @@ def write_small_file(location: str, data: bytes) -> None:
     """On disk or in a store."""
     if not is_address(location):
         with file_errors(location, "write"):
+            Path(location).parent.mkdir(exist_ok=True, parents=True)
             return replace_file(Path(location), data)
     system, path = file_system(location)
     with store_errors(location, "write"):
+        _make_parent(system, path)
         system.pipe_file(path, data)
     return None
 
