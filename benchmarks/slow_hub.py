@@ -1,5 +1,6 @@
 """Serves a folder as the hub's org/model on loopback, each answer 50 ms late: FOLDER. Prints its port."""
 
+import hashlib
 import json
 import re
 import sys
@@ -32,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         path = files[self.path.partition("?")[0].rpartition("/")[2]]
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         first, stop = (int(span[1]), int(span[2]) + 1) if span else (0, path.stat().st_size)
-        self.start(206 if span else 200, Content_Length=stop - first, ETag=path.name, X_Repo_Commit=COMMIT)
+        tag = hashlib.sha1(path.name.encode()).hexdigest()
+        self.start(206 if span else 200, Content_Length=stop - first, ETag=tag, X_Repo_Commit=COMMIT)
         with open(path, "rb") as stream, suppress(ConnectionError):
             if self.command == "GET":
                 self.connection.sendfile(stream, first, stop - first)

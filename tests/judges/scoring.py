@@ -4,11 +4,13 @@ import json
 import math
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 import narrowcast as nc
+from narrowcast.calibration.drivers import batches
 from narrowcast.checkpoint.source import open_source
 from narrowcast.checkpoint.transforms import folded, folds_of
 
@@ -56,7 +58,8 @@ def calibrating(source, folder, text, expected):
 def smoothing(source, folder, text, expected):
     """W4A4 on the model's own samples. Whatever is smoothed must leave its dense logits as they are."""
     options = {"activations": "static", "calibration_windows": 32, "calibration_length": 16, "threads": 1}
-    nc.quantize_checkpoint(source, folder / "fitted", "nvfp4", calibrate="self", **options)
+    with mock.patch.multiple(batches, _LEAST_BYTES=300_000, _BLOCK_SHARE=0):  # as a large model's windows are taken
+        nc.quantize_checkpoint(source, folder / "fitted", "nvfp4", calibrate="self", **options)
     changed = folded(open_source(source).components[0].weights, folds_of(open_source(folder / "fitted")))
     tensors = dict(nc.open_checkpoint(source)) | {name: weight.load() for name, weight in changed.items()}
     save(folder / "dense", tensors, config=json.loads((source / "config.json").read_text()))

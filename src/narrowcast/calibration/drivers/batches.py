@@ -36,7 +36,8 @@ class Followers:
     def __init__(self, model: StreamedModel, ids: torch.Tensor, store: WorkStore) -> None:
         """It may run the model on a few tokens, so it is made before anything watches that."""
         self._model, self._store, self.folder = model, store, store.folder
-        self._outputs = _blank_outputs(model, ids[:2, :8]) if len(batches_of(model, ids, 2)) > 1 else []
+        # Followers run a block several times, which is not worth the room of one more batch.
+        self._outputs = _blank_outputs(model, ids[:2, :8]) if len(batches_of(model, ids, 2)) > 2 else []
         # The leader's activations stay while the others run, so it is small.
         batches = [ids[:1], *batches_of(model, ids[1:], 2)] if self._outputs and len(ids) > 1 else [ids]
         self.leader, *self.batches = (batch.repeat(2, 1) for batch in batches)

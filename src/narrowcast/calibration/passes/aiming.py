@@ -1,6 +1,6 @@
 """Rounding one layer toward what the original model computes, given the inputs that it will really get."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,21 +67,22 @@ class Aim:
     def _target(self, weight: torch.Tensor, encoder: SharedEncoder, metric: Metric) -> torch.Tensor:
         if (drift := self._sample.drift) is None:
             return weight.float()
-        if self._weights is None:
-            self._drifts = self._drifts or self._products(drift)
-            missing = [weight.float() @ own for own in self._drifts]
+        if (weights := self._weights) is not None:
+            missing = self._products(lambda rows: drift[rows].clone().mul_(weights[rows]))
+        elif self._drifts is None and weight.shape[1] > 2 * len(weight):  # two more square matrices would be too large
+            missing = self._products(lambda rows: drift[rows] @ weight.T)
         else:
-            missing = self._products(drift)
+            self._drifts = self._drifts or self._products(drift.__getitem__)
+            missing = [weight.float() @ own for own in self._drifts]
         return _bounded(metric.divide_agreed(*missing), weight, encoder).add_(weight)
 
-    def _products(self, drift: Rows) -> list[torch.Tensor]:
-        """`driftᵀ inputs` in float32, over each half of the tokens."""
+    def _products(self, left: Callable[[slice], torch.Tensor]) -> list[torch.Tensor]:
+        """`leftᵀ inputs` in float32, over each half of the tokens. `left` gives the rows that it is asked for."""
         inputs, totals = self._sample.inputs, []
         for first, last in ((0, self.tokens // 2), (self.tokens // 2, self.tokens)):
-            total = torch.zeros(drift[:1].shape[1], inputs[:1].shape[1], device=inputs[:1].device)
+            total = torch.zeros(left(slice(1)).shape[1], inputs[:1].shape[1], device=inputs[:1].device)
             for rows in spans(first, last):
-                left = drift[rows] if self._weights is None else drift[rows].clone().mul_(self._weights[rows])
-                total += left.T @ inputs[rows]
+                total += left(rows).T @ inputs[rows]
             totals.append(total)
         return totals
 

@@ -22,7 +22,7 @@ from narrowcast.calibration.drivers.language import StreamedModel, replacing_for
 from narrowcast.calibration.drivers.spool import Spool
 from narrowcast.calibration.passes.aiming import Aim, Sample, spooled
 from narrowcast.calibration.passes.feedback import input_metric, round_matrix
-from narrowcast.calibration.passes.input_scales import rounded, sizes_of
+from narrowcast.calibration.passes.input_scales import sizes_of
 from narrowcast.calibration.passes.metric import gram
 from narrowcast.calibration.passes.residuals import ResidualStream
 from narrowcast.calibration.refining import Refinement
@@ -49,7 +49,6 @@ class _Run:
     leads: bool = False  # and has the other batches' inputs fetched for that
     is_observed: bool = False  # each token is, once
     seen: set[str] = field(default_factory=set)
-    rounded: tuple[torch.Tensor, object, torch.Tensor] | None = None  # the last inputs, how they were, and the result
 
 
 class PairedPass:
@@ -209,21 +208,14 @@ class PairedPass:
             with naming_errors(layer):
                 self._fit(layer, module, inputs, expected)
         if original is not actual and (kept := self._refinement.kept(layer)):
+            # Unrounded: later layers would learn to damp this noise, and the signal with it.
             weight = read_dense(kept).to(module.weight)
-            torch.mm(self._rounded(layer, inputs, actual), weight.T, out=output[len(original) :])
+            torch.mm(actual, weight.T, out=output[len(original) :])
         if module.bias is not None:
             output += module.bias
         output = output.view(*inputs.shape[:-1], -1)
         self._stream.saw_output(layer, output)
         return output
-
-    def _rounded(self, layer: str, inputs: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-        run, rounding, (limit, _) = self._run, self._roundings.get(layer), self._fitted[layer]
-        if rounding is None:
-            return actual
-        if run.rounded is None or run.rounded[0] is not inputs or run.rounded[1] != (rounding, limit):
-            run.rounded = inputs, (rounding, limit), rounded(actual, rounding, limit)
-        return run.rounded[2]
 
     def _fit(self, layer: str, module: nn.Linear, inputs: torch.Tensor, expected: torch.Tensor) -> None:
         states, rounding = self._stream.states, self._roundings.get(layer)

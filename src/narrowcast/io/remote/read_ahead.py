@@ -14,6 +14,7 @@ from narrowcast.io.file import SourceFile
 
 USUAL_ROOM = 256 << 20
 _BLOCKS, _BLOCKS_AHEAD = 32, 7  # in the room; the rest keep what a second pass or a second output reads again
+_SMALL = 8  # a range under this part of a block gets a buffer of its own size
 _MOST_AHEAD = 32  # requests, however small
 _ROOM_ON_A_WORKER = 32 << 20
 
@@ -27,8 +28,8 @@ class Range(NamedTuple):
 class _Block:
     """A range on its way into memory."""
 
-    def __init__(self, span: Range, data: Array) -> None:
-        self.span, self.data, self.readers = span, data, 0
+    def __init__(self, span: Range, buffer: Array) -> None:
+        self.span, self.buffer, self.data, self.readers = span, buffer, buffer[: span.stop - span.start], 0
         self.arrived = threading.Event()
         self.error: BaseException | None = None
 
@@ -53,6 +54,7 @@ class ReadAhead:
         for starts in self._starts.values():
             starts.sort()
         self._held: OrderedDict[int, _Block] = OrderedDict()  # the least lately wanted first
+        self._spares: list[Array] = []
         self._lock, self._bytes = threading.Lock(), 0
 
     def __call__(self, file: SourceFile, offset: int, out: memoryview) -> None:
@@ -89,7 +91,7 @@ class ReadAhead:
             with self._lock:
                 block.readers -= 1
                 if block.error and self._held.get(number) is block:  # so that it is asked for again
-                    self._bytes -= len(self._held.pop(number).data)
+                    self._bytes -= len(self._held.pop(number).buffer)
 
     def _wanted(self, number: int) -> _Block:
         if number not in self._held:
@@ -101,16 +103,19 @@ class ReadAhead:
         return self._held[number]
 
     def _buffer(self, size: int) -> Array:
-        """That of a block which has to go, if it fits: touching fresh memory costs as much as filling it."""
-        spare = None
+        """Large ones are all alike and are used again, since touching fresh memory costs as much as filling it."""
+        size = self._size if size > self._size // _SMALL else size
         self._bytes += size
         for number, block in list(self._held.items()):
             if self._bytes <= self.room:
                 break
             if block.arrived.is_set() and not block.readers:
-                self._bytes -= len(self._held.pop(number).data)
-                spare = block.data if len(block.data) == size else spare
-        return np.empty(size, np.uint8) if spare is None else spare
+                self._bytes -= len(self._held.pop(number).buffer)
+                if len(block.buffer) == self._size:
+                    self._spares.append(block.buffer)
+        if size == self._size and self._spares:
+            return self._spares.pop()
+        return np.empty(size, np.uint8)
 
 
 def _in_blocks(ranges: Iterable[Range], size: int) -> list[Range]:
