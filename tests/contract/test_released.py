@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import shutil
 
 import pytest
 
 import narrowcast as nc
+from narrowcast.io.stamp import unstamped
 from narrowcast.layouts.registry import LAYOUTS
+from narrowcast.publishing.record import ReleaseRecord
 
 from support import DATA, decoded
 from support import stored as tensors
@@ -61,3 +64,14 @@ def test_a_record_of_transforms_still_explains_its_checkpoint(tmp_path):
 def test_saved_samples_are_read_whole():
     scores = nc.evaluate_checkpoint(*[RELEASED / "smoothed"] * 2, text=RELEASED / "samples.jsonl", length=32)
     assert scores["windows"] == 16
+
+
+def test_the_record_of_a_release_is_read_whole(tmp_path):
+    (tmp_path / ".narrowcast-release").mkdir()
+    shutil.copy(RELEASED / "release-record.json", tmp_path / ".narrowcast-release/record.json")
+    [made] = ReleaseRecord(str(tmp_path)).state.outputs.values()
+    assert made.format == "fp8" and made.document["passes_check"]
+
+
+def test_a_card_is_still_known_as_unedited():
+    assert unstamped((RELEASED / "card.md").read_bytes())

@@ -26,6 +26,7 @@ FAMILIES = {
     "olmo2": ({}, {"o_proj", "down_proj"}),  # its norms have the usual names, and come after
     "phi3": ({"num_attention_heads": 4, "head_dim": 16}, {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
     "mixtral": ({"num_local_experts": 2}, {"q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3", "gate"}),
+    "doge": ({}, EVERY - {"o_proj"}),  # its attention's mask is also made from the values
     "gpt_neox": ({}, set()),
 }
 

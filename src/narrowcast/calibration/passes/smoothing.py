@@ -26,7 +26,8 @@ _POWER = 0.2  # as good for the inputs as 0.25, and kinder to the weights
 _LARGEST_FACTOR = 16  # which keeps float16 in range
 _FLOOR = 0.01  # of the median; a channel that this text leaves silent may not be so on another
 _LEAST_TOKENS = 256
-_TOLERANCE, _FLOAT_ERROR = 2e-4, 2e-6  # as shares of what a block adds to the states, and of the states
+_TOLERANCE, _FLOAT_ERROR = 1e-5, 2e-6  # as shares of what a block adds to the states, and of the states
+_WHOLE_TOLERANCE = 2e-4  # rounding errors grow from block to block
 
 
 class Smoother:
@@ -52,7 +53,7 @@ class Smoother:
             output, claimed = run([]), set[str]()
             for alike in by_block.pop(block, {}).values():
                 for trial in self._trials(alike) if claimed.isdisjoint(alike[0].readers) else ():
-                    if _unmoved(states_of(run(trial)), states_of(output), states).all():
+                    if _unmoved(states_of(run(trial)), states_of(output), states, _TOLERANCE).all():
                         folds.extend(trial)
                         claimed.update(name for fold in trial for name in fold.readers)
                         break
@@ -66,7 +67,8 @@ class Smoother:
             with model.substituting(folded(self._weights, folds)):
                 actual = states_of(model.run_blocks(ids))
         # Over many blocks some router has a tie, which may fall either way.
-        return folds if _unmoved(actual, expected, torch.zeros_like(expected)).float().mean() > 0.5 else []
+        unmoved = _unmoved(actual, expected, torch.zeros_like(expected), _WHOLE_TOLERANCE)
+        return folds if unmoved.float().mean() > 0.5 else []
 
     def _measured(self, junction: Junction) -> list[str]:
         layers = [self._weights[name].layer for name in junction.readers]
@@ -115,8 +117,8 @@ def _dealt(importance: Array, width: int) -> Array:
     return rounds.T.ravel()
 
 
-def _unmoved(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+def _unmoved(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor, tolerance: float) -> torch.Tensor:
     """For each token."""
     added = expected - before if expected.shape == before.shape else expected
-    bound = _TOLERANCE * added.norm(dim=-1) + _FLOAT_ERROR * expected.norm(dim=-1)
+    bound = tolerance * added.norm(dim=-1) + _FLOAT_ERROR * expected.norm(dim=-1)
     return torch.as_tensor((actual - expected).norm(dim=-1) <= bound)
