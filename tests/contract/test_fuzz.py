@@ -69,7 +69,7 @@ def mutated(document, rng):
 
 
 def damaged(data, name, rng):
-    if rng.random() < 0.15:
+    if rng.random() < 0.15 or name.endswith(".md"):
         position = rng.randrange(min(len(data), 600))
         return data[:position] + rng.randbytes(rng.randrange(3)) + data[position + rng.randrange(3) :]
     if name.endswith(".json"):

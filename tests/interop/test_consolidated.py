@@ -90,7 +90,11 @@ def test_mistrals_fp8(tmp_path, quantization, grid):
         for name, wanted in values.items():
             np.testing.assert_array_equal(found[name], wanted)
     assert params_of(tmp_path / "dense") == PARAMS
-    assert sorted(path.name for path in (tmp_path / "dense").iterdir()) == ["consolidated.safetensors", "params.json"]
+    assert sorted(path.name for path in (tmp_path / "dense").iterdir()) == [
+        "README.md",
+        "consolidated.safetensors",
+        "params.json",
+    ]
 
 
 def test_its_kv_scales_are_kept_as_such(tmp_path):
@@ -110,7 +114,12 @@ def test_quantizing_keeps_the_form(tmp_path):
     nc.quantize_checkpoint(source, out, "int8", shard_size="200kB")
     report = nc.quantize_checkpoint(source, out, "fp8", overwrite=True)
     assert report["components"][0]["runtimes"] == ["vLLM"]
-    assert sorted(path.name for path in out.iterdir()) == ["config.json", "consolidated.safetensors", "params.json"]
+    assert sorted(path.name for path in out.iterdir()) == [
+        "README.md",
+        "config.json",
+        "consolidated.safetensors",
+        "params.json",
+    ]
     assert params_of(out)["quantization_config"]["quant_method"] == "compressed-tensors"
     assert stored(out)[f"{QUERY}.qscale_weight"].shape == (256, 1)
     assert codes_of(out) == codes_of(out, runtime="vllm") == []
