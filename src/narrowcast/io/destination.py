@@ -25,6 +25,24 @@ def staging_of(path: Path) -> Path:
     return path.parent / f".{path.name}.narrowcast-partial"
 
 
+@contextmanager
+def locked(folder: Path, output: object) -> Iterator[None]:
+    """Makes the hidden folder of an output, and keeps other runs out of it."""
+    with file_errors(output, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise NarrowcastError(
+                f"Another run is writing {output}. Wait for it to end, or choose another output."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 @dataclass
 class Build:
     """One run's attempt at an output."""
@@ -159,19 +177,8 @@ class Destination:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with file_errors(self.path, "write"):
-            self.staging.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.staging / _LOCK)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise NarrowcastError(
-                    f"Another run is writing {self.path}. Wait for it to end, or choose another output."
-                ) from None
-            try:
-                yield
-            finally:
-                lock.release()
+        with file_errors(self.path, "write"), locked(self.staging, self.path):
+            yield
 
     def _publish(self, build: Build, staged: list[Path]) -> None:
         folder, occupants = build.folder, build.occupants

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from narrowcast.errors import Fault, FaultError, InvalidValueError, file_errors, some_of
 from narrowcast.io import exchange, file_kinds, hub, hub_names, listing
-from narrowcast.io.destination import staging_of
+from narrowcast.io.destination import LONE_SUFFIXES, staging_of
 from narrowcast.io.file import SourceFile
 from narrowcast.io.remote import stores
 
@@ -79,7 +79,7 @@ def model_names(weights: SourceFile, is_lone: bool) -> tuple[str | None, str]:
 
 def _in_a_store(label: str, address: str, gguf_type: str | None) -> Located:
     parent, _, name = address.rpartition("/")
-    is_file = name.lower().endswith((".safetensors", ".gguf"))
+    is_file = name.lower().endswith(LONE_SUFFIXES)
     files = stores.list_files(parent if is_file else address, is_deep=not is_file)
     if not files or (is_file and name not in files):
         raise InvalidValueError(f"The source '{label}' does not exist. Check the address and the credentials.")
@@ -132,7 +132,7 @@ def _in_repository(label: str, repository: hub.Repository, gguf_type: str | None
         where = "its cached copy" if repository.is_offline else "the repository"
         raise InvalidValueError(f"{label}: There is no '{path}' in {where}. Its weights are in: {some_of(weights)}.")
     local = repository.snapshot / folder
-    if file.lower().endswith((".safetensors", ".gguf")):
+    if file.lower().endswith(LONE_SUFFIXES):
         located = _one_file(label, file, files, local)
     elif gguf_type:
         located = _gguf_type(label, gguf_type, files, local)

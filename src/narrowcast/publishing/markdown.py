@@ -17,7 +17,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def code(lines: Iterable[str], language: str = "sh") -> str:
+def code(lines: Iterable[str]) -> str:
     body = "\n".join(map(printable, lines))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-    return f"{fence}{language}\n{body}\n{fence}"
+    return f"{fence}sh\n{body}\n{fence}"

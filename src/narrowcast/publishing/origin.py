@@ -9,6 +9,7 @@ import yaml
 from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError
 from narrowcast.io.file import MAX_JSON_BYTES, require_shallow
+from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import model_names
 from narrowcast.io.stamp import CARD, unstamped
 from narrowcast.layouts.gguf.presets import PRESETS
@@ -49,7 +50,7 @@ def names_of(source: Source, base_model: str | None) -> tuple[str | None, str]:
         return hub_id, _CONTAINER_SUFFIX.sub("", name) or name
     files = source.components[0].files
     # A pipeline is named by its own folder, in which its index lies.
-    file = source.side_files.get("model_index.json") or files.by_name[next(iter(files.weight_files))]
+    file = source.side_files.get(PIPELINE_INDEX) or files.by_name[next(iter(files.weight_files))]
     found, name = model_names(file, source.lone)
     name = _CONTAINER_SUFFIX.sub("", name) or name
     if any(component.is_quantized for component in source.components):

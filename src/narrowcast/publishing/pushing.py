@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from narrowcast.errors import FileError, InvalidValueError, NarrowcastError, first_line
+from narrowcast.errors import FileError, InvalidValueError, NarrowcastError
 from narrowcast.io.stamp import CARD, unstamped
 from narrowcast.publishing.record import ReleaseRecord
 from narrowcast.version import VERSION
@@ -84,7 +84,7 @@ def _hub_errors(repository: str) -> Iterator[None]:
     except (NarrowcastError, MemoryError):
         raise
     except Exception as error:  # the HTTP client, and so its errors, differ between versions of the hub library
-        cause, remedy = " ".join(str(error).split()).rstrip(".") or first_line(error), "Check the network"
+        cause, remedy = " ".join(str(error).split()).rstrip("."), "Check the network"
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
             cause, remedy = "the hub refuses", "Run 'hf auth login' with a token that may write there"
         raise FileError(

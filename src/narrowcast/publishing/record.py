@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from filelock import FileLock, Timeout
 
-from narrowcast.errors import InvalidValueError, NarrowcastError, file_errors
+from narrowcast.errors import InvalidValueError, file_errors
+from narrowcast.io.destination import locked
 from narrowcast.io.disk import replace_file
 from narrowcast.io.remote import stores
 
@@ -59,15 +59,6 @@ class ReleaseRecord:
 
     @contextmanager
     def working(self, out: str) -> Iterator[None]:
-        with file_errors(self.folder, "write"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.folder / "lock")
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise NarrowcastError(f"Another run is writing {out}. Wait for it, or choose another output.") from None
-        try:
+        with locked(self.folder, out):
             yield
             shutil.rmtree(self.shared, ignore_errors=True)
-        finally:
-            lock.release()

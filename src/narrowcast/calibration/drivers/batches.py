@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowcast.calibration.drivers.language import Finished, StreamedModel, in_place_of_blocks, states_of
+from narrowcast.calibration.drivers.language import Finished, StreamedModel, in_place_of_blocks, states_of, with_states
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import ceil_div
 from narrowcast.models.projections import single_expert
@@ -39,7 +39,7 @@ class Followers:
         # Followers run a block several times, which is not worth the room of one more batch.
         self._outputs = _blank_outputs(model, ids[:2, :8]) if len(batches_of(model, ids, 2)) > 2 else []
         # The leader's activations stay while the others run, so it is small.
-        batches = [ids[:1], *batches_of(model, ids[1:], 2)] if self._outputs and len(ids) > 1 else [ids]
+        batches = [ids[:1], *batches_of(model, ids[1:], 2)] if self._outputs else [ids]
         self.leader, *self.batches = (batch.repeat(2, 1) for batch in batches)
         self._calls: list[list[Call]] = []
         self._number = 0  # of the call that is under way
@@ -72,7 +72,7 @@ class Followers:
     def head_inputs(self) -> Iterator[torch.Tensor | None]:
         """Once all blocks have run."""
         for batch, ids in enumerate(self.batches):
-            output = _as_output(self._states(batch), self._outputs[-1])
+            output = with_states(self._outputs[-1], self._states(batch))
             with in_place_of_blocks(self._model, lambda *_, output=output, **__: output):
                 inputs = self._model.run_to_head(ids)
             yield inputs
@@ -96,17 +96,13 @@ def _record(batch: int, number: int) -> str:
     return f"following-{batch}-{number}"
 
 
-def _as_output(states: torch.Tensor | None, like: Any) -> Any:
-    return (states, *like[1:]) if isinstance(like, tuple | list) else states
-
-
 def _calls(model: StreamedModel, ids: torch.Tensor, outputs: list[Any]) -> tuple[torch.Tensor, list[Call]]:
     """The first block's states, and each call, from a pass in which the blocks do nothing."""
     calls: list[Call] = []
 
     def note(_block: nn.Module, forward: Callable[..., Any], states: torch.Tensor, *more: Any, **named: Any) -> Any:
         calls.append(lambda given: forward(given, *more, **named))
-        return _as_output(states, outputs[len(calls) - 1])
+        return with_states(outputs[len(calls) - 1], states)
 
     with in_place_of_blocks(model, note):
         return states_of(model.run_blocks(ids)), calls

@@ -323,3 +323,8 @@ def states_of(output: Any) -> torch.Tensor:
     """The hidden states in what a block returns."""
     states: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
     return states
+
+
+def with_states(output: Any, states: torch.Tensor) -> Any:
+    """What a block returns, with other hidden states."""
+    return (states, *output[1:]) if isinstance(output, tuple | list) else states

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from narrowcast.calibration.drivers.language import StreamedModel, in_place_of_blocks, refusing, states_of
+from narrowcast.calibration.drivers.language import StreamedModel, in_place_of_blocks, refusing, states_of, with_states
 
 Logits: TypeAlias = Callable[[int, slice], torch.Tensor]  # of some rows of one window of a batch
 
@@ -40,7 +40,7 @@ def way_to_predict(model: StreamedModel, ids: torch.Tensor) -> Callable[[Streame
 
 def ending(model: StreamedModel, ids: torch.Tensor, output: Any, states: torch.Tensor) -> torch.Tensor:
     """The logits, given the `states` for `ids` that are a part of the last block's `output`."""
-    result = (states, *output[1:]) if isinstance(output, tuple | list) else states
+    result = with_states(output, states)
     with in_place_of_blocks(model, lambda *_, **__: result):
         return _logits(model, ids)
 
