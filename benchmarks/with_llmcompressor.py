@@ -40,6 +40,8 @@ def modifiers(preset: str, methods: list[str], model_type: str) -> list:
 
 def main(source: str, out: str, text: str, recipe: str, report: str) -> None:
     preset, _, methods = recipe.partition(" ")
+    if not torch.accelerator.is_available():  # its AWQ pins memory, which fails without one
+        torch.Tensor.pin_memory = lambda tensor: tensor
     start = time.perf_counter()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="auto"), AutoTokenizer.from_pretrained(source)
     data = {}
