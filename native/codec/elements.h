@@ -15,6 +15,7 @@ struct FloatCoder {
   U32 mantissa_shift, sign_shift, magnitude_bits;
   float quantum_per_binade;
   Rounding rounding;
+  bool is_e2m1;
 
   FloatCoder(const Element& element, Rounding mode)
       : highest(splat(element.highest)),
@@ -26,7 +27,8 @@ struct FloatCoder {
         sign_shift(splat_bits(32 - element.bits)),
         magnitude_bits(splat_bits((1 << (element.bits - 1)) - 1)),
         quantum_per_binade(power_of_two(-element.mantissa_bits)),
-        rounding(mode) {}
+        rounding(mode),
+        is_e2m1(element.mantissa_bits == 1 && element.bias == 1 && element.highest == 6) {}
 
   struct Rounded {
     F32 binade, magic, sum;

@@ -3,9 +3,8 @@
 #pragma once
 
 #include "blocks.h"
+#include "columns.h"
 #include "dense.h"
-#include "elements.h"
-#include "scales.h"
 
 namespace narrowcast {
 namespace {
@@ -57,35 +56,33 @@ void flat_search(const Weights& weights, const Element& element, Rounding roundi
   const size_t last = scales.search.offset_count - 1;
   auto* values = static_cast<const typename Type::Stored*>(weights.data) + tile.first * Width;
   for (size_t start = 0; start < tile.count; start += kLanes) {
-    F32 columns[Width];
+    Choice choice = choices[start / kLanes];
+    Columns<Coder, Width> columns(coder, scales, choice.key);
     for (size_t left = 0; left < Width; left += kLanes) {
       U32 square[kLanes];
 #pragma GCC unroll 16
       for (size_t i = 0; i < kLanes; ++i)
-        square[i] = U32(Coder::folded(Type::read(values + lesser(start + i, tile.count - 1) * Width + left)));
+        square[i] = U32(Type::read(values + lesser(start + i, tile.count - 1) * Width + left));
       transpose(square);
 #pragma GCC unroll 16
-      for (size_t i = 0; i < kLanes; ++i) columns[left + i] = F32(square[i]);
+      for (size_t i = 0; i < kLanes; ++i) columns.set(left + i, F32(square[i]));
     }
 
     for (size_t value = 0; value < kLanes * Width; value += 64 / sizeof *values)
       prefetch(values + start * Width + value, tile.count * Width * sizeof *values);
 
-    Choice choice = choices[start / kLanes];
     Trial next = choice.trial(scales, 0);
     for (size_t i = 0; i <= last; ++i) {
       // The next trial's divisions run beside this one's sums.
       const Trial trial = next;
       if (i < last) next = choice.trial(scales, i + 1);
-      const F32 inverse_step = Coder::folded(trial.inverse_step);
-      auto square = [&](int column) INLINED {
-        F32 residual = coder.residual(columns[column] * inverse_step);
-        return residual * residual;
-      };
-      choice.consider(trial, fold_columns<1>(0, [&](int column) INLINED {
-        F32 sum = square(column);
-        for (int other = column + kChunk; other < Width; other += kChunk) sum += square(other);
-        return sum;
+      if (!columns.can_win(trial, choice)) continue;
+      choice.consider(trial, columns.over_residuals(coder, trial.inverse_step, [&](auto residual) INLINED {
+        return fold_columns<1>(0, [&](int column) INLINED {
+          F32 sum = squared(residual(column));
+          for (int other = column + kChunk; other < Width; other += kChunk) sum += squared(residual(other));
+          return sum;
+        });
       }));
     }
     choices[start / kLanes] = choice;

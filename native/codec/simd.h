@@ -84,6 +84,19 @@ INLINE F32 clamp(F32 x, F32 lowest, F32 highest) {
 #endif
 }
 
+INLINE F32 squared(F32 x) { return x * x; }
+
+// To nearest, for sizes below 2^22.
+INLINE F32 whole(F32 x) {
+#if defined(__AVX512F__)
+  return F32(_mm512_maskz_roundscale_ps(0xffff, __m512(x), 8));
+#elif defined(__AVX2__)
+  return F32(_mm256_round_ps(__m256(x), 8));
+#else
+  return (x + 0x1.8p23f) - 0x1.8p23f;
+#endif
+}
+
 INLINE bool any_below(F32 x, F32 limit) {
 #if defined(__AVX512F__)
   return _mm512_cmp_ps_mask(__m512(x), __m512(limit), _CMP_LT_OQ);

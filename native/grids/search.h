@@ -11,16 +11,6 @@
 namespace narrowcast::grids {
 namespace {
 
-INLINE F32 whole(F32 x) {
-#if defined(__AVX512F__)
-  return F32(_mm512_maskz_roundscale_ps(0xffff, __m512(x), 8));
-#elif defined(__AVX2__)
-  return F32(_mm256_round_ps(__m256(x), 8));
-#else
-  return (x + 0x1.8p23f) - 0x1.8p23f;
-#endif
-}
-
 struct EvenCodes {
   F32 lowest, highest;
   int bias;

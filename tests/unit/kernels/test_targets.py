@@ -63,6 +63,19 @@ def outcome(target, work):
             return str(error)
 
 
+@pytest.mark.parametrize("format", ["q4_0", "int4", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("tails", [1.5, 4, 100])
+def test_a_search_loses_no_winner_by_its_short_cuts(format, tails):
+    """The integers skip grids that clip too much, and E2M1 rounds by a table."""
+    values = np.random.default_rng(0).standard_t(tails, (96, 1024)).clip(-500, 500)
+    values[::2] = np.round(values[::2] * 4) / 4
+
+    def work():
+        return [part.tobytes() for part in nc.quantize(values.astype(np.float32), format).parts.values()]
+
+    assert all(outcome(target, work) == outcome("reference", work) for target in NATIVE)
+
+
 @settings(max_examples=600)
 @given(matrices(), encodings())
 def test_quantize_and_decode(values, encoding):
