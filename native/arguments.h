@@ -29,6 +29,22 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// The caller names a target that the codec's own check of the processor has passed.
+template <class Kernels>
+const Kernels& named(const std::string& target, std::initializer_list<const Kernels*> compiled) {
+  const char* const names[] = {"baseline", "avx2", "avx512"};
+  const size_t index = std::find(names, names + compiled.size(), target) - names;
+  require(index < compiled.size(), "unknown instruction set");
+  return *compiled.begin()[index];
+}
+
+// Each extension's namespace has its own kernels under these names.
+#ifdef NARROWCAST_X86
+#define KERNELS_OF(target) named(target, {&baseline, &avx2, &avx512})
+#else
+#define KERNELS_OF(target) named(target, {&baseline})
+#endif
+
 inline size_t item_bytes(int dense_type) {
   require(dense_type >= 0 && dense_type <= int(Dense::float16), "unknown dense type");
   return Dense(dense_type) == Dense::float32 ? 4 : 2;

@@ -5,16 +5,6 @@
 namespace narrowcast::feedback {
 namespace {
 
-// The caller names a target that the codec's own check of the processor has passed.
-const Kernels& kernels_of(const std::string& target) {
-#ifdef NARROWCAST_X86
-  if (target == "avx512") return avx512;
-  if (target == "avx2") return avx2;
-#endif
-  require(target == "baseline", "unknown instruction set");
-  return baseline;
-}
-
 void round_panel(const std::string& target, Matrix<float> values, Matrix<const float> spread,
                  Matrix<const float, 1> importance, size_t group, const ElementFields& element_fields, int rounding,
                  const SearchFields& search_fields, Matrix<float> scales, Matrix<uint8_t> codes) {
@@ -25,7 +15,7 @@ void round_panel(const std::string& target, Matrix<float> values, Matrix<const f
   require(scales.shape(0) == width / span && scales.shape(1) == rows && codes.shape(0) == width &&
               codes.shape(1) == rows, "an output does not match the panel");
   Panel panel{width, rows, group, values.data(), spread.data(), importance.data(), scales.data(), codes.data()};
-  const Kernels& kernels = kernels_of(target);
+  const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
   kernels.round_panel(panel, writable_element_of(element_fields), rounding_of(rounding), search_of(search_fields));
 }

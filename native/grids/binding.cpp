@@ -9,16 +9,6 @@ using GridFields =
     std::tuple<size_t, size_t, bool, bool, int, float, float, float, std::vector<std::tuple<float, float, bool>>>;
 using PlaneFields = std::vector<std::tuple<size_t, size_t, size_t, size_t>>;
 
-// The caller names a target that the codec's own check of the processor has passed.
-const Kernels& kernels_of(const std::string& target) {
-#ifdef NARROWCAST_X86
-  if (target == "avx512") return avx512;
-  if (target == "avx2") return avx2;
-#endif
-  require(target == "baseline", "unknown instruction set");
-  return baseline;
-}
-
 // The result points into `trials`.
 Search grid_search_of(const ElementFields& element_fields, const GridFields& fields, std::vector<Trial>& trials) {
   const auto& [width, span, has_minima, has_zero_points, float_type, lowest, highest, room, given] = fields;
@@ -50,7 +40,7 @@ float fit(const std::string& target, Matrix<const uint8_t> values, int type, Mat
   require(codes.shape(0) == rows && codes.shape(1) == cols / 8 * search.element.bits, "the codes do not match the values");
   const Weights weights{values.data(), Dense(type), checked_grid(rows, cols, {1, search.width})};
   const Fitted fitted = fitted_of(grids, rows, weights.grid.across);
-  const Kernels& kernels = kernels_of(target);
+  const Kernels& kernels = KERNELS_OF(target);
   struct alignas(64) Column {
     uint8_t bytes[kScratchBytes];
   };
@@ -72,7 +62,7 @@ void round_panel(const std::string& target, Matrix<float> values, Matrix<const f
   require(codes.shape(0) == width && codes.shape(1) == rows, "the codes do not match the panel");
   const feedback::Panel panel{width, rows, search.width, values.data(), spread.data(), importance.data(), nullptr, codes.data()};
   const Fitted fitted = fitted_of(grids, width / search.width, rows);
-  const Kernels& kernels = kernels_of(target);
+  const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
   kernels.round_panel(panel, search, fitted);
 }
@@ -98,7 +88,7 @@ void to_planes(const std::string& target, Matrix<const uint8_t> stream, size_t b
                Matrix<uint8_t> stored) {
   std::vector<Plane> planes;
   const Records records = records_of(stream, bits, fields, stored, planes);
-  const Kernels& kernels = kernels_of(target);
+  const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
   kernels.to_planes(records, stream.data(), stored.data());
 }
@@ -107,7 +97,7 @@ void from_planes(const std::string& target, Matrix<const uint8_t> stored, size_t
                  Matrix<uint8_t> stream) {
   std::vector<Plane> planes;
   const Records records = records_of(stream, bits, fields, stored, planes);
-  const Kernels& kernels = kernels_of(target);
+  const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
   kernels.from_planes(records, stored.data(), stream.data());
 }

@@ -38,5 +38,5 @@ def _tune_process() -> None:
     gc.set_threshold(100_000)  # importing makes many objects and no garbage
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Otherwise glibc returns each slab's temporary arrays to the kernel, and the next slab faults them in again.
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -1,5 +1,6 @@
 """A quantized weight in memory, and decoding it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -141,11 +142,30 @@ def joined_rows(bands: Sequence[QuantizedTensor]) -> QuantizedTensor:
 
 def recast_scales(scales: Array, old: ScaleType, new: ScaleType) -> Array | None:
     """The same values in another type; None unless it holds them all exactly."""
-    wide = old.widen(scales)
+    if old.dtype.itemsize > 2:
+        recast, is_exact = _recast(scales, old, new)
+        return recast if is_exact.all() else None
+    # NumPy is slow with narrow floats, and there are few of them.
+    (table, is_exact), codes = _recast_codes(old, new), scales.view(f"u{old.dtype.itemsize}")
+    if not (is_exact[int(codes.min()) : int(codes.max()) + 1].all() or is_exact.take(codes).all()):
+        return None
+    return np.asarray(table.take(codes))
+
+
+def _recast(scales: Array, old: ScaleType, new: ScaleType) -> tuple[Array, Array]:
+    """And which of them stay the same."""
     with np.errstate(all="ignore"):
+        wide = old.widen(scales)
         exponents = (np.ascontiguousarray(wide).view(np.uint32) >> 23).astype(np.uint8)
         recast = exponents.view(new.dtype) if new.powers_of_two else wide.astype(new.dtype)
-    return recast if np.array_equal(new.widen(recast), wide, equal_nan=True) else None
+        back = new.widen(recast)
+    return recast, (back == wide) | (np.isnan(back) & np.isnan(wide))
+
+
+@functools.cache
+def _recast_codes(old: ScaleType, new: ScaleType) -> tuple[Array, Array]:
+    size = old.dtype.itemsize
+    return _recast(np.arange(256**size, dtype=f"u{size}").view(old.dtype), old, new)
 
 
 def require_range(largest: float, dtype: DType) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from narrowcast.errors import InvalidValueError
-from narrowcast.formats.bits import Array, Shape
+from narrowcast.formats.bits import Array, Shape, aligned_empty
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,8 +33,7 @@ class Scratch:
     def array(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or self._buffers[name].size < size:
-            padded = np.empty(size + 64, np.uint8)
-            self._buffers[name] = padded[-padded.ctypes.data % 64 :][:size]  # start on a cache line
+            self._buffers[name] = aligned_empty((size,), np.uint8)
         return self._buffers[name][:size].view(dtype).reshape(shape)
 
 

@@ -22,6 +22,8 @@ from narrowcast.io.disk import write_at
 from narrowcast.plan.steps import Step
 from narrowcast.weights.weight import DenseWeight, dense_values
 
+REPACKED_SHARE = 4  # so many values that keep their codes take the memory of one that is encoded
+
 
 class Slab(NamedTuple):
     step: Step
@@ -44,6 +46,8 @@ class Slab(NamedTuple):
 
 def slab_rows(step: Step, slab_values: int) -> int:
     rows, cols = step.weight.matrix_shape
+    if step.action == "repack":
+        slab_values *= REPACKED_SHARE
     return min(rows, round_up(ceil_div(slab_values, cols), step.row_step or rows))
 
 

@@ -1,5 +1,6 @@
 """Array types, and the bit stream that holds codes narrower than a byte."""
 
+import math
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -25,13 +26,11 @@ def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 
 
-def transposed(matrix: Array, out: Array | None = None) -> Array:
-    """A contiguous copy, made in strips that keep both sides in cache."""
-    out = np.empty(matrix.shape[::-1], matrix.dtype) if out is None else out
-    strip = 64 // matrix.itemsize
-    for start in range(0, len(matrix), strip):
-        out[:, start : start + strip] = matrix[start : start + strip].T
-    return out
+def aligned_empty(shape: Shape, dtype: npt.DTypeLike) -> Array:
+    """It starts on a cache line, as a vector of the kernels then does."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    padded = np.empty(size + 64, np.uint8)
+    return padded[-padded.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def pack_bits(codes: Array, bits: int) -> Array:

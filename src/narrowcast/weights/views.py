@@ -8,8 +8,9 @@ import numpy as np
 
 from narrowcast.codec.tensor import QuantizedTensor
 from narrowcast.codec.threads import Scratch
-from narrowcast.formats.bits import Array, round_up, transposed
+from narrowcast.formats.bits import Array, round_up
 from narrowcast.formats.parts import part_block
+from narrowcast.kernels.shuffles import transposed
 from narrowcast.weights.weight import WHOLE, View, Weight
 
 

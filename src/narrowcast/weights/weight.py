@@ -12,7 +12,7 @@ from narrowcast.codec.tensor import SLAB_VALUES, QuantizedTensor
 from narrowcast.codec.threads import Scratch, row_ranges
 from narrowcast.containers.entry import DTYPE_NAMES, DTYPES, Entry
 from narrowcast.errors import BadCodesError
-from narrowcast.formats.bits import Array, DType, Shape, ceil_div, round_up
+from narrowcast.formats.bits import Array, DType, Shape, aligned_empty, ceil_div, round_up
 from narrowcast.formats.format import Scheme
 
 WHOLE = 0  # as a row step: the matrix cannot be cut into slabs
@@ -51,7 +51,7 @@ class Weight(ABC):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        rows, cols = (1, 1, *self.shape)[-2:]
+        rows, cols = self.shape if len(self.shape) == 2 else (1, 1, *self.shape)[-2:]
         return (cols, rows) if self.transposed else (rows, cols)
 
     @property
@@ -112,10 +112,11 @@ class Weight(ABC):
         if not isinstance(first, QuantizedTensor):
             stack = np.stack([np.asarray(matrix).T if self.transposed else np.asarray(matrix) for matrix in matrices])
             return stack.reshape(self.shape)
-        parts: dict[str, Any] = {
-            name: np.stack([getattr(matrix, name) for matrix in matrices]).reshape(*self.shape[:-2], *part.shape)
-            for name, part in first.parts.items()
-        }
+        parts: dict[str, Any] = {}
+        for name, part in first.parts.items():
+            aligned = aligned_empty((self.count, *part.shape), part.dtype)
+            np.stack([getattr(matrix, name) for matrix in matrices], out=aligned)
+            parts[name] = aligned.reshape(*self.shape[:-2], *part.shape)
         return QuantizedTensor(first.format, self.shape, divisors=first.divisors, transposed=self.transposed, **parts)
 
 

@@ -14,6 +14,7 @@ from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.format import CHANNEL, ROTATIONS, TENSOR, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.io.file import parse_json
+from narrowcast.kernels.shuffles import swapped_nibbles
 from narrowcast.layouts.config import OutputConfig, StoredConfig, WrittenModel, bad_config, unsupported
 from narrowcast.layouts.fields import Field, Note, codes
 from narrowcast.layouts.layout import Arrangement, InputConvention, Layout
@@ -58,7 +59,7 @@ class _HighNibbleFirst(CodeBytes):
     """
 
     def pack(self, part: Array, extent: Extent) -> Array:
-        return part << 4 | part >> 4
+        return swapped_nibbles(part)
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
         return self.pack(super().unpack(stored, extent), extent)

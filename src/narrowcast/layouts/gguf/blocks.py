@@ -10,8 +10,10 @@ from narrowcast.codec.threads import Scratch, row_ranges
 from narrowcast.containers.entry import Entry, TensorSpec
 from narrowcast.containers.gguf import block_type
 from narrowcast.errors import BadCodesError, CheckpointError
-from narrowcast.formats.bits import Array, DType, Shape, ceil_div
+from narrowcast.formats.bits import Array, Shape, ceil_div
+from narrowcast.formats.elements import ScaleType
 from narrowcast.formats.format import Format
+from narrowcast.kernels.shuffles import deinterleaved, interleaved
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.packings.basic import VECTOR, Packing
 from narrowcast.weights.weight import Weight
@@ -44,26 +46,22 @@ class Blocks(Field):
     def store(self, tensor: QuantizedTensor, matrix_shape: tuple[int, int]) -> Array:
         format = tensor.format
         scales = np.ascontiguousarray(tensor.scales).view(np.uint8)
-        if format.scale_type.dtype.itemsize == 1 and not format.scale_type.widen(scales).min() >= 0:
+        if format.scale_type.dtype.itemsize == 1 and _has_odd_scale(scales, format.scale_type):
             raise CheckpointError(
                 "It has a negative or NaN scale, which GGUF would read as another number. Download the model again."
             )
-        codes = _to_halves(tensor.codes, format) if format.element.bits == 4 else np.ascontiguousarray(tensor.codes)
-        record = self._record(format)
-        blocks = np.empty(scales.size // record["scales"].itemsize, record)
-        for name, part in (("scales", scales), ("codes", codes)):
-            blocks[name] = part.reshape(-1).view(record[name])
-        return blocks.view(np.uint8)
+        scale_bytes, code_bytes, group_bytes = self._sizes(format)
+        return interleaved(scales.reshape(-1, scale_bytes), tensor.codes.reshape(-1, code_bytes), group_bytes)
 
-    def _record(self, format: Format) -> DType:
-        """NumPy moves a whole field far faster than a few columns of bytes."""
-        sizes = {"scales": format.scale_type.dtype.itemsize, "codes": format.row_bytes(format.block[1] or 0)}
-        return np.dtype([(name, f"V{self.groups * size}") for name, size in sizes.items()])
+    def _sizes(self, format: Format) -> tuple[int, int, int]:
+        """The bytes of a block's scales, of its codes, and of a group whose halves share bytes."""
+        group = format.row_bytes(format.block[1] or 0)
+        return self.groups * format.scale_type.dtype.itemsize, self.groups * group, group * (format.element.bits == 4)
 
     def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
-        blocks = np.ascontiguousarray(stored).reshape(-1).view(self._record(format))
-        scales, codes = (blocks[name].copy().view(np.uint8) for name in ("scales", "codes"))
-        parts = {"codes": (_from_halves(codes, format) if format.element.bits == 4 else codes).reshape(rows, -1)}
+        scale_bytes, code_bytes, group_bytes = self._sizes(format)
+        scales, codes = deinterleaved(stored.reshape(-1, scale_bytes + code_bytes), scale_bytes, group_bytes)
+        parts = {"codes": codes.reshape(rows, -1)}
         if format.outer:  # NVFP4: scales have no sign, the NaN code is zero, and the tensor scale may be absent
             scales = np.where(scales == 0x7F, np.uint8(0), scales & np.uint8(0x7F))
             parts["outer_scale"] = np.ones((1, 1), np.float32)
@@ -81,36 +79,9 @@ class MatrixScales(Field):
         return super().spec(layer, format, stack, matrix_shape)._replace(shape=stack or (1,))
 
 
-def _halves(codes: Array, format: Format) -> tuple[Array, Array]:
-    """Views of each group's first and second half, as one word each."""
-    words = np.ascontiguousarray(codes).reshape(-1).view(f"u{(format.block[1] or 0) // 4}")
-    return words[0::2], words[1::2]
-
-
-def _to_halves(codes: Array, format: Format) -> Array:
-    low, high = (half.copy().view(np.uint8).astype(np.uint16) for half in _halves(codes, format))
-    high <<= 8
-    low |= high
-    return _middle_nibbles_swapped(low, high)
-
-
-def _from_halves(codes: Array, format: Format) -> Array:
-    pairs = codes.view(np.uint16)
-    _middle_nibbles_swapped(pairs, np.empty_like(pairs))
-    low, high = pairs.astype(np.uint8), (pairs >> 8).astype(np.uint8)
-    for half, packed in zip(_halves(codes, format), (low, high), strict=True):
-        half[:] = packed.view(half.dtype)
-    return codes
-
-
-def _middle_nibbles_swapped(words: Array, spare: Array) -> Array:
-    """In place, since fresh memory costs more than these operations."""
-    np.right_shift(words, 4, out=spare)
-    spare ^= words
-    spare &= 0x00F0
-    spare *= 0x11
-    words ^= spare
-    return words
+def _has_odd_scale(scales: Array, kind: ScaleType) -> bool:
+    """NaN and all that is negative have the highest codes, so the highest byte is enough to clear them."""
+    return not kind.widen(scales.max(keepdims=True)).min() > 0 and not kind.widen(scales).min() >= 0
 
 
 def decode(blocks: Array, name: str) -> Array:

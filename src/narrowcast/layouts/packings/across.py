@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.formats.bits import Array, Shape, pack_bits, transposed, unpack_bits
+from narrowcast.formats.bits import Array, Shape, pack_bits, unpack_bits
 from narrowcast.formats.elements import Element
+from narrowcast.kernels.shuffles import transposed
 from narrowcast.layouts.packings.basic import Extent, Packing
 from narrowcast.weights.weight import WHOLE
 

@@ -6,8 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from narrowcast.errors import BadCodesError
-from narrowcast.formats.bits import Array, Shape, round_up, transposed
+from narrowcast.formats.bits import Array, Shape, round_up
 from narrowcast.formats.format import Block, Scheme
+from narrowcast.kernels.shuffles import transposed
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.packings.basic import CodeWords, Extent, Packing
 from narrowcast.layouts.packings.int32_words import SCALE_DTYPES, AlwaysZeros

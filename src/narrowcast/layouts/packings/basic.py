@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.errors import BadCodesError
-from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, transposed, unpack_bits
+from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, unpack_bits
 from narrowcast.formats.elements import Element
+from narrowcast.kernels.shuffles import transposed
 
 
 class Extent(NamedTuple):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, transposed, unpack_bits
+from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, unpack_bits
 from narrowcast.formats.elements import Element
 from narrowcast.formats.format import CHANNEL, Format, Scheme
 from narrowcast.formats.registry import format_of
+from narrowcast.kernels.shuffles import transposed, transposed_nibbles
 from narrowcast.layouts.config import unsupported
 from narrowcast.layouts.fields import Field
 from narrowcast.layouts.packings.basic import VECTOR, Extent, Packing, as_words, flip_signedness, signed, unsigned
@@ -66,7 +67,7 @@ class _Transposed(Packing):
         return extent.cols, extent.rows
 
     def pack(self, part: Array, extent: Extent) -> Array:
-        return part.T
+        return transposed(part)
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
         return transposed(stored)
@@ -119,10 +120,10 @@ class _AwqCodes(Packing):
         return stored[1] * 8, stored[0]
 
     def pack(self, part: Array, extent: Extent) -> Array:
-        return _words_across(unpack_bits(part, 4, extent.cols), 4, EVENS_FIRST)
+        return transposed_nibbles(part, new_order=EVENS_FIRST).view(np.int32)
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
-        return pack_bits(_from_words_across(stored, 4, EVENS_FIRST, extent.rows), 4)
+        return transposed_nibbles(stored, order=EVENS_FIRST)
 
 
 @dataclass(frozen=True)

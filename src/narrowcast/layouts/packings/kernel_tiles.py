@@ -5,8 +5,9 @@ Each is undone in one move: give the stored nibbles one axis for each digit of t
 
 import numpy as np
 
-from narrowcast.formats.bits import Array, Shape, pack_bits, round_up, transposed, unpack_bits
+from narrowcast.formats.bits import Array, Shape, pack_bits, round_up, unpack_bits
 from narrowcast.formats.elements import Element
+from narrowcast.kernels.shuffles import transposed
 from narrowcast.layouts.packings.basic import Extent, Packing
 from narrowcast.weights.weight import WHOLE
 

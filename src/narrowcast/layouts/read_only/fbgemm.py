@@ -7,10 +7,11 @@ import msgspec
 
 from narrowcast.containers.entry import Entry
 from narrowcast.containers.model_files import ModelFiles
-from narrowcast.formats.bits import Array, Shape, transposed
+from narrowcast.formats.bits import Array, Shape
 from narrowcast.formats.elements import Element
 from narrowcast.formats.format import Scheme
 from narrowcast.formats.registry import FORMATS
+from narrowcast.kernels.shuffles import transposed
 from narrowcast.layouts.config import StoredConfig, parse_config
 from narrowcast.layouts.fields import Field, codes
 from narrowcast.layouts.layout import Contents, Layout

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
-from narrowcast.codec.threads import Scratch
 from narrowcast.containers.entry import DENSE_DTYPES, DTYPES, Entry
 from narrowcast.containers.model_files import ModelFiles
-from narrowcast.errors import BadCodesError, Fault, FaultError
-from narrowcast.formats.bits import Array, Shape, ceil_div, pack_bits, round_up, transposed
+from narrowcast.errors import Fault, FaultError
+from narrowcast.formats.bits import Shape
 from narrowcast.formats.elements import ELEMENTS
 from narrowcast.formats.format import TENSOR, Block, Format, Scheme
 from narrowcast.formats.registry import FORMATS, format_of
@@ -20,16 +18,27 @@ from narrowcast.io.file import parse_json
 from narrowcast.layouts.config import Positive, StoredConfig, parse_config, unsupported
 from narrowcast.layouts.fields import Field, codes, scale_type_of
 from narrowcast.layouts.layout import Contents, Layout
-from narrowcast.layouts.packings.basic import PLAIN, VECTOR, CodePerByte, CodeWords, Extent, Packing
-from narrowcast.layouts.packings.int32_words import TRANSPOSED
-from narrowcast.layouts.packings.integer_runs import IntegerRuns
-from narrowcast.layouts.packings.kernel_tiles import TinygemmTiles
-from narrowcast.layouts.packings.swizzle import Swizzled
-from narrowcast.layouts.read_only.described import Widened, packed_weight, take, take_fields
+from narrowcast.layouts.packings.basic import PLAIN, Packing
+from narrowcast.layouts.read_only.described import packed_weight, take, take_fields
+from narrowcast.layouts.read_only.torchao_tensors import (
+    BYTE_PER_FLOAT,
+    BYTE_PER_INTEGER,
+    CODES,
+    PLAIN_WORDS,
+    SCALES,
+    SIGNED_NIBBLES,
+    SMOOTHING,
+    STATIC,
+    SWIZZLED,
+    TINYGEMM,
+    ZERO_POINTS,
+    AnyBlocks,
+    BareScales,
+    grid_of,
+)
 from narrowcast.layouts.strays import REPAIR
-from narrowcast.weights.weight import WHOLE, Weight
+from narrowcast.weights.weight import Weight
 
-_CODES = "_qdata"
 _ASYMMETRIC_INPUTS = "int8-channel with zero points"
 _FP8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz"}
 _MX_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1"}
@@ -79,7 +88,7 @@ class _Subclass(NamedTuple):
 
     @property
     def codes(self) -> Entry:
-        return self.tensors[self.prefix + _CODES]
+        return self.tensors[self.prefix + CODES]
 
     @property
     def inputs(self) -> _InputSettings | None:
@@ -89,136 +98,15 @@ class _Subclass(NamedTuple):
         return entry.dtype if (entry := self.tensors.get(self.prefix + suffix)) else None
 
     def weight(self, shape: Shape, format: Format, activations: str, *fields: Field) -> Weight:
-        tensors = take_fields(self.tensors, self.prefix, *fields, _SMOOTHING)
+        tensors = take_fields(self.tensors, self.prefix, *fields, SMOOTHING)
         return packed_weight(self.name, shape, Scheme(format, activations), tensors)
-
-
-class _BytePerFloat(Packing):
-    """Each code in the low bits of a byte of its own.
-
-    6 bits   | 0 0 c0 | 0 0 c1 |
-    """
-
-    def unpack(self, stored: Array, extent: Extent) -> Array:
-        return pack_bits(stored, extent.element.bits)
-
-
-class _SwizzledLines(Swizzled):
-    """The same bytes, with 32 lines of 16 to each tile.
-
-    | line 0 of tile 0 | line 1 of tile 0 | ...
-    """
-
-    def shape(self, extent: Extent) -> Shape:
-        rows, cols = super().shape(extent)
-        return rows // 4, cols * 4
-
-
-class _Pairs(Packing):
-    """Scales and middles as [groups, out, 2], for a matrix that is padded as its tiles are.
-
-    group 0   | scale r0 | middle r0 | scale r1 | middle r1 | ...
-    """
-
-    row_step = WHOLE
-
-
-@dataclass(frozen=True)
-class _Middles(Widened):
-    """The value of the code 8."""
-
-    stored_in_terms_of = "scales"
-
-    def combine(self, parts: dict[str, Array]) -> None:
-        parts["minima"] = 8 * parts["scales"] - parts["minima"]
-
-
-@dataclass(frozen=True)
-class _ScalesAndMiddles(Field):
-    def shape(self, format: Format, rows: int, cols: int) -> Shape:
-        return format.grid(rows, round_up(cols, 1024))[1], round_up(rows, 8), 2
-
-    def load(self, stored: Array, format: Format, rows: int, cols: int) -> dict[str, Array]:
-        pairs = stored[: format.grid(rows, cols)[1], :rows].astype(np.float32)
-        scales, middles = transposed(pairs[:, :, 0]), transposed(pairs[:, :, 1])
-        return {"scales": scales, "minima": 8 * scales - middles}
-
-
-@dataclass(frozen=True)
-class _BareScales(Field):
-    """NVFP4's, where there is no tensor scale on top."""
-
-    def combine(self, parts: dict[str, Array]) -> None:
-        parts["outer_scale"] = np.ones((1, 1), np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class _AnyBlocks(Weight):
-    """Codes of one byte, less their zero points and times their scales, where no format of ours has such blocks."""
-
-    stored: Mapping[str, Entry]  # by part
-    block: Shape
-
-    @property
-    def entries(self) -> list[Entry]:
-        return list(self.stored.values())
-
-    def read(self, index: int, rows: slice, scratch: Scratch) -> Array:
-        height, cols = self.matrix_shape
-        codes = np.empty((rows.stop - rows.start, cols), DTYPES[self.stored["codes"].dtype])
-        values = self.stored["codes"].read_into((index * height + rows.start) * cols, codes).astype(np.float32)
-        with np.errstate(all="ignore"):
-            if "zero_points" in self.stored:
-                values -= self._spread("zero_points", index, rows)
-            values *= self._spread("scales", index, rows)
-            if "smoothing" in self.stored:
-                values *= self.stored["smoothing"].read().astype(np.float32).ravel()
-        if not np.isfinite(values).all():
-            raise BadCodesError("It decodes to NaN or infinity, so a code or a scale is damaged.", REPAIR)
-        return values
-
-    def _spread(self, part: str, index: int, rows: slice) -> Array:
-        """One for each value of the rows."""
-        entry, grid = self.stored[part], _grid(self.shape, self.block)
-        place = np.unravel_index(index, self.shape[:-2]) if self.shape[:-2] else ()
-        matrix = 0
-        for position, side, count in zip(place, self.block, grid, strict=False):
-            matrix = matrix * count + int(position) // side
-        own = np.empty(grid[-2:], DTYPES[entry.dtype])
-        by_row = entry.read_into(matrix * own.nbytes, own)[np.arange(rows.start, rows.stop) // self.block[-2]]
-        return np.asarray(by_row[:, np.arange(self.shape[-1]) // self.block[-1]], np.float32)
-
-
-_SMOOTHING = Field("_act_pre_scale", "smoothing", packing=VECTOR, optional=True)
-_SCALES = Field("_scale", "scales")
-_ZERO_POINTS = Field("_zero_point", "zero_points", ("I8",), optional=True)
-_STATIC = Field("_act_quant_scale", "input_scale")
-_TINYGEMM = (
-    codes(_CODES, "I32", packing=TinygemmTiles()),
-    _ScalesAndMiddles("_scale_and_zero", "scales", packing=_Pairs()),
-)
-_SIGNED_NIBBLES = (
-    codes(_CODES, "I8", packing=IntegerRuns(8, is_signed=True)),
-    Widened("_scale", "scales", packing=TRANSPOSED),
-    _Middles("_zero_point", "minima", packing=TRANSPOSED),
-)
-_PLAIN_WORDS = (
-    codes(_CODES, "I32", packing=CodeWords()),
-    replace(_SCALES, packing=TRANSPOSED),
-    Field("_zero_point", "zero_points", ("I8",), IntegerRuns(8, across=True, one_to_a_word=True, holds_codes=False)),
-)
-_BYTE_PER_INTEGER, _BYTE_PER_FLOAT, _SWIZZLED = CodePerByte(), _BytePerFloat(), _SwizzledLines()
-
-
-def _grid(shape: Shape, block: Shape) -> Shape:
-    return tuple(map(ceil_div, shape, block))
 
 
 def _whole_block(own: _Subclass, shape: Shape) -> Shape:
     """With a side for each axis."""
-    block, scales = own.attributes.block_size, own.tensors.get(own.prefix + _SCALES.suffix)
+    block, scales = own.attributes.block_size, own.tensors.get(own.prefix + SCALES.suffix)
     if block is None and scales and scales.nbytes:  # FP8 may leave it to the scales
-        block = _grid(shape, (1,) * (len(shape) - len(scales.shape)) + scales.shape)
+        block = grid_of(shape, (1,) * (len(shape) - len(scales.shape)) + scales.shape)
     if not isinstance(block, tuple) or len(block) != len(shape) or len(shape) < 2 or 0 in shape:
         raise unsupported(own.name, f"torchao's blocks of {block} on the shape {list(shape)}")
     return block
@@ -239,32 +127,32 @@ def _our_block(shape: Shape, block: Shape, bits: int) -> Block | None:
 
 def _scale_type(own: _Subclass) -> str:
     """Any other type is reported with its tensor."""
-    dtype = own.dtype(_SCALES.suffix)
+    dtype = own.dtype(SCALES.suffix)
     return scale_type_of(dtype, FORMATS["int4"]) if dtype in DENSE_DTYPES else "float32"
 
 
 def _a_byte_to_a_code(own: _Subclass, element: str, activations: str, packing: Packing | None = None) -> Weight:
-    shape, zero_type = own.codes.shape, own.dtype(_ZERO_POINTS.suffix)
+    shape, zero_type = own.codes.shape, own.dtype(ZERO_POINTS.suffix)
     whole = _whole_block(own, shape)
     block = _our_block(shape, whole, ELEMENTS[element].bits) if element in ELEMENTS else None
     if block is None or zero_type not in (None, "I8"):
         return _decoded(own, element, whole)
     format = format_of(element, block, _scale_type(own), zero_point=zero_type is not None)
-    fields = [codes(_CODES, own.codes.dtype, packing=packing), _SCALES, _ZERO_POINTS]
-    return own.weight(shape, format, activations, *fields, *([_STATIC] if activations == "static" else []))
+    fields = [codes(CODES, own.codes.dtype, packing=packing), SCALES, ZERO_POINTS]
+    return own.weight(shape, format, activations, *fields, *([STATIC] if activations == "static" else []))
 
 
 def _decoded(own: _Subclass, element: str, block: Shape) -> Weight:
     shape = own.codes.shape
-    fields = take_fields(own.tensors, own.prefix, codes(_CODES), _SCALES, _ZERO_POINTS, _SMOOTHING)
+    fields = take_fields(own.tensors, own.prefix, codes(CODES), SCALES, ZERO_POINTS, SMOOTHING)
     stored = {field.part: entry for field, entry in fields.items()}
     for part, entry in stored.items():
-        count = math.prod({"codes": shape, "smoothing": shape[-1:]}.get(part) or _grid(shape, block))
+        count = math.prod({"codes": shape, "smoothing": shape[-1:]}.get(part) or grid_of(shape, block))
         if math.prod(entry.shape) != count:
             cause = f"It is {list(entry.shape)}, but blocks of {list(block)} on {list(shape)} need {count} values."
             raise FaultError(Fault("bad-shape", entry.name, cause, REPAIR))
     size = sum(entry.nbytes for entry in stored.values())
-    return _AnyBlocks(own.name, shape, stored, block, dtype="F32", decoded=True, stored_as=element, stored_bytes=size)
+    return AnyBlocks(own.name, shape, stored, block, dtype="F32", decoded=True, stored_as=element, stored_bytes=size)
 
 
 def _require_codes(own: _Subclass, is_known: bool) -> None:
@@ -283,7 +171,7 @@ def _int8(own: _Subclass) -> Weight:
     if own.inputs is None:
         return _a_byte_to_a_code(own, "int8", "none")
     is_symmetric = own.inputs.mapping_type is None or own.inputs.mapping_type.name != "ASYMMETRIC"
-    static = own.tensors.get(own.prefix + _STATIC.suffix)
+    static = own.tensors.get(own.prefix + STATIC.suffix)
     if static and is_symmetric and math.prod(static.shape) == 1:
         own.tensors.pop(f"{own.prefix}_act_quant_zero_point", None)  # all zeros
         return _a_byte_to_a_code(own, "int8", "static")
@@ -296,7 +184,7 @@ def _intx(own: _Subclass) -> Weight:
     _require_codes(own, own.codes.dtype == "I8")
     activations = _ASYMMETRIC_INPUTS if own.attributes.activation_quantization else "none"
     element = _name(own.attributes.target_dtype)
-    return _a_byte_to_a_code(own, element if element.startswith("int") else "int8", activations, _BYTE_PER_INTEGER)
+    return _a_byte_to_a_code(own, element if element.startswith("int") else "int8", activations, BYTE_PER_INTEGER)
 
 
 def _groups(own: _Subclass) -> Block:
@@ -313,18 +201,18 @@ def _with_middles(own: _Subclass, activations: str, *fields: Field) -> Weight:
 
 def _int4(own: _Subclass) -> Weight:
     is_fp8 = _name(own.attributes.activation_dtype).startswith("float8")
-    return _with_middles(own, "fp8-channel" if is_fp8 else "none", *_SIGNED_NIBBLES)
+    return _with_middles(own, "fp8-channel" if is_fp8 else "none", *SIGNED_NIBBLES)
 
 
 def _int4_in_tiles(own: _Subclass) -> Weight:
-    return _with_middles(own, "none", *_TINYGEMM)
+    return _with_middles(own, "none", *TINYGEMM)
 
 
 def _int4_in_words(own: _Subclass) -> Weight:
-    if own.dtype(_ZERO_POINTS.suffix) in DENSE_DTYPES:
+    if own.dtype(ZERO_POINTS.suffix) in DENSE_DTYPES:
         raise unsupported(own.name, "torchao's INT4 as it is packed on an Ascend NPU")
     format = format_of("int4", _groups(own), _scale_type(own), zero_point=True)
-    return own.weight(own.attributes.shape, format, "none", *_PLAIN_WORDS)
+    return own.weight(own.attributes.shape, format, "none", *PLAIN_WORDS)
 
 
 def _name(encoded: _Encoded | str | None) -> str:
@@ -342,9 +230,9 @@ def _small_floats(own: _Subclass, format: Format, activations: str, scales: Fiel
     bits, stored = format.element.bits, own.codes
     dtypes = [dtype for dtype, element in _FP8.items() if element == format.element.name] or ["U8"]
     shape = (*stored.shape[:-1], *(2 * size if bits == 4 else size for size in stored.shape[-1:]))
-    scales = replace(scales, packing=_SWIZZLED if own.attributes.is_swizzled_scales else PLAIN)
-    packing = _BYTE_PER_FLOAT if bits == 6 else None
-    return own.weight(shape, format, activations, codes(_CODES, *dtypes, packing=packing), scales, *others)
+    scales = replace(scales, packing=SWIZZLED if own.attributes.is_swizzled_scales else PLAIN)
+    packing = BYTE_PER_FLOAT if bits == 6 else None
+    return own.weight(shape, format, activations, codes(CODES, *dtypes, packing=packing), scales, *others)
 
 
 def _mx(own: _Subclass) -> Weight:
@@ -359,7 +247,7 @@ def _nvfp4(own: _Subclass) -> Weight:
         raise unsupported(own.name, f"torchao's NVFP4 in blocks of {own.attributes.block_size}")
     outer = Field("_per_tensor_scale", "outer_scale", optional=True)
     static = Field("_act_per_tensor_scale", "input_scale")
-    scales = (Field if own.dtype(outer.suffix) else _BareScales)("_scale", "scales", ("F8_E4M3",))
+    scales = (Field if own.dtype(outer.suffix) else BareScales)("_scale", "scales", ("F8_E4M3",))
     if own.inputs and not own.inputs.use_dynamic_per_tensor_scale and own.dtype(static.suffix):
         return _small_floats(own, FORMATS["nvfp4"], "static", scales, outer, static)
     return _small_floats(own, FORMATS["nvfp4"], "dynamic" if own.inputs else "none", scales, outer)
@@ -403,7 +291,7 @@ class Torchao(Layout):
     def amend(self, files: ModelFiles, contents: Contents, rest: dict[str, Entry]) -> None:
         for stored in files.tensors:
             if name := _parameter(stored):
-                prefix = stored.removesuffix(_CODES)
+                prefix = stored.removesuffix(CODES)
                 try:
                     contents.weights[name] = _take_parameter(name, prefix, files, contents, rest)
                 except FaultError as error:
@@ -420,9 +308,9 @@ def _holds(document: object, key: str, value: object) -> bool:
 
 def _parameter(stored: str) -> str | None:
     """The one whose codes a tensor holds."""
-    if not stored.endswith(_CODES):
+    if not stored.endswith(CODES):
         return None
-    module, _, own = stored.removesuffix(_CODES).rpartition(".")
+    module, _, own = stored.removesuffix(CODES).rpartition(".")
     return f"{module}.{own[1:]}" if own.startswith("_") else None
 
 
@@ -431,12 +319,12 @@ def _take_parameter(name: str, prefix: str, files: ModelFiles, contents: Content
     if not isinstance(text, str):
         cause = "It holds torchao's codes, but no file's header describes them."
         remedy = "Use the files as torchao saved them: tools that copy tensors often leave out the header's metadata."
-        raise FaultError(Fault("unknown-layout", prefix + _CODES, cause, remedy))
+        raise FaultError(Fault("unknown-layout", prefix + CODES, cause, remedy))
     document = parse_json(text, f"{name} (its description in the header)")
     if str(document.get("_type")) not in _READERS:
         raise unsupported(name, f"torchao's {document.get('_type')}")
     described = parse_config(document, _Description, name)
-    names = dict.fromkeys([prefix + _CODES, *(f"{prefix}_{own}" for own in described.tensors)])
+    names = dict.fromkeys([prefix + CODES, *(f"{prefix}_{own}" for own in described.tensors)])
     own = _Subclass(name, prefix, described.attributes, {part: take(rest, part) for part in names})
     weight = _READERS[described.kind](own)
     for part, entry in own.tensors.items():
