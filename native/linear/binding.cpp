@@ -11,21 +11,18 @@
 namespace narrowcast::linear {
 namespace {
 
-using Input = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
-using Output = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
+using Span = std::pair<uintptr_t, size_t>;  // an address, and the bytes there
 using Form = std::tuple<ElementFields, size_t, size_t, size_t, size_t, int, size_t, bool>;
-using Parts = std::tuple<Input, Input, std::optional<Input>, std::optional<Input>, std::optional<Input>,
-                         std::optional<Input>>;
+using Parts = std::tuple<Span, Span, std::optional<Span>, std::optional<Span>, std::optional<Span>, std::optional<Span>>;
 using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
 
 constexpr size_t kWeightsPerClaim = 1 << 18;
 
 size_t ceil_div(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 
-template <class Array>
-auto* sized(const Array& array, size_t bytes) {
-  require(array.size() == bytes, "an array does not match the shape of the matrix");
-  return array.data();
+uint8_t* sized(Span span, size_t bytes) {
+  require(span.second == bytes, "an array does not match the shape of the matrix");
+  return reinterpret_cast<uint8_t*>(span.first);
 }
 
 Packed packed_of(const Form& form, const Parts& parts) {
@@ -35,7 +32,8 @@ Packed packed_of(const Form& form, const Parts& parts) {
   for (size_t side : {rows, cols, block_rows, block_cols}) require(side > 0 && side < 1u << 30, "impossible shape");
   require(block_cols >= cols || block_cols % 16 == 0, "blocks must span rows, or a multiple of 16 columns");
   require(scale_type >= 0 && scale_type <= int(Scale::int8), "unknown scale type");
-  require(outer_span % 8 == 0 && outer_span < 1u << 30 && (!outer_span || (outer && !outer_divides)),
+  require(outer_span % 8 == 0 && outer_span < 1u << 30 && !(outer_span & (outer_span - 1)) &&
+              (!outer_span || (outer && !outer_divides && block_rows == 1)),
           "impossible outer scale");
   require(element.integer || !zero_points, "only integers have zero points");
   require(!minima || (element.integer && !zero_points && outer.has_value() == outer_minima.has_value()), "impossible minima");
@@ -72,7 +70,7 @@ class Floats {
 // so threads of our own would compete with them for cores. Given the runtime's entry point, we borrow them instead.
 template <class Work>
 void over_bands(const Packed& weights, size_t rows, size_t threads, uintptr_t openmp, Work work) {
-  const size_t scratch_size = 2 * kRowsAtOnce * scratch_run(weights.grid.across);
+  const size_t scratch_size = 2 * kRowsAtOnce * scratch_run(weights.grid.across) + 16;
   const size_t size = rows * weights.grid.cols;
   threads = std::max<size_t>(1, size < (openmp ? kWeightsPerClaim / 8 : kWeightsPerClaim * 8) ? 1 : threads);
   const size_t claim = kBand * ceil_div(std::min(kWeightsPerClaim, ceil_div(size, 4 * threads)), kBand * weights.grid.cols);
@@ -102,20 +100,22 @@ struct LinearTarget {
   const Kernels* kernels;
 };
 
-void multiply(const LinearTarget& target, const Form& form, const Parts& parts, size_t tokens, Input values, int type,
-              std::optional<Input> bias, int bias_type, Output out, int out_type, size_t threads, uintptr_t openmp) {
+void multiply(const LinearTarget& target, const Form& form, const Parts& parts, size_t tokens, Span values, int type,
+              std::optional<Span> bias, int bias_type, Span out, int out_type, size_t threads, uintptr_t openmp) {
   const Packed weights = packed_of(form, parts);
   const auto& grid = weights.grid;
   require(tokens <= kMostTokens, "too many tokens");
   const size_t token_bytes = grid.cols * item_bytes(type);
   const uint8_t* given = sized(values, tokens * token_bytes);
-  const Stride stride = target.kernels->stride(weights.element);
+  const Stride stride = target.kernels->stride(weights.element, Dense(type), Dense(out_type));
   const size_t columns = stride.lanes * stride.per_lane, strides = ceil_div(grid.cols, columns);
-  Floats inputs(tokens * strides * columns);
+  const size_t token_floats = strides * stride.floats, run = scratch_run(grid.across);
+  Floats inputs(tokens * (token_floats + run));
+  float* block_sums = weights.minima || weights.zero_points ? inputs.data() + tokens * token_floats : nullptr;
   std::vector<int32_t> first_block(strides), lane_block(strides * stride.lanes);
-  const Product product{tokens, strides, inputs.data(), first_block.data(), lane_block.data(),
+  const Product product{tokens, strides, inputs.data(), block_sums, first_block.data(), lane_block.data(),
                         bias ? sized(*bias, grid.rows * item_bytes(bias_type)) : nullptr,
-                        sized(out, tokens * grid.rows * item_bytes(out_type)), Dense(bias_type), Dense(out_type)};
+                        sized(out, tokens * grid.rows * item_bytes(out_type)), Dense(type), Dense(bias_type), Dense(out_type)};
 
   nb::gil_scoped_release release;
   for (size_t index = 0, block = 0, column = 0; index < strides; ++index)
@@ -125,14 +125,14 @@ void multiply(const LinearTarget& target, const Form& form, const Parts& parts, 
       lane_block[index * stride.lanes + lane] = int32_t(block) - first_block[index];
     }
   for (size_t token = 0; token < tokens; ++token)
-    target.kernels->spread(given + token * token_bytes, Dense(type), grid.cols, stride,
-                           inputs.data() + token * strides * columns);
+    target.kernels->spread(weights, product, given + token * token_bytes, inputs.data() + token * token_floats,
+                           block_sums ? block_sums + token * run : nullptr);
   over_bands(weights, grid.rows, threads, openmp, [&](size_t row, size_t rows, float* scratch) {
     target.kernels->multiply(weights, product, row, rows, scratch);
   });
 }
 
-void decode(const LinearTarget& target, const Form& form, const Parts& parts, size_t first_row, size_t count, Output out,
+void decode(const LinearTarget& target, const Form& form, const Parts& parts, size_t first_row, size_t count, Span out,
             int type, size_t threads, uintptr_t openmp) {
   const Packed weights = packed_of(form, parts);
   require(count > 0 && count <= weights.grid.rows && first_row <= weights.grid.rows - count, "no such rows");
@@ -157,13 +157,12 @@ nb::dict targets() {
 }  // namespace
 }  // namespace narrowcast::linear
 
-// An output that was converted would be a copy, and the result lost with it.
 NB_MODULE(_linear, module) {
   using namespace narrowcast::linear;
   nb::class_<LinearTarget>(module, "LinearTarget")
-      .def("multiply", multiply, "form"_a, "parts"_a.noconvert(), "tokens"_a, "values"_a.noconvert(), "type"_a,
-           "bias"_a.noconvert().none(), "bias_type"_a, "out"_a.noconvert(), "out_type"_a, "threads"_a, "openmp"_a)
-      .def("decode", decode, "form"_a, "parts"_a.noconvert(), "first_row"_a, "rows"_a, "out"_a.noconvert(), "type"_a,
+      .def("multiply", multiply, "form"_a, "parts"_a, "tokens"_a, "values"_a, "type"_a,
+           "bias"_a.none(), "bias_type"_a, "out"_a, "out_type"_a, "threads"_a, "openmp"_a)
+      .def("decode", decode, "form"_a, "parts"_a, "first_row"_a, "rows"_a, "out"_a, "type"_a,
            "threads"_a, "openmp"_a);
   module.def("targets", targets, "Every instruction set that was compiled. The codec knows which of them can run.");
 }

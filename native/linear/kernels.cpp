@@ -1,8 +1,11 @@
 // Multiplying by packed weights without writing them out, and decoding them for a matrix product. Sums are float32.
+#include "multipliers.h"
 #include "steps.h"
 
 namespace narrowcast::linear {
 namespace {
+
+constexpr size_t kCodesAhead = 1536;  // bytes of each row
 
 INLINE float sum_of(F32 lanes) {
   using Four = float __attribute__((vector_size(16)));
@@ -11,85 +14,80 @@ INLINE float sum_of(F32 lanes) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-enum class Offset { none, zero_point, minimum };
-
 // Rows times tokens, with every sum in a register. Past the matrix's end its last row is repeated.
-template <int Rows, int Tokens, Offset Kind, class Reader>
-INLINE void multiply_tile(const Reader reader, const Packed& weights, const Product& product, size_t row, size_t token,
-                          const float* steps, float* sums) {
-  constexpr size_t kColumns = kLanes * Reader::kPerLane, kBytes = kColumns * Reader::kBits / 8;
-  const size_t run = scratch_run(weights.grid.across), token_size = product.strides * kColumns;
-  const size_t ahead = kRowsAtOnce * weights.row_bytes;
+template <int Rows, int Tokens, class Multiplier>
+INLINE void multiply_tile(const Multiplier multiplier, const Packed& weights, const Product& product, size_t row,
+                          size_t token, const float* steps, float* sums) {
+  constexpr size_t kFloats = kLanes * Multiplier::kVectors, kBytes = kLanes * Multiplier::kPerLane * Multiplier::kBits / 8;
+  const size_t run = scratch_run(weights.grid.across), token_size = product.strides * kFloats;
   const uint8_t* codes[Rows];
   for (int r = 0; r < Rows; ++r) codes[r] = weights.codes + lesser(row + r, weights.grid.rows - 1) * weights.row_bytes;
   F32 totals[Rows][Tokens] = {};
 
   auto add = [&](size_t stride, auto read) INLINED {
-    const float* inputs = product.inputs + token * token_size + stride * kColumns;
+    const float* inputs = product.inputs + token * token_size + stride * kFloats;
     const float* first = steps + product.first_block[stride];
     const U32 blocks = load<U32>(product.lane_block + stride * kLanes);
-    [[maybe_unused]] F32 input_sums[Tokens] = {};
-    if constexpr (Kind == Offset::minimum)
-      for (int t = 0; t < Tokens; ++t)
-        for (int column = 0; column < Reader::kPerLane; ++column)
-          input_sums[t] += load<F32>(inputs + t * token_size + column * kLanes);
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
-      const auto word = read(codes[r] + stride * kBytes);
-      F32 offset = {}, partial[Tokens];
-      if constexpr (Kind != Offset::none) offset = pick(load<F32>(first + (kRowsAtOnce + r) * run), blocks);
-#pragma GCC unroll 8
-      for (int column = 0; column < Reader::kPerLane; ++column) {
-        F32 value = reader.value(word, column);
-        if constexpr (Kind == Offset::zero_point) value -= offset;
-#pragma GCC unroll 4
-        for (int t = 0; t < Tokens; ++t) {
-          F32 input = load<F32>(inputs + t * token_size + column * kLanes);
-          partial[t] = column ? multiply_add(value, input, partial[t]) : value * input;
-        }
-      }
+      const auto decoded = multiplier.decode(read(codes[r] + stride * kBytes));
       const F32 step = pick(load<F32>(first + r * run), blocks);
 #pragma GCC unroll 4
-      for (int t = 0; t < Tokens; ++t) {
-        totals[r][t] = multiply_add(partial[t], step, totals[r][t]);
-        if constexpr (Kind == Offset::minimum) totals[r][t] = multiply_add(input_sums[t], -offset, totals[r][t]);
-      }
+      for (int t = 0; t < Tokens; ++t)
+        totals[r][t] = multiply_add(multiplier.dot(decoded, inputs + t * token_size), step, totals[r][t]);
     }
   };
 
   const size_t whole = weights.row_bytes / kBytes;
-  for (size_t stride = 0; stride < whole; ++stride)
+  // Rows are too short for the processor to see streams in them. Past its end, a row goes on in the next tile's.
+  const size_t lead = lesser(kCodesAhead, weights.row_bytes);
+  for (size_t stride = 0; stride < whole; ++stride) {
+    const size_t ahead = lead + (stride * kBytes + lead < weights.row_bytes ? 0 : (kRowsAtOnce - 1) * weights.row_bytes);
     add(stride, [&](const uint8_t* from) INLINED {
-      // Rows are too short for the processor to see streams in them.
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead));
-      return reader.read(from);
+      return multiplier.read(from);
     });
+  }
   if (whole < product.strides)
     add(whole, [&](const uint8_t* from) INLINED {
-      return reader.read(Tail<kBytes>(from, weights.row_bytes - whole * kBytes).bytes);
+      return multiplier.read(Tail<kBytes>(from, weights.row_bytes - whole * kBytes).bytes);
     });
+
+  // A block's minimum, or its zero point, counts once for the sum of its inputs.
+  if (product.block_sums)
+    for (size_t block = 0; block < weights.grid.across; block += kLanes)
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) {
+        F32 offsets = load<F32>(steps + (kRowsAtOnce + r) * run + block);
+        if (weights.zero_points) offsets *= load<F32>(steps + r * run + block);
+#pragma GCC unroll 4
+        for (int t = 0; t < Tokens; ++t)
+          totals[r][t] = multiply_add(-offsets, load<F32>(product.block_sums + (token + t) * run + block), totals[r][t]);
+      }
 #pragma GCC unroll 4
   for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4
     for (int t = 0; t < Tokens; ++t) sums[(token + t) * kBand + r] = sum_of(totals[r][t]);
 }
 
-template <Offset Kind, class Reader>
-void multiply_band(const Reader reader, const Packed& weights, const Product& product, size_t first_row, size_t rows,
-                   float* steps, float* sums) {
+template <class Multiplier>
+void multiply_band(const Multiplier multiplier, const Packed& weights, const Product& product, size_t first_row,
+                   size_t rows, float* steps, float* sums) {
   constexpr int kTokens = kLanes == 16 ? 4 : 2;  // as many as there are registers for
   const size_t run = scratch_run(weights.grid.across);
+  const bool is_one_run = rows_are_one_run(weights);
   for (size_t done = 0; done < rows; done += kRowsAtOnce) {
     const size_t row = first_row + done;
-    for (size_t r = 0; r < kRowsAtOnce; ++r)
-      row_steps(weights, lesser(row + r, weights.grid.rows - 1), Reader::kGain, steps + r * run,
-                steps + (kRowsAtOnce + r) * run);
+    const size_t together = is_one_run && row + kRowsAtOnce <= weights.grid.rows ? kRowsAtOnce : 1;
+    for (size_t r = 0; r < kRowsAtOnce; r += together)
+      row_steps<int(Multiplier::kGain)>(weights, lesser(row + r, weights.grid.rows - 1), together, steps + r * run,
+                                        steps + (kRowsAtOnce + r) * run);
     size_t token = 0;
     for (; token + kTokens <= product.tokens; token += kTokens)
       for (size_t r = 0; r < kRowsAtOnce; r += 2)
-        multiply_tile<2, kTokens, Kind>(reader, weights, product, row + r, token, steps + r * run, sums + done + r);
+        multiply_tile<2, kTokens>(multiplier, weights, product, row + r, token, steps + r * run, sums + done + r);
     for (; token < product.tokens; ++token)
-      multiply_tile<kRowsAtOnce, 1, Kind>(reader, weights, product, row, token, steps, sums + done);
+      multiply_tile<kRowsAtOnce, 1>(multiplier, weights, product, row, token, steps, sums + done);
   }
 }
 
@@ -115,10 +113,8 @@ void write_band(const Product& product, size_t height, size_t first_row, size_t 
 
 void multiply(const Packed& weights, const Product& product, size_t first_row, size_t rows, float* scratch) {
   float sums[kMostTokens * kBand];
-  with_reader(weights.element, [&](auto reader) INLINED {
-    if (weights.zero_points) multiply_band<Offset::zero_point>(reader, weights, product, first_row, rows, scratch, sums);
-    else if (weights.minima) multiply_band<Offset::minimum>(reader, weights, product, first_row, rows, scratch, sums);
-    else multiply_band<Offset::none>(reader, weights, product, first_row, rows, scratch, sums);
+  with_multiplier(weights.element, product.in_type, product.out_type, [&](auto multiplier) INLINED {
+    multiply_band(multiplier, weights, product, first_row, rows, scratch, sums);
   });
   write_band(product, weights.grid.rows, first_row, rows, sums);
 }
@@ -128,7 +124,7 @@ void decode_band(const Reader reader, const Packed& weights, size_t first_row, s
   const Grid grid = weights.grid;
   float* offsets = steps + kRowsAtOnce * scratch_run(grid.across);
   for (size_t r = 0; r < rows; ++r) {
-    row_steps(weights, first_row + r, Reader::kGain, steps, offsets);
+    row_steps<int(Reader::kGain)>(weights, first_row + r, 1, steps, offsets);
     const uint8_t* codes = weights.codes + (first_row + r) * weights.row_bytes;
     auto* to = reinterpret_cast<typename Type::Stored*>(out) + r * grid.cols;
     size_t block = 0, block_end = grid.block_cols;
@@ -155,24 +151,50 @@ void decode(const Packed& weights, size_t first_row, size_t rows, Dense dense, u
   });
 }
 
-Stride stride(const Element& element) {
-  return with_reader(element, [](auto reader) { return Stride{kLanes, size_t(reader.kPerLane)}; });
+Stride stride(const Element& element, Dense inputs, Dense out) {
+  return with_multiplier(element, inputs, out, [](auto multiplier) {
+    return Stride{kLanes, size_t(multiplier.kPerLane), size_t(kLanes * multiplier.kVectors)};
+  });
 }
 
-void spread(const uint8_t* token, Dense dense, size_t cols, Stride stride, float* inputs) {
-  const size_t columns = kLanes * stride.per_lane;
-  with_dense(dense, [&](auto type) INLINED {
-    using Type = decltype(type);
-    const auto* from = reinterpret_cast<const typename Type::Stored*>(token);
-    for (size_t start = 0; start < cols; start += columns) {
-      float values[kLanes * 8] = {};
-      for (size_t done = 0; done < columns && start + done < cols; done += kChunk)
-        store(values + done, read_chunk<Type>(from + start + done, lesser<size_t>(kChunk, cols - start - done)));
-      for (size_t column = 0; column < stride.per_lane; ++column)
-        for (int lane = 0; lane < kLanes; ++lane)
-          inputs[start + column * kLanes + lane] = values[lane * stride.per_lane + column];
+// From consecutive values to one vector for each column of a lane.
+template <int PerLane>
+INLINE void part_columns(U32 (&vectors)[PerLane]) {
+  for (int round = 1; round < PerLane; round *= 2) {
+    U32 parted[PerLane];
+    for (int i = 0; i < PerLane / 2; ++i) {
+      parted[i] = shuffle<EverySecond<0>>(vectors[2 * i], vectors[2 * i + 1]);
+      parted[i + PerLane / 2] = shuffle<EverySecond<1>>(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    std::memcpy(vectors, parted, sizeof vectors);
+  }
+}
+
+void spread(const Packed& weights, const Product& product, const uint8_t* token, float* inputs, float* block_sums) {
+  const size_t cols = weights.grid.cols, width = weights.grid.block_cols;
+  auto chunk_at = [&](size_t column) INLINED {
+    return with_dense(product.in_type, [&](auto type) INLINED {
+      using Type = decltype(type);
+      const auto* values = reinterpret_cast<const typename Type::Stored*>(token);
+      return column < cols ? read_chunk<Type>(values + column, lesser<size_t>(kChunk, cols - column)) : Chunk{};
+    });
+  };
+  with_multiplier(weights.element, product.in_type, product.out_type, [&](auto multiplier) {
+    using Multiplier = decltype(multiplier);
+    for (size_t start = 0; start < cols; start += kLanes * Multiplier::kPerLane) {
+      U32 columns[Multiplier::kPerLane];
+      for (int i = 0; i < Multiplier::kPerLane; i += kParts) store(columns + i, chunk_at(start + i * kLanes));
+      part_columns(columns);
+      multiplier.lay_out(columns, inputs);
+      inputs += kLanes * Multiplier::kVectors;
     }
   });
+  for (size_t start = 0; block_sums && start < cols; start += width) {
+    F32 sum = {};
+    for (size_t column = start; column < lesser(start + width, cols); column += kChunk)
+      for (F32 part : chunk_at(column).parts) sum += part;
+    *block_sums++ = sum_of(sum);
+  }
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ struct Packed {
   Scale scale_type;
   const int8_t* zero_points;  // or null
   const float* outer;         // or null
-  size_t outer_span;          // blocks of a row under one outer scale; 0 if there is one for the whole matrix
+  size_t outer_span;          // blocks of a row under one outer scale, a power of two; 0 if there is one for the whole matrix
   bool outer_divides;
   const uint8_t* minima;        // of the scales' type, or null. There are then no zero points
   const float* outer_minima;  // or null
@@ -31,24 +31,26 @@ struct Packed {
 // a word by shifting alone, and a lane never straddles two blocks. The inputs are laid out to match.
 struct Stride {
   size_t lanes, per_lane;
+  size_t floats;  // that its inputs take
 };
 
 struct Product {
   size_t tokens, strides;
-  const float* inputs;         // [token][stride][column of a lane][lane], zero past the end of a row
+  const float* inputs;         // [token][stride], as the multiplier lays them out; zero past the end of a row
+  const float* block_sums;     // of the inputs: a scratch run for each token; null without minima or zero points
   const int32_t* first_block;  // [stride]
   const int32_t* lane_block;   // [stride][lane], counted from the stride's first
   const uint8_t* bias;         // or null
   uint8_t* out;                // [token][row]
-  Dense bias_type, out_type;
+  Dense in_type, bias_type, out_type;
 };
 
-// `scratch` is a thread's own: 2 * kRowsAtOnce runs of `scratch_run` floats, at first zero.
-constexpr size_t scratch_run(size_t across) { return (across + 31) / 16 * 16; }
+// `scratch` is a thread's own: 2 * kRowsAtOnce runs of `scratch_run` floats and one more vector, at first zero.
+constexpr size_t scratch_run(size_t across) { return (across + 15) / 16 * 16; }
 
 struct Kernels {
-  Stride (*stride)(const Element&);
-  void (*spread)(const uint8_t* token, Dense, size_t cols, Stride, float* inputs);
+  Stride (*stride)(const Element&, Dense inputs, Dense out);
+  void (*spread)(const Packed&, const Product&, const uint8_t* token, float* inputs, float* block_sums);
   void (*multiply)(const Packed&, const Product&, size_t first_row, size_t rows, float* scratch);
   void (*decode)(const Packed&, size_t first_row, size_t rows, Dense, uint8_t* out, float* scratch);
 };

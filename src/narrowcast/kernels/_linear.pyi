@@ -1,7 +1,6 @@
-from narrowcast.formats.bits import Array
-
+_Span = tuple[int, int]
 _Form = tuple[object, ...]
-_Parts = tuple[Array | None, ...]
+_Parts = tuple[_Span | None, ...]
 
 class LinearTarget:
     def multiply(
@@ -9,17 +8,17 @@ class LinearTarget:
         form: _Form,
         parts: _Parts,
         tokens: int,
-        values: Array,
+        values: _Span,
         type: int,
-        bias: Array | None,
+        bias: _Span | None,
         bias_type: int,
-        out: Array,
+        out: _Span,
         out_type: int,
         threads: int,
         openmp: int,
     ) -> None: ...
     def decode(
-        self, form: _Form, parts: _Parts, first_row: int, rows: int, out: Array, type: int, threads: int, openmp: int
+        self, form: _Form, parts: _Parts, first_row: int, rows: int, out: _Span, type: int, threads: int, openmp: int
     ) -> None: ...
 
 def targets() -> dict[str, LinearTarget]: ...

@@ -1,6 +1,7 @@
 """The native kernels of a linear layer: which matrices they take, and how one is described to them.
 
-Every array reaches them as bytes. `LinearTarget.multiply` gives `values @ weights.T + bias`, summed in float32 without
+Every array reaches them as its address and its size in bytes, since handing over a torch tensor would take as long
+as a small product. `LinearTarget.multiply` gives `values @ weights.T + bias`, summed in float32 without
 writing the weights out; `LinearTarget.decode` gives rows of the weights, with the bytes of the NumPy definition.
 Neither looks for NaN among the codes or scales, so the caller must.
 """
@@ -49,8 +50,8 @@ def form_of(format: Format, rows: int, cols: int, outer_divides: bool) -> Form |
     span = 0
     if format.outer is not None and format.outer != TENSOR:
         height, width = format.outer
-        if height != 1 or width is None or width % (block_cols * _LEAST_SPAN) or outer_divides:
+        span, rest = divmod(width or 0, block_cols)
+        if height != 1 or block_rows != 1 or rest or span < _LEAST_SPAN or span.bit_count() != 1 or outer_divides:
             return None
-        span = width // block_cols
     scale_type = _SCALE_TYPES.index(format.scale_type.dtype)
     return Form(element_fields(format.element), rows, cols, block_rows, block_cols, scale_type, span, outer_divides)

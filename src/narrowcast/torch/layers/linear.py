@@ -38,6 +38,7 @@ class QuantLinear(nn.Module):
 
     bias: nn.Parameter | None
     format: Format
+    _is_plain = False  # its parts are parameters, and its inputs are neither smoothed nor rotated
     _hf_quantized_needs_local_tp = True  # transformers then hands it plain tensors under tensor parallelism
     _is_hf_initialized = True
 
@@ -85,6 +86,7 @@ class QuantLinear(nn.Module):
         self._rounding: InputRounding | None = None
         form = linear.form_of(packed.format, *packed.shape, "outer_scale" in packed.divisors)
         self._form = None if "group_index" in packed.parts else form
+        self._is_plain = not (offloaded or packed.format.rotation or "smoothing" in packed.parts)
         for name in self._held:
             part = packed.parts[name].contiguous()
             if offloaded:
@@ -135,6 +137,8 @@ class QuantLinear(nn.Module):
             raise InvalidValueError(
                 f"This layer takes floats with {cols} features, but got {input.dtype} {list(input.shape)}."
             )
+        if self._form and self._goes_straight(input) and (target := linear.active()):
+            return matmul.fused(target, self._form, self._parameters, input, self._parameters["bias"], input.dtype)
         if input.device.type != "meta" and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         flat, bias = input.reshape(-1, cols), self._parameters["bias"]
@@ -143,6 +147,17 @@ class QuantLinear(nn.Module):
         else:
             out = self._multiply(flat, bias)
         return out.view(*input.shape[:-1], rows)  # type: ignore[no-any-return]
+
+    def _goes_straight(self, inputs: Tensor) -> bool:
+        """Whether nothing is to be done before the native kernel. While generating, the rest costs as much as that."""
+        if not self._is_plain or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return False
+        if self.activations != "none" and self.quantize_activations:
+            return False
+        codes: Any = self._parameters["codes"]
+        bias = self._parameters["bias"]
+        is_few = 0 < inputs.numel() <= matmul.FUSED_TOKENS * self.in_features and inputs.dtype in matmul.TYPE_INDEX
+        return is_few and inputs.is_cpu and codes.is_cpu and (bias is None or bias.dtype is inputs.dtype)
 
     def _multiply(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         packed, dtype, where = self._packed(), inputs.dtype, inputs.device
@@ -164,7 +179,7 @@ class QuantLinear(nn.Module):
         is_few = inputs.is_cpu and inputs.shape[0] <= matmul.FUSED_TOKENS and dtype in matmul.TYPE_INDEX
         if is_few and self._form and (target := linear.active()):
             bias = bias if bias is None or bias.dtype in matmul.TYPE_INDEX else bias.float()
-            return matmul.fused(target, self._form, packed, inputs, bias, dtype)
+            return matmul.fused(target, self._form, packed.parts, inputs, bias, dtype)
         return matmul.tiled(self._form, packed, inputs.to(dtype), bias)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

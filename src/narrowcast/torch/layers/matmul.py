@@ -2,14 +2,16 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from narrowcast.codec.threads import row_ranges
-from narrowcast.formats.bits import DENSE_TYPES, Array, ceil_div, round_up
+from narrowcast.errors import InvalidValueError
+from narrowcast.formats.bits import DENSE_TYPES, ceil_div, round_up
 from narrowcast.kernels import linear
 from narrowcast.torch import device_codec
 from narrowcast.torch.packed import Packed
@@ -23,21 +25,23 @@ _TILE_VALUES = 1 << 23
 def fused(
     target: linear.LinearTarget,
     form: linear.Form,
-    packed: Packed,
+    parts: Mapping[str, Any],
     inputs: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = torch.empty((inputs.shape[0], form.rows), dtype=dtype, device=inputs.device)
+    """All tensors are on the CPU. The inputs may have any leading axes."""
+    inputs, bias = inputs.contiguous(), None if bias is None else bias.contiguous()
+    out = inputs.new_empty((*inputs.shape[:-1], form.rows), dtype=dtype)
     target.multiply(
         form,
-        _arrays(packed),
-        inputs.shape[0],
-        _bytes(inputs),
+        _spans(parts),
+        inputs.numel() // form.cols,
+        _span(inputs),
         TYPE_INDEX[inputs.dtype],
-        None if bias is None else _bytes(bias),
+        None if bias is None else _span(bias),
         0 if bias is None else TYPE_INDEX[bias.dtype],
-        _bytes(out),
+        _span(out),
         TYPE_INDEX[dtype],
         torch.get_num_threads(),
         _openmp(),
@@ -66,10 +70,10 @@ def tiles(form: linear.Form | None, packed: Packed, dtype: torch.dtype) -> Itera
         for start, stop in row_ranges(rows, height):
             yield slice(start, stop), device_codec.decode(packed.rows(start, stop)).to(dtype)
         return
-    buffer, arrays = torch.empty((height, cols), dtype=dtype, device=codes.device), _arrays(packed)
+    buffer, spans = torch.empty((height, cols), dtype=dtype, device=codes.device), _spans(packed.parts)
     for start, stop in row_ranges(rows, height):
         tile, threads = buffer[: stop - start], torch.get_num_threads()
-        target.decode(form, arrays, start, stop - start, _bytes(tile), TYPE_INDEX[dtype], threads, _openmp())
+        target.decode(form, spans, start, stop - start, _span(tile), TYPE_INDEX[dtype], threads, _openmp())
         yield slice(start, stop), tile
 
 
@@ -91,14 +95,15 @@ def scaled_matmul(packed: Packed, values: Tensor, steps: Tensor, bias: Tensor | 
     return out if bias is None else out + bias
 
 
-def _arrays(packed: Packed) -> tuple[Array | None, ...]:
-    return tuple([None if (part := packed.parts.get(name)) is None else part.numpy() for name in linear.PARTS])
+def _spans(parts: Mapping[str, Any]) -> tuple[tuple[int, int] | None, ...]:
+    return tuple([_span(parts[name]) if name in parts else None for name in linear.PARTS])
 
 
-def _bytes(tensor: Tensor) -> Array:
-    if not tensor.is_contiguous() or tensor.stride(-1) != 1:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.view(torch.uint8).numpy()
+def _span(tensor: Tensor) -> tuple[int, int]:
+    # A wrapper, such as a distributed tensor, has no address.
+    if not (tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr())):
+        raise InvalidValueError("A packed layer met a tensor that is not in the CPU's memory. Move all to one device.")
+    return address, tensor.nbytes
 
 
 @functools.cache
