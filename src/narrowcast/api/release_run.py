@@ -11,6 +11,7 @@ from narrowcast.api.check import check_checkpoint
 from narrowcast.api.quantize import quantizing
 from narrowcast.calibration.evaluate import LENGTH, WINDOWS, evaluate_checkpoint
 from narrowcast.calibration.pace import Pace
+from narrowcast.checkpoint.lora import listed, path_and_strength
 from narrowcast.checkpoint.source import Source
 from narrowcast.codec.threads import Progress
 from narrowcast.errors import InvalidValueError, naming_errors
@@ -19,7 +20,6 @@ from narrowcast.execute.job import WriteOptions, write_checkpoints
 from narrowcast.execute.journal import files_mark, source_mark
 from narrowcast.io.locating import Location
 from narrowcast.plan.steps import ComponentPlan
-from narrowcast.publishing.commands import listed
 from narrowcast.publishing.folders import Edition, Folder, describe
 from narrowcast.publishing.origin import Origin
 from narrowcast.publishing.pushing import push
@@ -201,7 +201,7 @@ class ReleaseRun:
     def _digests(self) -> dict[str, str]:
         """Of all that decides an output's bytes, besides its format."""
         source, repository = self._source, self._source.located.repository
-        adapters = [own[0] if isinstance(own, tuple) else own for own in self._making["lora"]]
+        adapters = [path_and_strength(own)[0] for own in self._making["lora"]]
         inputs = [_mark_of(own) for own in (self._making.get("calibrate"), self._making.get("imatrix"), *adapters)]
         return {
             "version": VERSION,
@@ -212,11 +212,11 @@ class ReleaseRun:
 
 
 def _mark_of(location: Any) -> str:
-    """An adapter may be a folder, and have its strength after a colon."""
+    """An adapter may be a folder."""
     if not isinstance(location, str | os.PathLike):
         return ""
-    paths = [Path(own).expanduser() for own in (str(location), str(location).rpartition(":")[0]) if own]
-    return files_mark([*paths, *(own for path in paths if path.is_dir() for own in path.iterdir())])
+    path = Path(location).expanduser()
+    return files_mark(path.iterdir() if path.is_dir() else [path])
 
 
 def _digest(*parts: object) -> str:

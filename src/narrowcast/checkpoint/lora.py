@@ -24,7 +24,7 @@ _SAME_MODEL = "Check that the adapter was trained on this model."
 
 def merge_adapters(source: Source, adapters: LoraSpec | Sequence[LoraSpec] | None) -> list[Component]:
     """Replace the weights that the adapters change, and return the components that hold them."""
-    specs = [_path_and_strength(spec) for spec in _listed(adapters)]
+    specs = [path_and_strength(spec) for spec in listed(adapters)]
     if not specs:
         return []
     targets, faults = Targets(source), source.components[0].files.faults
@@ -141,12 +141,13 @@ def _doubts(path: str, adapter: Adapter, changed: set[str], source: Source) -> I
         yield Fault("adapter", path, cause, remedy, fatal=False)
 
 
-def _listed(adapters: Any) -> list[Any]:
+def listed(adapters: Any) -> list[Any]:
+    """The values of a flag that may be repeated. An adapter with its strength is one."""
     is_pair = isinstance(adapters, tuple) and len(adapters) == 2 and isinstance(adapters[1], Real)
     return [adapters] if is_pair or isinstance(adapters, str | os.PathLike) else list(adapters or ())
 
 
-def _path_and_strength(spec: Any) -> tuple[str, float]:
+def path_and_strength(spec: Any) -> tuple[str, float]:
     path, strength = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (spec, 1.0)
     if isinstance(spec, str) and ":" in spec and not os.path.exists(os.path.expanduser(spec)):
         head, _, tail = spec.rpartition(":")

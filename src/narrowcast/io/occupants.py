@@ -10,9 +10,9 @@ from typing import Any
 
 from narrowcast.errors import FaultError, InvalidValueError, some_of
 from narrowcast.io import file_kinds, listing
+from narrowcast.io.card_file import CARD, unstamped
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX, PROJECTOR, STEMS
-from narrowcast.io.stamp import CARD, unstamped
 
 RECIPE_FILE = "narrowcast-recipe.json"
 _OUR_NOTES = (RECIPE_FILE, file_kinds.TRANSFORMS_FILE)

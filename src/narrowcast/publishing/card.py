@@ -1,19 +1,19 @@
 """The model card of a folder that we write."""
 
-import importlib
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import yaml
 
 from narrowcast.calibration import figures
 from narrowcast.checkpoint.source import Source
 from narrowcast.errors import readable_size
 from narrowcast.execute.command import CardWriter
 from narrowcast.formats.registry import format_names
+from narrowcast.io.card_file import stamped
 from narrowcast.io.listing import PIPELINE_INDEX
-from narrowcast.io.stamp import stamped
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.publishing import commands, markdown
 from narrowcast.publishing.origin import ORIGINAL, Origin, names_of
@@ -34,7 +34,7 @@ _NOT_INHERITED = (
     "inference",
 )
 _FILE_TAGS = ("safetensors", "onnx", "transformers.js", "openvino", "coreml", "tflite")  # the hub finds those that hold
-_KEYWORDS = ("self", "ignore_metadata_errors")  # of the card's class
+_KEYWORDS = ("self", "ignore_metadata_errors")  # the hub's library fails on a card that has these
 _EVIDENCE = {"run": "its loader was run on this architecture", "read": "its loader's source was read"}
 
 
@@ -52,12 +52,8 @@ class Listing:
 def card_for(command: str, flags: Mapping[str, Any], source: Source, base_model: str | None) -> CardWriter:
     """For the one output of a command."""
     name = names_of(source, base_model)[1]
-    # That takes a good share of a small run's time, so it goes on beside the run.
-    importing = threading.Thread(target=importlib.import_module, args=["huggingface_hub.repocard"])
-    importing.start()
 
     def write(document: dict[str, Any]) -> bytes:
-        importing.join()
         format = flags.get("format")
         if flags.get("target_size") or flags.get("target_bits"):
             format = f"{document['bits_per_weight']:.2f}bpw"
@@ -70,8 +66,6 @@ def card_for(command: str, flags: Mapping[str, Any], source: Source, base_model:
 
 
 def card_bytes(source: Source, origin: Origin, command: str, flags: Mapping[str, Any], listing: Listing) -> bytes:
-    from huggingface_hub import ModelCardData
-
     outputs = list(listing.outputs.values())
     of = f"[{markdown.text(origin.hub_id)}](https://huggingface.co/{origin.hub_id})" if origin.hub_id else None
     verb = "quantized" if any(map(_formats, outputs)) else "written dense"
@@ -86,7 +80,7 @@ def card_bytes(source: Source, origin: Origin, command: str, flags: Mapping[str,
         "## How it was made",
         markdown.code([commands.making(command, origin.label, flags)]),
     ]
-    header = ModelCardData(**_metadata(source, origin, listing), ignore_metadata_errors=True).to_yaml("\n")
+    header = yaml.safe_dump(_metadata(source, origin, listing), sort_keys=False, allow_unicode=True).strip()
     card = f"---\n{header}\n---\n\n" + "\n\n".join(parts) + "\n"
     if origin.text.strip():
         card += f"\n## The source's card\n\nWhat follows describes the source, not these files.\n{ORIGINAL}"
@@ -112,13 +106,13 @@ def _metadata(source: Source, origin: Origin, listing: Listing) -> dict[str, Any
     inherited = tags if isinstance(tags := metadata.get("tags"), list) else [tags] * isinstance(tags, str)
     stale = {*LAYOUTS, *format_names()} if any(component.layout for component in source.components) else set()
     kept = [tag for tag in inherited if isinstance(tag, str) and tag.lower() not in {*stale, *_FILE_TAGS}]
-    metadata["tags"] = [*kept, "narrowcast", *layouts, *(format.lower() for format in listing.outputs)]
+    metadata["tags"] = list(dict.fromkeys([*kept, "narrowcast", *layouts, *map(str.lower, listing.outputs)]))
     library = metadata.get("library_name")
     if library in HUB_LIBRARIES or any(_fails_in(str(library), own) for own in outputs):
         del metadata["library_name"]
     if layouts and layouts[0] in HUB_LIBRARIES:
         metadata["library_name"] = layouts[0]
-    return metadata
+    return {key: value for key, value in metadata.items() if value is not None}
 
 
 def _fails_in(library: str, document: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from narrowcast.checkpoint.lora import listed
 from narrowcast.recipes.config import QuantConfig
 from narrowcast.recipes.files import recipe_file
 
@@ -25,12 +26,6 @@ def making(name: str, source: str, flags: Mapping[str, Any]) -> str:
             for own in listed(value) if key in _REPEATED else [value]:
                 words += [flag, _spelled(key, own)]
     return shlex.join(words)
-
-
-def listed(value: Any) -> list[Any]:
-    """The values of a flag that may be repeated. An adapter with its strength is one."""
-    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int | float)
-    return [value] if is_pair or isinstance(value, str | os.PathLike) else list(value)
 
 
 def _spelled(key: str, value: Any) -> str:

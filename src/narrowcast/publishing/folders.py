@@ -10,10 +10,10 @@ from typing import Any
 from narrowcast.calibration.chart import chart_file
 from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError, canonical
+from narrowcast.io.card_file import CARD, unstamped
 from narrowcast.io.file import SourceFile
 from narrowcast.io.remote import stores
 from narrowcast.io.remote.store_output import write_small_file
-from narrowcast.io.stamp import CARD, unstamped
 from narrowcast.publishing import pushing
 from narrowcast.publishing.card import CHART, Listing, card_bytes
 from narrowcast.publishing.origin import Origin

@@ -8,10 +8,10 @@ import yaml
 
 from narrowcast.checkpoint.source import Source
 from narrowcast.errors import InvalidValueError
+from narrowcast.io.card_file import CARD, card_text, split_card, unstamped
 from narrowcast.io.file import MAX_JSON_BYTES, require_shallow
 from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import model_names
-from narrowcast.io.stamp import CARD, unstamped
 from narrowcast.layouts.gguf.presets import PRESETS
 from narrowcast.recipes.layer_specs import layer_methods
 
@@ -61,16 +61,13 @@ def names_of(source: Source, base_model: str | None) -> tuple[str | None, str]:
 
 def _parsed(data: bytes) -> tuple[dict[str, Any], str]:
     """A header that cannot be read stays, as text."""
-    from huggingface_hub.repocard import RepoCard
-
-    content = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    content = card_text(data)
+    header, text = split_card(content)
     try:
-        card = RepoCard(content, ignore_metadata_errors=True) if content.lstrip().startswith("---") else None
-        header = content.removesuffix(card.text).rpartition("---")[0] if card else ""
         # Aliases can make a short header vast.
-        if card is None or any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(header)):
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(header)):
             return {}, content
-        require_shallow(metadata := card.data.to_dict())  # type: ignore[no-untyped-call]
-    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+        require_shallow(metadata := yaml.safe_load(header) or {})
+    except (ValueError, RecursionError, yaml.YAMLError):
         return {}, content
-    return metadata, card.text
+    return (metadata, text) if isinstance(metadata, dict) else ({}, content)

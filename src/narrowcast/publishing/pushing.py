@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.errors import FileError, InvalidValueError, NarrowcastError
-from narrowcast.io.stamp import CARD, unstamped
+from narrowcast.io.card_file import CARD, unstamped
 from narrowcast.publishing.record import ReleaseRecord
 from narrowcast.version import VERSION
 

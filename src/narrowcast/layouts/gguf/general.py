@@ -15,6 +15,7 @@ import yaml
 from narrowcast.containers.gguf import ARCHITECTURE_KEY, value_shape
 from narrowcast.containers.model_files import ModelFiles
 from narrowcast.errors import NarrowcastError, some_of
+from narrowcast.io.card_file import CARD, card_text, split_card
 from narrowcast.io.locating import model_names
 from narrowcast.layouts.config import WrittenModel
 from narrowcast.layouts.gguf.tokenizer import fitting_name
@@ -112,10 +113,9 @@ def _card(source: ModelFiles) -> dict[str, Any]:
     """The entries of the card's front matter that have the form which they should. A broken card has none."""
     document = None
     with suppress(KeyError, NarrowcastError, yaml.YAMLError, RecursionError, ValueError):
-        text = source.by_name["README.md"].read(0, _MOST_BYTES).decode("utf-8-sig", "replace")
-        if front := re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", text, re.DOTALL):
-            # This loader makes every value a string, so Norwegian stays `no` and a version stays `1.10`.
-            document = yaml.load(front[1].replace("\t", "  "), yaml.BaseLoader)
+        header, _ = split_card(card_text(source.by_name[CARD].read(0, _MOST_BYTES)))
+        # This loader makes every value a string, so Norwegian stays `no` and a version stays `1.10`.
+        document = yaml.load(header.replace("\t", "  "), yaml.BaseLoader)
     card: dict[str, Any] = {}
     for key, value in document.items() if isinstance(document, dict) else ():
         items = value if isinstance(value, list) else [value]
