@@ -125,9 +125,9 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, Any]]:
     tensor_count, key_count = cursor.count(), cursor.count()
     try:
         cursor.expect(24 * tensor_count + 13 * key_count)  # the least that each can take
-        metadata = headers.unique((cursor.text(), cursor.value()) for _ in range(key_count))
+        metadata = headers.unique([(cursor.text(), cursor.value()) for _ in range(key_count)])
         listed = (_entry(cursor) for _ in range(tensor_count))
-        entries = headers.unique((entry.name, entry) for entry in listed)
+        entries = headers.unique([(entry.name, entry) for entry in listed])
         alignment = metadata.get("general.alignment", ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment.bit_count() != 1):
             raise ValueError("its alignment is neither a power of two nor a multiple of 8")

@@ -1,6 +1,7 @@
 """What the headers of all kinds of weight file are checked for."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -35,12 +36,10 @@ def damaged(file: SourceFile, error: Exception) -> FaultError:
     return file.fault("bad-header", f"The header is damaged: {error}.", AGAIN)
 
 
-def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"it has a duplicate entry for '{name}'")
-        found[name] = value
+def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"it has a duplicate entry for '{name}'")
     return found
 
 
@@ -51,8 +50,8 @@ def is_possible(shape: Sequence[int]) -> bool:
 def end_of_data(entries: Iterable[Entry], start: int, alignment: int = 1) -> int:
     """Where the last tensor ends. Each must begin where the one before it ends."""
     end = start
-    for offset, size, name in sorted((entry.offset, entry.nbytes, entry.name) for entry in entries):
-        if offset != round_up(end, alignment):
+    for offset, size, name in sorted([(entry.offset, entry.nbytes, entry.name) for entry in entries]):
+        if offset != end + -end % alignment:
             fault = "overlaps" if offset < end else "is misaligned or leaves a gap after"
             raise ValueError(f"'{name}' {fault} the data before it")
         end = offset + size

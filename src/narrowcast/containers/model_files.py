@@ -87,7 +87,7 @@ def weight_names(files: Mapping[str, SourceFile]) -> tuple[list[str], str | None
     if index is None:
         return loose, None, {}
     weight_map = files[index].read_json().get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) - {str}:
         raise files[index].fault("bad-index", "It has no weight_map of names to files.", "Download it again.")
     shards = sorted(set(weight_map.values()))
     for shard in shards:
@@ -188,7 +188,7 @@ def _index_faults(files: ModelFiles, index: SourceFile, weight_map: dict[str, st
         cause = f"The index is stale: it lists {len(lost)} tensors that no shard holds, such as '{lost[0]}'."
         return [Fault("stale-index", str(index), cause, remedy, fatal=indexed)]
     for name, entry in files.tensors.items():
-        if files.by_name.get(weight_map.get(name, "")) != entry.file:
+        if files.by_name.get(weight_map.get(name, "")) is not entry.file:
             cause = f"The index is stale: it does not place '{name}' in {entry.file}, where it is."
             return [Fault("stale-index", str(index), cause, remedy, fatal=False)]
     return []

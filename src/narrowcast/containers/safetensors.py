@@ -1,15 +1,18 @@
 """The safetensors header. It is ours because the official library can neither stream a write nor give FP8 to NumPy."""
 
+import functools
 import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeGuard
+from json.encoder import encode_basestring_ascii
+from typing import Any
 
 from narrowcast.containers import headers
 from narrowcast.containers.entry import DTYPES, Container, Entry, SubByte, TensorSpec
 from narrowcast.containers.headers import AGAIN, MAX_HEADER_BYTES
 from narrowcast.errors import Fault, FaultError
+from narrowcast.formats.bits import Shape
 from narrowcast.io.file import SourceFile
 
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
@@ -56,10 +59,8 @@ def read_header(file: SourceFile) -> tuple[list[Entry], dict[str, str]]:
     return entries, metadata
 
 
-def _counts(value: object) -> TypeGuard[list[int]]:
-    if not isinstance(value, list):
-        return False
-    for item in value:  # noqa: SIM110 (a generator takes twice as long, and headers list a million tensors)
+def _are_counts(items: list[object]) -> bool:
+    for item in items:  # noqa: SIM110 (a generator takes twice as long, and headers list a million tensors)
         if type(item) is not int or not 0 <= item < 2**62:
             return False
     return True
@@ -69,20 +70,30 @@ def _entry(name: str, fields: object, file: SourceFile, data_start: int) -> Entr
     name.encode()  # a lone surrogate is no name
     if not isinstance(fields, dict):
         raise ValueError(f"'{name}' is not described by an object")
-    dtype, shape, span = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    dtype, shape, span = fields.get("dtype"), fields.get("shape", 0), fields.get("data_offsets", 0)
     if not isinstance(dtype, str):
         raise ValueError(f"'{name}' has no type")
     if dtype not in DTYPES and dtype not in _SUB_BYTE_BITS:
         cause = f"'{name}' has the type {dtype!r}, which narrowcast does not know."
         raise file.fault("unsupported", cause, "Upgrade narrowcast, or save that tensor in another type.")
-    if not (_counts(shape) and _counts(span) and len(span) == 2 and headers.is_possible(shape)):
+    is_counted = type(shape) is list and type(span) is list and len(span) == 2 and _are_counts(shape + span)
+    if not (is_counted and (kind := _kind(dtype, tuple(shape)))):
         raise ValueError(f"'{name}' has an impossible shape or offsets")
-    entry = Entry(name, dtype, tuple(shape), file, data_start + span[0])
+    (dtype, shape, size), (start, stop) = kind, span
+    entry = Entry(name, dtype, shape, file, data_start + start)
     if dtype in _SUB_BYTE_BITS:
-        entry = _as_bytes(entry)
-    if span[1] - span[0] != entry.nbytes:
-        raise ValueError(f"'{name}' takes {span[1] - span[0]} bytes, but {dtype} {shape} needs {entry.nbytes}")
+        size = (entry := _as_bytes(entry)).nbytes
+    if stop - start != size:
+        raise ValueError(f"'{name}' takes {stop - start} bytes, but {dtype} {list(shape)} needs {size}")
     return entry
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(dtype: str, shape: Shape) -> tuple[str, Shape, int] | None:
+    """With its bytes, if it is possible. A million tensors have a few types and shapes, which they then share."""
+    if not headers.is_possible(shape):
+        return None
+    return dtype, shape, TensorSpec("", dtype, shape).nbytes if dtype in DTYPES else 0
 
 
 def _as_bytes(entry: Entry) -> Entry:
@@ -97,17 +108,28 @@ def _as_bytes(entry: Entry) -> Entry:
 
 def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
     """A file's first bytes, each tensor's offset in it, and its size. Wider types come first, which aligns all."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    position = 0
+    members, offsets, position = [f'"__metadata__":{_compact(dict(metadata))}'], {}, 0
     for tensor in sorted(tensors, key=lambda tensor: -DTYPES[tensor.dtype].itemsize):
-        span = [position, position := position + tensor.nbytes]
-        declared = tensor.sub_byte or tensor
-        header[tensor.name] = {"dtype": declared.dtype, "shape": declared.shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
+        declaration, size = _declared(tensor[1:])
+        offsets[tensor.name] = position
+        members.append(f"{encode_basestring_ascii(tensor.name)}:{declaration}[{position},{position + size}]}}")
+        position += size
+    text = f"{{{','.join(members)}}}".encode()
     text += b" " * (-(8 + len(text)) % 64)
     start = 8 + len(text)
-    offsets = {tensor.name: start + header[tensor.name]["data_offsets"][0] for tensor in tensors}
-    return struct.pack("<Q", len(text)) + text, offsets, start + position
+    return struct.pack("<Q", len(text)) + text, {name: start + own for name, own in offsets.items()}, start + position
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared(kind: tuple[Any, ...]) -> tuple[str, int]:
+    """What a header says of all tensors of one type and shape, up to their offsets; and the bytes of each."""
+    tensor = TensorSpec("", *kind)
+    declared = tensor.sub_byte or tensor
+    return f'{{"dtype":"{declared.dtype}","shape":{_compact(declared.shape)},"data_offsets":', tensor.nbytes
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 CONTAINER = Container(".safetensors", read_header, build_header)

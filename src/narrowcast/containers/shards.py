@@ -25,7 +25,7 @@ def by_size(layers: Iterable[Sequence[TensorSpec]], stem: str, limit: int) -> di
     files: list[list[TensorSpec]] = [[]]
     filled = 0
     for tensors in layers:
-        size = sum(tensor.nbytes for tensor in tensors)
+        size = sum([tensor.nbytes for tensor in tensors])
         if files[-1] and filled + size > limit:
             files.append([])
             filled = 0
@@ -39,7 +39,7 @@ def by_size(layers: Iterable[Sequence[TensorSpec]], stem: str, limit: int) -> di
 def index_document(files: Mapping[str, Sequence[TensorSpec]], stem: str) -> dict[str, bytes]:
     if len(files) == 1:
         return {}
-    total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
+    total = sum([tensor.nbytes for tensors in files.values() for tensor in tensors])
     weight_map = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
     # The standard library indents in Python, which is slow for a million names.
     text = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map})

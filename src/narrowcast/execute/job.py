@@ -17,12 +17,12 @@ from narrowcast.execute.resources import Resources, fit, parse_size
 from narrowcast.execute.run import Output, run
 from narrowcast.execute.work import WorkStore
 from narrowcast.extras import require
+from narrowcast.io.card_file import CARD
 from narrowcast.io.destination import Build, Destination
 from narrowcast.io.file_kinds import may_hold_weights
 from narrowcast.io.locating import Location, locate
 from narrowcast.io.occupants import Arrivals, Occupants
 from narrowcast.io.remote.store_output import destination_for
-from narrowcast.io.stamp import CARD
 from narrowcast.plan.adapter_loss import adapter_summary
 from narrowcast.plan.files import Plan, lay_out
 from narrowcast.plan.steps import ComponentPlan
@@ -77,7 +77,7 @@ def write_checkpoints(
             source = open_source(src, from_layout, located).require_sound()
             jobs.append(_Job(command, source, destination, shard_bytes, base_model))
     is_streamed = located.streams and source.is_remote
-    steps = (step for job in jobs for _, steps in job.plan.shards for step in steps)
+    steps = [step for job in jobs for _, steps in job.plan.shards for step in steps]
     resources = fit(steps, threads, memory, reads_ahead=is_streamed or (len(jobs) > 1 and not scheduler))
     if dry_run:
         return [job.rehearsed(resources) for job in jobs]

@@ -22,6 +22,12 @@ class PackedWeight(Weight):
     def entries(self) -> Sequence[Entry]:
         return [entry for _, entry in self.stored]
 
+    def as_layer(self, name: str, stored: tuple[tuple[Field, Entry], ...]) -> "PackedWeight":
+        """Another that is stored alike. `replace` takes several times as long, and there may be a million."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), name=name, layer=name.removesuffix(".weight"), stored=stored)
+        return other
+
     def entry_of(self, part: str) -> Entry | None:
         return next((entry for field, entry in self.stored if field.part == part), None)
 

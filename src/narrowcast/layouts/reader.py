@@ -1,7 +1,6 @@
 """Finding the quantized layers among a checkpoint's tensors, from headers and a layout's table."""
 
 import functools
-from dataclasses import replace
 
 from narrowcast.containers.entry import Entry
 from narrowcast.containers.model_files import ModelFiles
@@ -81,12 +80,14 @@ def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, sto
 
     seen: dict[object, PackedWeight] = {}
     for entry in list(rest.values()):
+        if entry.name not in rest:
+            continue
         rows = [
             row
             for row, codes_end, scales_end in by_dtype.get(entry.dtype, ())
             if entry.name.endswith(codes_end) and entry.name.removesuffix(codes_end) + scales_end in rest
         ]
-        if not rows or entry.name not in rest:
+        if not rows:
             continue
         try:
             weight = _reading_like_others(entry, rows, rest, stored_config, seen)
@@ -102,7 +103,9 @@ def _take_layers(contents: Contents, rest: dict[str, Entry], layout: Layout, sto
         inner_bias = entry.name.removesuffix("weight") + "bias"
         if entry.name.endswith(".weight") and entry.name != weight.name and inner_bias in rest:
             contents.weights[f"{weight.layer}.bias"] = DenseWeight.of(rest.pop(inner_bias), f"{weight.layer}.bias")
-        contents.extras += [rest.pop(name) for suffix in layout.extras if (name := weight.layer + suffix) in rest]
+        for suffix in layout.extras:
+            if weight.layer + suffix in rest:
+                contents.extras.append(rest.pop(weight.layer + suffix))
 
 
 def _layer(entry: Entry, row: LayoutRow) -> str:
@@ -130,9 +133,11 @@ def _reading_like_others(
     stored = tuple([(field, tensors[layer + field.suffix]) for field, _ in first.stored])
     assert first.scheme is not None
     format, cols = first.scheme.format, first.matrix_shape[1]
-    if any(field.true_width(part, format, cols) != cols for field, part in stored):  # only the data shows this
-        return _best_reading(entry, rows, tensors, stored_config)
-    return replace(first, name=layer + first.name.removeprefix(first_layer), stored=stored)
+    for field, part in stored:
+        if field.true_width(part, format, cols) != cols:  # only the data shows this
+            return _best_reading(entry, rows, tensors, stored_config)
+    name = entry.name if first.name == first_entry.name else layer + first.name.removeprefix(first_layer)
+    return first.as_layer(name, stored)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -25,8 +26,10 @@ from narrowcast.models.roles import Role
 from narrowcast.weights.weight import Weight
 
 _DECODER_LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
+_LATER_BLOCK = re.compile(r"(blocks|layers|h)\.[1-9]")
 # Where a multimodal model keeps the config of its language model.
 _NESTS = ("text_config", "llm_config", "lm_config", "language_config", "thinker_config", "decoder", "decoder_config")
+_TABLES = {roles.OUTPUT_HEAD: roles.HEAD, roles.TOKEN_TABLE: roles.EMBEDDING}
 _NEVER_QUANTIZED = (
     (TRANSFORMERS, OTHER, roles.OTHER),
     (VLLM, DENSE, roles.BUILT_DENSE),
@@ -118,9 +121,10 @@ class ModelMap:
 
     def table_role(self, layer: str) -> Role | None:
         """For a language model's own head and token embedding, under their usual names."""
-        if self.is_diffusion or IN_BLOCK.search(f".{layer}") or roles.TOWER.fits(layer) or roles.DRAFT.fits(layer):
+        role = _TABLES.get(layer.rpartition(".")[2])
+        if role is None or self.is_diffusion or IN_BLOCK.search(f".{layer}"):
             return None
-        return {roles.OUTPUT_HEAD: roles.HEAD, roles.TOKEN_TABLE: roles.EMBEDDING}.get(layer.rpartition(".")[2])
+        return None if roles.TOWER.fits(layer) or roles.DRAFT.fits(layer) else role
 
     @functools.cached_property
     def ties_head(self) -> bool:
@@ -211,8 +215,7 @@ def _family(config: Mapping[str, Any], kinds: list[str], names: Collection[str])
 
 
 def _by_signature(families: list[Family], names: Collection[str]) -> Family | None:
-    first_blocks = [name for name in _denoiser_names(names) if not re.search(r"(blocks|layers|h)\.[1-9]", name)]
-    lines = "\n".join(first_blocks)
+    lines = "\n".join(itertools.filterfalse(_LATER_BLOCK.search, _denoiser_names(names)))
     for family in families:
         if family.signature and re.search(family.signature, lines, re.MULTILINE):
             return family

@@ -54,9 +54,10 @@ _OMNI_NAMES = (
     (re.compile(r"\bffn\.net\.(\d)"), r"ffn.net_\1"),
 )
 
+_CROSS_ATTENTION = frozenset(CROSS_ATTENTION)
 _FUSED_WITH = {member: group for group in FUSED for member in group}
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.([^.]+)")
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
+_EXPERT_NUMBER = re.compile(r"experts\.\d+")
 # How the name of a stack ends, and the projection that it holds. Single experts go under the parent's `experts`.
 _STACKS = {
     **{f"{parent}.{name}": name for parent in ("experts", "moe") for name in (GATE_UP, GATE, UP, DOWN)},
@@ -117,13 +118,13 @@ def experts_module(layer: str) -> str | None:
 
 def any_expert(layer: str, number: str = "0") -> str:
     """One name for the same projection of all a block's experts."""
-    return _EXPERT_NUMBER.sub(number, layer)
+    return _EXPERT_NUMBER.sub(f"experts.{number}", layer)
 
 
 def fused_group(layer: str) -> str:
     """`ModelMap.fused_group`, as far as names tell."""
     parent, _, member = layer.rpartition(".")
-    if member not in _FUSED_WITH or not set(parent.split(".")).isdisjoint(CROSS_ATTENTION):
+    if member not in _FUSED_WITH or not _CROSS_ATTENTION.isdisjoint(parent.split(".")):
         return layer
     return f"{parent}.{{{','.join(_FUSED_WITH[member])}}}"
 

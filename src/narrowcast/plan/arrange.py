@@ -132,7 +132,9 @@ def _biases(steps: Sequence[Step], bias_type: str) -> Arrangement:
 def _apply(arrangement: Arrangement, planned: ComponentPlan) -> ComponentPlan:
     if arrangement.translated is not None:
         planned = _with_translated(planned, arrangement.translated)
-    steps = [_arranged(step, arrangement) for step in planned.steps]
+    steps = list(planned.steps)
+    if arrangement.views or arrangement.dense_types:
+        steps = [_arranged(step, arrangement) for step in steps]
     steps += [dense_step(weight, "added for the runtime", weight.dtype or "") for weight in arrangement.added]
     return replace(planned, steps=steps).with_warnings(*arrangement.warnings)
 

@@ -45,11 +45,14 @@ def output_config(planned: ComponentPlan) -> OutputConfig:
 
 def as_loadable(planned: ComponentPlan, written: OutputConfig, is_lone: bool = False) -> Loadable:
     component, layout, layers = planned.component, planned.layout, []
+    last: object = None
     for step in planned.steps:
         if step.scheme and step.row:
-            dtypes = {field.part: output.dtype for field, output in zip(step.fields, step.outputs, strict=True)}
-            scheme = Scheme(as_it_is_read(step.scheme.format), step.scheme.activations)
-            layers.append(Layer(step.weight, scheme, step.row, dtypes.get("scales"), bool(step.encoding)))
+            if (kind := (step.scheme, step.row, step.fields, bool(step.encoding))) != last:  # runs of them are alike
+                dtypes = {field.part: output.dtype for field, output in zip(step.fields, step.outputs, strict=True)}
+                scheme = Scheme(as_it_is_read(step.scheme.format), step.scheme.activations)
+                last, stored_as = kind, (scheme, step.row, dtypes.get("scales"), bool(step.encoding))
+            layers.append(Layer(step.weight, *stored_as))
     config = {**written.documents.get(layout.config_file, {}), **(written.quantization_config or {})} if layout else {}
     stored_config = layout.read_config(config, "The output") if layout and config else None
     weights = [step.weight for step in planned.steps]

@@ -59,9 +59,11 @@ def maxima_for(
 
 def missing_maxima(given: Mapping[str, float], found: Mapping[str, float], steps: Sequence[Step]) -> list[str]:
     """A warning, where a file of maxima leaves out quantized layers. `found` comes from `maxima_for`."""
+    if not given or PENDING in given.values():
+        return []
     unscaled = (step.weight.layer for step in steps if step.scheme and step.scheme.activations != "static")
     missing = [layer for layer in unscaled if layer not in found]
-    if not given or not missing or PENDING in given.values():
+    if not missing:
         return []
     return [
         f"{some_layers(missing)} have no activation maximum, and so no static input scale. "

@@ -106,9 +106,9 @@ def _add_component(plan: Plan, planned: ComponentPlan, shard_size: int | None) -
 
     layers = [step.outputs for step in planned.steps]
     tensors = list(itertools.chain.from_iterable(layers))
-    for name, count in Counter(tensor.name for tensor in tensors).items():
-        if count > 1:
-            raise InvalidValueError(f"{name}: Two tensors of the output would have this name. Remove or rename one.")
+    if len({tensor.name for tensor in tensors}) < len(tensors):
+        ((name, _),) = Counter(tensor.name for tensor in tensors).most_common(1)
+        raise InvalidValueError(f"{name}: Two tensors of the output would have this name. Remove or rename one.")
     config, container = output_config(planned), planned.container
     planned = planned.with_warnings(*config.warnings)
     metadata = dict(config.metadata)

@@ -105,7 +105,8 @@ def _plan(
     def plan_in(layout: Layout) -> ComponentPlan:
         decide = partial(selection.decide, config, component)
         wishes = config.preset, request.has_importance, bool(request.out), request.has_size_target
-        asked = Asked(decide, request.input_maxima, *wishes)
+        names_layers = bool(config.patterns or config.components or selection.skips.texts or request.input_maxima)
+        asked = Asked(decide, request.input_maxima, *wishes, names_layers)
         return _in_a_type_that_runs(plan_quantizing(component, layout, asked), layout)
 
     usual = request.layout or default_layout(component, config, request.out, lone)

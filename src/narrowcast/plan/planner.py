@@ -67,10 +67,10 @@ def plan_component(
 
 def _one_scheme(steps: list[Step], layout: Layout) -> str | None:
     kinds: dict[object, Step] = {}
-    for step in steps:
+    for step in () if layout.mixes else steps:
         if step.scheme:
             kinds.setdefault((step.scheme, step.row), step)
-    if layout.mixes or len(kinds) < 2:
+    if len(kinds) < 2:
         return None
     one, other, *_ = kinds.values()
     return (

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from narrowcast.checkpoint.source import Component
@@ -15,13 +15,20 @@ from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.experts import out_by_in, split_experts
 from narrowcast.models.model_map import ModelMap
-from narrowcast.models.projections import experts_module, is_matrix, looks_like_experts, single_expert, stacked_experts
+from narrowcast.models.projections import (
+    any_expert,
+    experts_module,
+    is_matrix,
+    looks_like_experts,
+    single_expert,
+    stacked_experts,
+)
 from narrowcast.plan.arrange import joins_layers
 from narrowcast.plan.extra_scales import PENDING, maxima_for, missing_maxima
 from narrowcast.plan.placed import by_preset, choose_placed, is_left_open, kept_step
 from narrowcast.plan.planner import plan_component, weights_for
 from narrowcast.plan.selection import Decide
-from narrowcast.plan.steps import ComponentPlan, LayerTarget, dense_step, quantized_step, some_layers
+from narrowcast.plan.steps import ComponentPlan, LayerTarget, Step, dense_step, quantized_step, some_layers, steps_like
 from narrowcast.plan.targets import target_for
 from narrowcast.recipes.config import Decision, LayerConfig
 from narrowcast.runtimes.judge import demands_on, needs_codes
@@ -42,6 +49,7 @@ class Asked(NamedTuple):
     has_importance: bool = False  # some presets choose other formats then
     for_files: bool = True  # or else the weights stay in a running model, under its names
     has_size_target: bool = False  # which may quantize modulation too
+    names_layers: bool = True  # so that one expert may be wanted otherwise than the next
 
 
 @dataclass
@@ -53,6 +61,11 @@ class _Choice:
     decision: Decision
     dense_type: str | None = None  # if it is to change
     keeps_codes: bool = False
+    alike: list[Weight] = field(default_factory=list)  # the later experts that it stands for
+
+    @property
+    def layers(self) -> list[str]:
+        return [weight.layer for weight in (self.weight, *self.alike)]
 
     def keep_dense(self, why: str) -> None:
         self.decision = Decision(None, why, by_recipe=False)
@@ -68,8 +81,7 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
         for own in choose_placed(placement, component.model, asked.decide, asked.preset, asked.has_importance):
             choices.append(_Choice(own.weight, own.weight, *own[1:]))
     else:
-        for weight in weights_for(component, layout):
-            choices += _choose(weight, component, layout, asked)
+        choices = _choose_all(component, layout, asked)
         if asked.preset and asked.for_files and layout.container is gguf.CONTAINER:
             choices = [_under_preset(choice, asked.preset, component.model, layout) for choice in choices]
         overruled = _meet_demands(choices, component.model, layout)
@@ -81,28 +93,13 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
     warnings += _drop_misfits(choices, targets, component.model) + _keep_modules_whole(choices, component.model)
     choices = _without_lone_stacks(choices, component)
     for config, target in targets.items():
-        weights = [choice.weight for choice in choices if choice.decision.layer == config]
+        weights = [own for c in choices if c.decision.layer == config for own in (c.weight, *c.alike)]
         if mode := _activations(config, target, weights, maxima, layout):
             target = targets[config] = target_for(replace(config, activations=mode), layout, component.dtype)
         _require_measured(target, weights, maxima, layout)
         warnings += _surprises(config, target, weights, layout)
 
-    steps = []
-    kept: set[Weight] = set()
-    for choice in choices:
-        weight, wanted = choice.weight, choice.decision.layer
-        if wanted and choice.keeps_codes:
-            steps.append(quantized_step(weight, targets[wanted]._replace(encoding=None), "same codes and scales"))
-        elif wanted:
-            reason = _reason(origin(weight))
-            steps.append(quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer), component.model))
-        elif choice.dense_type is None and (unchanged := kept_step(weight)):
-            steps.append(unchanged)
-        elif choice.whole not in kept:
-            kept.add(choice.whole)
-            dtype, cast = choice.dense_type or component.dtype, choice.dense_type is not None
-            steps.append(dense_step(choice.whole, choice.decision.why_dense, dtype, cast))
-
+    steps = _steps(choices, targets, maxima, component)
     warnings += missing_maxima(asked.input_maxima, maxima, steps)
     if again := [step.weight.name for step in steps if step.encoding and step.weight.was_quantized]:
         warnings.append(
@@ -113,11 +110,53 @@ def plan_quantizing(component: Component, layout: Layout, asked: Asked) -> Compo
     return replace(planned, placement=placement, preset=asked.preset if layout.container is gguf.CONTAINER else None)
 
 
+def _steps(
+    choices: list[_Choice], targets: dict[LayerConfig, LayerTarget], maxima: Mapping[str, float], component: Component
+) -> list[Step]:
+    steps: dict[Weight, Step] = {}
+    for choice in choices:
+        weight, wanted = choice.weight, choice.decision.layer
+        if wanted and choice.keeps_codes:
+            steps[weight] = quantized_step(weight, targets[wanted]._replace(encoding=None), "same codes and scales")
+        elif wanted:
+            reason = _reason(origin(weight))
+            steps[weight] = quantized_step(weight, targets[wanted], reason, maxima.get(weight.layer), component.model)
+            steps |= steps_like(steps[weight], choice.alike, component.model)
+        elif choice.dense_type is None and (unchanged := kept_step(weight)):
+            steps[weight] = unchanged
+        elif choice.whole not in steps:
+            dtype, cast = choice.dense_type or component.dtype, choice.dense_type is not None
+            for own in (choice.whole, *choice.alike):
+                steps[own] = dense_step(own, choice.decision.why_dense, dtype, cast)
+    if any(choice.alike for choice in choices):
+        return [steps[weight] for weight in component.weights.values()]
+    return list(steps.values())
+
+
 def _reason(weight: Weight) -> str:
     if experts_module(weight.layer):
         return "expert"
     named = (roles.HEAD, roles.EMBEDDING, roles.MODULATION, roles.SHARED_MODULATION)
     return next((role for role in named if role.fits(weight.layer)), roles.LINEAR).description
+
+
+def _choose_all(component: Component, layout: Layout, asked: Asked) -> list[_Choice]:
+    """A block's first expert stands for the others, where nothing can tell them apart."""
+    may_stand_in = not (asked.names_layers or component.model.has_demands or layout.stacks_of)
+    may_stand_in = may_stand_in and layout.container is not gguf.CONTAINER
+    stacks = (weight for weight in component.weights.values() if len(weight.shape) == 3)
+    may_stand_in = may_stand_in and not any(looks_like_experts(own) or stacked_experts(own) for own in stacks)
+    choices: list[_Choice] = []
+    firsts: dict[object, _Choice] = {}
+    for weight in weights_for(component, layout):
+        kind = any_expert(weight.name), weight.shape, weight.dtype, weight.parts, weight.transposed, weight.decoded
+        if (first := firsts.get(kind)) and first.weight.scheme == weight.scheme:
+            first.alike.append(weight)
+            continue
+        choices += _choose(weight, component, layout, asked)
+        if may_stand_in and len(weight.shape) == 2 and single_expert(weight.layer):
+            firsts[kind] = choices[-1]
+    return choices
 
 
 def _choose(weight: Weight, component: Component, layout: Layout, asked: Asked) -> list[_Choice]:
@@ -211,7 +250,7 @@ def _fall_back(choices: list[_Choice], layout: Layout) -> list[str]:
             and choice.weight.matrix_shape[1] % (wanted.format.super_block or wanted.format.rotation or 1)
         ):
             choice.decision = choice.decision._replace(layer=replace(wanted, format_name=other))
-            changed.setdefault((wanted.format_name, other), []).append(choice.weight.layer)
+            changed.setdefault((wanted.format_name, other), []).extend(choice.layers)
     cause = "their width is not a multiple of 256"
     return [f"{some_layers(layers)} are {new} and not {old}: {cause}." for (old, new), layers in changed.items()]
 
@@ -225,7 +264,8 @@ def _fit_groups(choices: list[_Choice]) -> None:
     for config, own in open_ones.items():
         bits = dict.fromkeys(_SERVED_GROUPS, 0.0)
         for choice, group in itertools.product(own, bits):
-            bits[group] += choice.weight.size * (16 if choice.weight.matrix_shape[1] % group else 4 + 16 / group)
+            size = choice.weight.size * (1 + len(choice.alike))
+            bits[group] += size * (16 if choice.weight.matrix_shape[1] % group else 4 + 16 / group)
         if (best := min(bits, key=bits.__getitem__)) != _SERVED_GROUPS[0]:
             for choice in own:
                 choice.decision = choice.decision._replace(layer=replace(config, block_size=(1, best)))
@@ -244,22 +284,22 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget
         elif would_split_a_block(model, choice.weight, format, row):
             choice.keep_dense("vLLM refuses FP8 blocks that end inside a fused layer")
         if choice.decision.layer is None:
-            misfits.setdefault(choice.decision.why_dense, []).append(choice.weight.layer)
+            misfits.setdefault(choice.decision.why_dense, []).extend(choice.layers)
     return [f"{some_layers(layers)} stay dense: {why}." for why, layers in misfits.items()]
 
 
 def _keep_modules_whole(choices: list[_Choice], model: ModelMap) -> list[str]:
     """Runtimes cannot load a module that is partly quantized. A recipe that asks for one is refused later."""
     matrices = [choice for choice in choices if is_matrix(choice.weight)]
-    dense = {}
+    dense: dict[str, str] = {}
     for choice in matrices:
         if not choice.decision.by_recipe:
-            dense[model.module_group(choice.weight.layer)] = choice.weight.layer
+            dense.setdefault(model.module_group(choice.weight.layer), choice.weight.layer)
     dragged = []
     for choice in matrices:
         if choice.decision.layer and model.module_group(choice.weight.layer) in dense:
             choice.keep_dense("fused with a layer that stays dense")
-            dragged.append(choice.weight.layer)
+            dragged += choice.layers
     if not dragged:
         return []
     return [
@@ -277,7 +317,7 @@ def _without_lone_stacks(choices: list[_Choice], component: Component) -> list[_
     for choice in choices:
         is_whole = stacked_experts(choice.weight) and model.role(choice.weight) is roles.LINEAR
         pieces = split_experts(choice.weight, component.weights, model) if is_whole else [choice.weight]
-        result += [_Choice(piece, piece, choice.decision) for piece in pieces]
+        result += [_Choice(piece, piece, choice.decision, alike=choice.alike) for piece in pieces]
     return result
 
 

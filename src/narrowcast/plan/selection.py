@@ -41,7 +41,7 @@ class Selection:
     """Asks a recipe and --skip about the layers of a source, and remembers what their patterns did."""
 
     def __init__(self, skips: Skips) -> None:
-        self._skips = skips
+        self.skips = skips
         self._matched: set[str] = set()
         self._followed: set[str] = set()  # rules that gave some layer its format
         # By rule: the layers that stay dense in spite of it, and why.
@@ -63,7 +63,7 @@ class Selection:
         both = model.spelled(layer) if model.family.names else None
         aliases = (both.native, *(both.diffusers if len(both.diffusers) == 1 else ())) if both else ()
         names = layer, component.prefix + layer, *other_names, *aliases
-        is_skipped = self._skips.cover(*names)
+        is_skipped = self.skips.cover(*names)
         # The recipe is asked about every matrix, so that a pattern for one that is dense anyway counts as used.
         if len(weight.shape) > 1:
             decision = config.decide(*names)
@@ -101,7 +101,7 @@ class Selection:
                 f"The recipe picks {layer} with '{rule}', but it stays dense: {role.description}. "
                 f"To quantize it, name it in a rule, such as '{word}'."
             )
-        return warnings + self._skips.warnings()
+        return warnings + self.skips.warnings()
 
 
 def _spells_out(pattern: str, layer: str) -> bool:

@@ -29,7 +29,7 @@ class LayerTarget(NamedTuple):
     encoding: Encoding | None = None  # None where it keeps the codes that it has
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which would treble the time to make one
 class Step:
     weight: Weight
     action: Literal["copy", "cast", "dequantize", "quantize", "repack"]
@@ -126,6 +126,21 @@ def quantized_step(
     return Step(
         weight, "quantize" if encoding else "repack", reason, outputs, *target, fields, row_step, group, maximum
     )
+
+
+def steps_like(first: Step, weights: Iterable[Weight], model: ModelMap) -> dict[Weight, Step]:
+    """The same quantized step for other weights of its kind, of which there may be a million."""
+    assert first.row is not None
+    suffix, steps = first.row.weight_suffix, {}
+    start = len(first.weight.name.removesuffix(suffix))
+    specs = [(spec.name[start:], spec[1:]) for spec in first.outputs]
+    how = first.scheme, first.row, first.encoding, first.fields, first.fields_row_step
+    for weight in weights:
+        layer = weight.name.removesuffix(suffix)
+        outputs = tuple([TensorSpec(layer + ending, *rest) for ending, rest in specs])
+        group = first.scale_group and model.fused_group(weight.layer)
+        steps[weight] = Step(weight, first.action, first.reason, outputs, *how, group, first.input_maximum)
+    return steps
 
 
 @functools.lru_cache(maxsize=1024)

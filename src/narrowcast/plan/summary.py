@@ -47,7 +47,9 @@ def report(plan: Plan, with_tensors: bool) -> dict[str, Any]:
         "warnings": warnings,
     }
     if with_tensors:
-        prefixes = {step: planned.component.prefix for planned, _ in plan.components for step in planned.steps}
+        prefixes: dict[Step, str] = {}
+        for planned, _ in plan.components:
+            prefixes |= dict.fromkeys(planned.steps, planned.component.prefix)
         tensors: list[dict[str, Any]] = []
         document["tensors"] = tensors
         for shard, steps in plan.shards:

@@ -22,8 +22,9 @@ def unlike(
 
 def scheme_group(layout: Layout, model: ModelMap, layer: str) -> str:
     """A name that is the same for the layers that must have one scheme."""
-    module, fused = model.module_group(layer), model.fused_group(layer)
-    return module + fused.rpartition(".")[2] if layout.mixes_within_experts and module != fused else module
+    module = model.module_group(layer)
+    fused = model.fused_group(layer) if layout.mixes_within_experts else module
+    return module if fused == module else module + fused.rpartition(".")[2]
 
 
 def unequal_scales(weights: Iterable[Weight], model: ModelMap, tolerance: float = 0) -> Iterator[tuple[Weight, Weight]]:

@@ -82,6 +82,15 @@ class Loadable:
         return list(kinds.values())
 
     @functools.cached_property
+    def by_layer(self) -> dict[str, Weight]:
+        return {weight.layer: weight for weight in self.weights if not weight.name.endswith(".bias")}
+
+    @functools.cached_property
+    def quantized_names(self) -> dict[str, str]:
+        """Of the weights, by layer."""
+        return {layer.weight.layer: layer.weight.name for layer in self.layers}
+
+    @functools.cached_property
     def as_stored(self) -> ModelMap:
         """The model under the names that its weights have here, which for a plan need not be the source's."""
         return ModelMap(self.model.config, {weight.name for weight in self.weights})

@@ -57,9 +57,7 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     syntax, label = (runtime and own.syntax) or kind.by_runtime.get(runtime or "", kind.syntax), subject.label
     if own.entries:
         config = replace(config, ignored=[renamed(entry, own.entries) for entry in config.ignored])
-    weights = {weight.layer: weight for weight in subject.weights if not weight.name.endswith(".bias")}
-    quantized = {layer.weight.layer: layer.weight.name for layer in subject.layers}
-
+    weights, quantized = subject.by_layer, subject.quantized_names
     names = _names(subject, runtime, weights, quantized) if config.ignored or config.rules else {}
     entries, skipped = _without_later_experts(config.ignored, weights.keys() - quantized.keys())
     asked = [layer for layer in weights if layer not in skipped]

@@ -110,10 +110,10 @@ def _drops_dense_parts(subject: Loadable) -> bool:
     formats = _expert_formats(subject) or {subject.layers[0].format}
     if _unstacks(subject) or all(format.element.name == "e4m3" for format in formats):
         return False
-    loader, quantized = subject.model.loaders[facts.TRANSFORMERS], {layer.weight.layer for layer in subject.layers}
+    loader, quantized = subject.model.loaders[facts.TRANSFORMERS], subject.quantized_names
     firsts: dict[str, str] = {}  # by module
     for weight in subject.weights:
-        if is_matrix(weight) and weight.layer not in quantized and weight.name.endswith(".weight"):
+        if weight.layer not in quantized and is_matrix(weight) and weight.name.endswith(".weight"):
             place = None if stacked_experts(weight) else loader.place(weight.layer)
             pattern = facts.pattern_of(weight.layer)[0]
             for module in place.modules if place and place.kind in (facts.EXPERTS, facts.OTHER) else ():

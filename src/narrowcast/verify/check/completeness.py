@@ -259,10 +259,12 @@ def _unlike_blocks(names: Iterable[str], with_gaps: bool = True) -> Iterator[Fin
 
 def _lone_biases(shapes: Mapping[str, Shape]) -> Iterator[Finding]:
     """In a block, a module with nothing but a bias has lost its weight."""
+    biases = [name for name, shape in shapes.items() if name.endswith(".bias") and len(shape) == 1]
+    if not (biases := [name for name in biases if name.removesuffix("bias") + "weight" not in shapes]):
+        return
     modules = Counter(
         module for name in shapes for module in itertools.accumulate(name.split(".")[:-1], "{}.{}".format)
     )
-    for name, shape in shapes.items():
-        module, _, own = name.rpartition(".")
-        if own == "bias" and len(shape) == 1 and modules[module] == 1 and BLOCK_OR_EXPERT.search(name):
+    for name in biases:
+        if modules[module := name.removesuffix(".bias")] == 1 and BLOCK_OR_EXPERT.search(name):
             yield Finding.of("missing-weight", f"{module}.weight", "It is absent, although its bias is there.", WARNING)
