@@ -11,7 +11,6 @@ from narrowcast.calibration.advice import advice_for
 from narrowcast.calibration.options import CalibrationOptions
 from narrowcast.calibration.pace import Pace
 from narrowcast.calibration.refining import (
-    Matrix,
     Refinement,
     attention_modules,
     layers_of,
@@ -19,8 +18,8 @@ from narrowcast.calibration.refining import (
     with_cache_scales,
 )
 from narrowcast.calibration.samples_file import is_self
-from narrowcast.calibration.sizing.budget import Budget, Sensitivity
-from narrowcast.calibration.sizing.targets import AverageBits, SizeTarget, WholeSize
+from narrowcast.calibration.sizing.choosing import bytes_of_notes, meet, target_for
+from narrowcast.calibration.sizing.targets import SizeTarget
 from narrowcast.calibration.statistics import Statistics, is_imatrix_path, save_bytes
 from narrowcast.checkpoint.source import Source
 from narrowcast.checkpoint.transforms import folded, record_bytes
@@ -36,7 +35,7 @@ from narrowcast.io.file import SourceFile, json_bytes
 from narrowcast.io.file_kinds import TRANSFORMS_FILE
 from narrowcast.io.locating import Location
 from narrowcast.io.occupants import RECIPE_FILE
-from narrowcast.models import gguf_roles, roles
+from narrowcast.models import gguf_roles
 from narrowcast.models.names import DENOISERS
 from narrowcast.plan.extra_scales import PENDING
 from narrowcast.plan.files import lay_out
@@ -48,7 +47,6 @@ if TYPE_CHECKING:
     from narrowcast.calibration.run import CalibrationRun
 
 Planner = Callable[[Source, QuantConfig, Mapping[str, float]], list[ComponentPlan]]  # given a recipe and input maxima
-_CARD_BYTES, _RECORD_BYTES_PER_CHANNEL, _RECORD_BYTES_PER_LAYER = 4096, 11, 300
 
 
 class Job:
@@ -239,7 +237,9 @@ class Job:
                 shared = None
                 if self._shared:
                     shared = WorkStore(self._shared, {"source": source_mark(self._source)}, self._session.identity)
-                self._session.prepare(settings, self._smooths(plans), pace, self._save_samples, shared)
+                rounds_inputs = any(step.scheme and step.scheme.activations != "none" for step in plans[0].steps)
+                has_use = rounds_inputs or settings.has_target or settings.smoothing_mode == "on"
+                self._session.prepare(settings, has_use and self._smooths(plans), pace, self._save_samples, shared)
                 yield
         else:
             yield
@@ -256,52 +256,19 @@ class Job:
         return is_wanted and has_place and not keeps_cache_scales
 
     def _target_for(self, plans: list[ComponentPlan]) -> SizeTarget:
-        settings, quantized = self._settings, [planned for planned in plans if not planned.untouched]
-        if len(quantized) > 1 or self._config.default is None or self._config.rules:
-            raise InvalidValueError(
-                f"--target-{'bits' if settings.target_size is None else 'size'} chooses the formats of one model. "
-                "Give one model and no rules, and at most the narrowest --format."
-            )
-        budget = Budget(quantized[0], self._config.default, by_tensor=settings.target_size is not None)
-        if settings.target_size is None:
-            return AverageBits(budget, settings.target_bits or 0)
         shard_size = self._options.get("shard_size")
 
         def bytes_of(recipe: QuantConfig | None) -> int:
-            own = self._planned(_for_component(recipe, quantized[0])) if recipe else plans
+            own = self._planned(recipe) if recipe else plans
             plan = lay_out(self._source, own, self._destination, shard_size and parse_size(shard_size, "--shard-size"))
-            return plan.output_bytes + (0 if self._destination.lone else self._bytes_of_notes(own, recipe))
+            smoothing = self._settings.smoothing_mode if self._smooths(own) else "off"
+            return plan.output_bytes + (0 if self._destination.lone else bytes_of_notes(own[0], recipe, smoothing))
 
-        if (size := parse_size(settings.target_size, "--target-size")) < _CARD_BYTES:
-            raise InvalidValueError(f"--target-size {settings.target_size} is {size} bytes. Give a unit, as in 4.5GB.")
-        return WholeSize(budget, size, bytes_of)
-
-    def _bytes_of_notes(self, plans: list[ComponentPlan], recipe: QuantConfig | None) -> int:
-        """At most: our part of the card, the recipe, and the record of transforms."""
-        size = _CARD_BYTES + len(json_bytes(_for_component(recipe, plans[0]).to_dict() if recipe else {}))
-        for _, (weight, step) in layers_of(plans[0]).items() if self._smooths(plans) else ():
-            if self._settings.smoothing_mode == "on" or (step.scheme and step.scheme.activations != "none"):
-                size += _RECORD_BYTES_PER_CHANNEL * weight.matrix_shape[1] + _RECORD_BYTES_PER_LAYER
-        return size
+        return target_for(plans, self._config, self._settings, bytes_of)
 
     def _within_target(self, target: SizeTarget) -> list[ComponentPlan]:
-        planned, model = target.budget.planned, target.budget.planned.component.model
-
-        def sensitivity(layer: Matrix) -> Sensitivity | None:
-            survey, weight = self._session and self._session.survey, layer.weight
-            if survey and (role := model.table_role(weight.layer)):
-                return survey.of_table(
-                    weight.matrix_shape, role is roles.HEAD or model.ties_head, role is not roles.HEAD
-                )
-            if measured := survey and survey.sensitivity(weight.layer, weight.matrix_shape):
-                return measured
-            squares = mean_squares_of(planned, weight, self._statistics)
-            return None if squares is None else Sensitivity(None, squares)
-
-        target.budget.measure(sensitivity)
-        recipe, summary = target.choose()
-        self._config = _for_component(recipe, planned)
-        self.summary[target.key] = summary | {"recipe": self._config.to_dict()}
+        survey = self._session.survey if self._session else None
+        self._config, self.summary[target.key] = meet(target, survey, self._statistics)
         return self._planned(self._config)
 
     def refine(self, plans: list[ComponentPlan], store: WorkStore) -> list[ComponentPlan]:
@@ -407,10 +374,6 @@ class Job:
     def _needs_whole_layers(self, planned: ComponentPlan) -> bool:
         is_pending = any(step.input_maximum == PENDING for step in planned.steps)
         return bool(self._session) and (self._level == "feedback" or is_pending)
-
-
-def _for_component(recipe: QuantConfig, planned: ComponentPlan) -> QuantConfig:
-    return QuantConfig(components=((planned.component.folder, recipe),)) if planned.component.folder else recipe
 
 
 def _warned(plans: list[ComponentPlan], *warnings: str) -> list[ComponentPlan]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 import numpy as np
 import torch
 
+from narrowcast.calibration.drivers.attention import quick_attention
 from narrowcast.calibration.drivers.batches import Followers, batches_of
 from narrowcast.calibration.drivers.language import StreamedModel, load_config, refusing, running_dtype
 from narrowcast.calibration.drivers.own_samples import FOR_CALIBRATION
@@ -82,7 +83,8 @@ class CalibrationRun:
         self.model.rehearse(self._ids)
         try:
             if with_gradients:  # half of the windows are enough to tell which directions of an output matter
-                self.survey.measure(self.model, self._ids[::2], store, may_smooth or bool(shared), surveying)
+                with quick_attention(self.model):
+                    self.survey.measure(self.model, self._ids[::2], store, may_smooth or bool(shared), surveying)
         except (NarrowcastError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # model code may raise anything
@@ -111,7 +113,7 @@ class CalibrationRun:
         """One pass over the text, with the `changed` weights. With a `refinement`, it also quantizes each layer."""
         recorder, model, changed = Recorder(), self.model, changed or {}
         caches = functools.partial(recorder.watching_caches, model.parents_of(attentions))
-        with torch.no_grad(), refusing(model.label, RuntimeError), model.substituting(changed):
+        with torch.no_grad(), refusing(model.label, RuntimeError), model.substituting(changed), quick_attention(model):
             if refinement:
                 findings = self._feed_back(recorder, caches, refinement, changed)
             else:

@@ -15,6 +15,7 @@ from narrowcast.calibration.drivers.predicting import ending
 from narrowcast.calibration.drivers.resuming import SavedPass
 from narrowcast.calibration.pace import part_of
 from narrowcast.calibration.passes.input_scales import sizes_of
+from narrowcast.calibration.passes.metric import column_squares
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import Array
@@ -85,7 +86,7 @@ def _watching_head(model: StreamedModel) -> Iterator[list[torch.Tensor]]:
 
     def watch(_head: Any, given: tuple[torch.Tensor], logits: torch.Tensor) -> None:
         rows = given[0].detach().flatten(0, -2)
-        logits.register_hook(lambda slope: costs.append(_weighted_squares(rows, slope.flatten(0, -2))))  # type: ignore[no-untyped-call]
+        logits.register_hook(lambda slope: costs.append(_by_lengths(rows, slope.flatten(0, -2))))  # type: ignore[no-untyped-call]
 
     head = model.model.get_output_embeddings()
     with head.register_forward_hook(watch) if model.head else nullcontext():
@@ -98,16 +99,14 @@ def _of_tables(store: WorkStore, batches: int) -> dict[str, Array]:
     for batch in range(batches):
         terms = {key: own for key, own in (store.get(f"head-{batch}") or {}).items() if key == "head"}
         states, slopes = (to_torch((store.get(f"{kind}-{batch}-0") or {})[kind]) for kind in ("states", "slopes"))
-        terms["embedding"] = to_numpy(
-            _weighted_squares(slopes.flatten(0, -2), states.flatten(0, -2)) / states.shape[-1]
-        )
+        terms["embedding"] = to_numpy(_by_lengths(slopes.flatten(0, -2), states.flatten(0, -2)) / states.shape[-1])
         totals = {key: totals.get(key, 0) + term for key, term in terms.items()}
     return totals
 
 
-def _weighted_squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """For each column, with each row counting as the squared length of that row of `weights`."""
-    return torch.as_tensor(sizes_of(weights)[:, 0].square() @ rows.float().square())
+def _by_lengths(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each row counts as the squared length of that row of `weights`."""
+    return column_squares(rows, sizes_of(weights).square())
 
 
 @torch.enable_grad()

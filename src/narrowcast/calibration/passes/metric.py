@@ -11,15 +11,26 @@ _STRIPS, _TILE = 4, 1024
 
 
 def gram(rows: Rows, weights: torch.Tensor | None = None) -> torch.Tensor:
-    """`rowsᵀ rows` in float32, each row times its weight, computing little more than one triangle."""
+    """`rowsᵀ rows` in float32, each row times its weight, computing little more than one triangle.
+
+    Rows of bfloat16 are multiplied as that, a chunk at a time. What this rounds off is far less than the damping.
+    """
     size = rows[:1].shape[1]
     total = torch.zeros(size, size, device=rows[:1].device)
     width = min(round_up(ceil_div(size, _STRIPS), 16), _TILE)
     for span in spans(0, len(rows)):
-        chunk = rows[span].float() if weights is None else rows[span] * weights[span].float()
+        chunk = rows[span] if weights is None else rows[span] * weights[span].to(rows[:1].dtype)
         for start in range(0, size, width):
-            total[start : start + width, start:].addmm_(chunk[:, start : start + width].T, chunk[:, start:])
+            total[start : start + width, start:] += chunk[:, start : start + width].T @ chunk[:, start:]
     _mirror(total)
+    return total
+
+
+def column_squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each column's weighted sum of squares."""
+    total = torch.zeros(rows.shape[1], device=rows.device)
+    for chunk, shares in zip(torch.split(rows, _TILE), torch.split(weights, _TILE), strict=True):
+        total += shares[:, 0] @ chunk.float().square()
     return total
 
 

@@ -9,14 +9,13 @@ from narrowcast.calibration.drivers.batches import batches_of
 from narrowcast.calibration.drivers.language import StreamedModel
 from narrowcast.calibration.passes.gradients import backpropagate
 from narrowcast.calibration.passes.input_scales import sizes_of, weights_by_size
-from narrowcast.calibration.passes.metric import gram
+from narrowcast.calibration.passes.metric import column_squares, gram
 from narrowcast.calibration.sizing.budget import Sensitivity
 from narrowcast.containers.entry import Entry
 from narrowcast.execute.work import WorkStore
 from narrowcast.formats.bits import Array
 from narrowcast.torch.arrays import to_torch
 
-_CHUNK_ROWS = 1024
 _CHEAP_WIDTH = 4096
 _UNFITTED = 3  # feedback takes about so much off the loss of the other layers, and none off that of an embedding
 
@@ -43,15 +42,18 @@ class Survey:
         ) -> dict[str, torch.Tensor]:
             if not len(gradients) or not 0 < float((sizes := sizes_of(gradients).square()).sum()) < float("inf"):
                 return {}
-            found = {"rows": _squares(gradients, torch.ones_like(sizes)), "columns": _squares(inputs, sizes)}
+            found = {
+                "rows": column_squares(gradients, torch.ones_like(sizes)),
+                "columns": column_squares(inputs, sizes),
+            }
             evenly = sizes.clamp(min=1e-30) ** -0.25  # so that no few tokens decide
             # Wide outputs feed a gate, which leaves little in common between them: too little for a large matrix.
             if gradients.shape[1] <= min(batches * len(gradients) / 2, max(2 * inputs.shape[1], _CHEAP_WIDTH)):
                 found["gram"] = gram(gradients, evenly)
             if for_smoothing:
                 found["tokens"] = torch.tensor([len(inputs)])
-                found["power"] = _squares(inputs, weights_by_size(sizes_of(inputs)).square())
-                found["cost"] = _squares(gradients @ weight, evenly.square())
+                found["power"] = column_squares(inputs, weights_by_size(sizes_of(inputs)).square())
+                found["cost"] = column_squares(gradients @ weight, evenly.square())
             return {f"{layer} {part}": values for part, values in found.items()}
 
         self._entries = backpropagate(model, ids, model.linears, observe, store, advance)
@@ -81,11 +83,3 @@ class Survey:
             rows = self.read(layer, "rows")
             return Sensitivity(rows, self.read(layer, "columns") / rows.sum())
         return Sensitivity(np.zeros(shape[0]), np.zeros(shape[1])) if self._entries else None
-
-
-def _squares(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Each column's weighted sum of squares."""
-    total = torch.zeros(rows.shape[1], device=rows.device)
-    for chunk, shares in zip(torch.split(rows, _CHUNK_ROWS), torch.split(weights, _CHUNK_ROWS), strict=True):
-        total += shares[:, 0] @ chunk.float().square()
-    return total
