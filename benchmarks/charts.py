@@ -18,7 +18,7 @@ def speed_chart(ratios: dict[str, float], path: Path) -> None:
     axes.bar_label(bars, fmt="%.2f", padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set(xlabel="Time, as a share of the run's fastest copy (2.7 GB, 2 threads)")
+    axes.set(xlabel="Time, as a share of a copy's (2.7 GB, 2 threads)")
     _save(figure, path)
 
 

@@ -4,68 +4,81 @@ from pathlib import Path
 
 from charts import speed_chart
 from setting import DOCS, Setting
+from synthetic import llama_shaped
 from timing import NARROWCAST, flushed, measure, remove, table, take_turns
-
-from narrowcast.formats.registry import FORMATS
 
 # Formats that a transformers folder does not get by default.
 _FLAGS = {
     "mxfp6-e3m2": "--layout lightx2v",
     "mxfp4-dualscale": """--layout ascend --recipe {"method":"mxfp4_dualscale","num_bf16_fallback_layers":0}""",
-    # These two names are also presets, which give some tensors another format.
-    **{name: f'--recipe {{"method":"{name}","preset":false}}' for name in ("q8_0", "q4_0")},
+    # These names are also presets, which give some tensors another format.
+    **{
+        name: f'--recipe {{"method":"{name}","preset":false}}'
+        for name in ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
+    },
 }
-_SEARCHED = ("mxfp4", "nvfp4", "int4")
-_CONVERSIONS = (
-    ("nvfp4", "modelopt"),
-    ("nvfp4", "comfyui"),
-    ("fp8-block", "hf-fp8"),
-    ("int4", "gptq"),
-    ("mxfp4", "gguf"),
+_QUANTIZED = (
+    *("int8-channel", "int8-tensor", "fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "mxfp6-e2m3", "mxfp6-e3m2"),
+    *(
+        "mxfp4",
+        "mxfp4-dualscale",
+        "nvfp4",
+        "int4",
+        "q8_0",
+        "q4_0",
+        "q4_1",
+        "q5_0",
+        "q5_1",
+        "iq4_nl",
+        "affine4",
+        "affine8",
+    ),
 )
-_CHARTED = ("fp8-block, `max`", "mxfp4, `search`", "nvfp4, `max`", "nvfp4, `search`")
+_CONVERSIONS = {
+    "nvfp4": ("modelopt", "comfyui", "gguf"),
+    "fp8-block": ("hf-fp8",),
+    "int4": ("gptq", "awq"),
+    "mxfp4": ("gguf",),
+}
+_LARGE_LAYERS = 18  # so that 4 bits take 2 GB
+_CHARTED = ("fp8-block", "mxfp4", "int4", "nvfp4", "q4_0")
+_HEADER = ["Seconds", "Copy, seconds", "Time / copy's", "Peak MB"]
 
 
-def quantize(setting: Setting, out: Path, format: str, rule: str | None = None) -> list[object]:
+def quantize(setting: Setting, out: Path, format: str, source: Path | None = None) -> list[object]:
     flags = _FLAGS.get(format, "").split()
-    flags += ["--format", format] * ("--recipe" not in flags) + ["--scale-rule", rule] * bool(rule)
-    return [*NARROWCAST, "quantize", setting.checkpoint, out, *flags, "--threads", setting.threads]
+    flags += ["--format", format] * ("--recipe" not in flags)
+    return [*NARROWCAST, "quantize", source or setting.checkpoint, out, *flags, "--threads", setting.threads]
 
 
-def against_copy(setting: Setting) -> str:
-    out, made, dense = (setting.work / name for name in ("out", "made", "dense"))
-    rows = []
+def _against_copy(setting: Setting, command: list[object], copied: Path, out: Path) -> list[str]:
+    copy, ours = take_turns([flushed("cp", "-r", copied, out), command], out, setting.rounds)
+    return [f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ours.seconds / copy.seconds:.2f}", f"{ours.megabytes:.0f}"]
 
-    def add(kind: str, label: str, command: list[object], copied: Path) -> None:
-        copy, ours = take_turns([flushed("cp", "-r", copied, out), command], out, setting.rounds)
-        ratio = ours.seconds / copy.seconds
-        figures = f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ratio:.2f}", f"{ours.megabytes:.0f}"
-        rows.append([f"`{kind}`", label, *figures])
 
-    for format, rule in [
-        *((name, "max") for name in FORMATS if not FORMATS[name].is_fitted),
-        *((name, "search") for name in _SEARCHED),
-    ]:
-        add("quantize", f"{format}, `{rule}`", quantize(setting, out, format, rule), setting.checkpoint)
-    threads = ["--threads", setting.threads]
-    for format, layout in _CONVERSIONS:
-        measure(quantize(setting, made, format), made)
-        add("convert", f"{format} to {layout}", [*NARROWCAST, "convert", made, out, "--layout", layout, *threads], made)
+def quantizing(setting: Setting) -> str:
+    out = setting.work / "out"
+    rows = {name: _against_copy(setting, quantize(setting, out, name), setting.checkpoint, out) for name in _QUANTIZED}
+    speed_chart({name: float(rows[name][2]) for name in _CHARTED}, DOCS / "speed.svg")
+    return table(["`quantize --format`", *_HEADER], [[f"`{name}`", *figures] for name, figures in rows.items()])
+
+
+def converting(setting: Setting) -> str:
+    out, made, large = (setting.work / name for name in ("out", "made", "large"))
+    threads, rows = ["--threads", setting.threads], []
+    llama_shaped(large, layers=_LARGE_LAYERS)
+    for format, layouts in _CONVERSIONS.items():
+        measure(quantize(setting, made, format, large), made)
+        for layout in layouts:
+            command = [*NARROWCAST, "convert", made, out, "--layout", layout, *threads]
+            rows.append([f"`convert` {format} to {layout}", *_against_copy(setting, command, made, out)])
+    remove(large)
     for format in ("fp8-block", "nvfp4"):
         measure(quantize(setting, made, format), made)
-        measure([*NARROWCAST, "dequantize", made, dense], dense)
-        add("dequantize", format, [*NARROWCAST, "dequantize", made, out, *threads], dense)
-    for path in (out, made, dense):
-        remove(path)
-    text = table(["Command", "Work", "Seconds", "Copy, seconds", "Time / copy's", "Peak MB"], rows)
-    copies = [float(row[3]) for row in rows if row[0] == "`quantize`"]
-    plain = [float(row[2]) / min(copies) for row in rows if "`max`" in row[1]]
-    seconds = {row[1].replace("`", ""): float(row[2]) for row in rows if row[1] in _CHARTED}
-    speed_chart({name: value / min(copies) for name, value in seconds.items()}, DOCS / "speed.svg")
-    return (
-        f"{text}\n\nThe same copy of the source took from {min(copies):.2f} to {max(copies):.2f} s. "
-        f"Against the fastest of these, the `max` rows lie between {min(plain):.2f} and {max(plain):.2f}."
-    )
+        command = [*NARROWCAST, "dequantize", made, out, *threads]
+        rows.append([f"`dequantize` {format}", *_against_copy(setting, command, setting.checkpoint, out)])
+    remove(made)
+    return table(["Work", *_HEADER], rows)
 
 
 def verifying(setting: Setting) -> str:

@@ -1,15 +1,18 @@
-"""Packed linear layers against torch's BF16, and SmolLM2's tokens per second beside llama.cpp."""
+"""Packed linear layers against torch's BF16, and tokens per second beside llama.cpp."""
 
 import copy
 import functools
+import itertools
 import json
-import shutil
+import statistics
 import subprocess
+import time
 import warnings
 from pathlib import Path
 
-from setting import MissingInputError, Setting
-from timing import alternate, table
+from peers import native_llama_cpp
+from setting import Setting
+from timing import alternate, remove, table
 
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
@@ -18,7 +21,7 @@ ROWS, COLS = 14336, 4096
 LAYERS = 4  # of each format; and every other contender's pass runs between two of its own, which empties any cache
 MANY_TOKENS = 512
 NEW_TOKENS = 32
-GGUF_FORMATS = ("q8_0", "q4_0", "mxfp4", "nvfp4")
+PRESETS = ("Q4_0", "Q4_K_M", "Q8_0")
 
 
 def layers(setting: Setting) -> str:
@@ -54,43 +57,34 @@ def layers(setting: Setting) -> str:
 
 
 def generation(setting: Setting) -> str:
-    if not (program := shutil.which("llama-bench")):
-        raise MissingInputError("llama-bench is not on the PATH")
+    program = native_llama_cpp("llama-bench")
     import torch
     import transformers
 
     from narrowcast.torch import load_model
 
-    def llama_cpp(file: Path) -> str:
-        options = ["-p", "0", "-n", str(NEW_TOKENS), "-r", str(setting.rounds), "-t", str(setting.threads)]
+    def theirs(file: Path) -> float:
+        options = ["-p", "0", "-n", str(NEW_TOKENS), "-r", "1", "-t", str(setting.threads)]
         done = subprocess.run([program, "-m", file, *options, "-o", "json"], capture_output=True, check=True)
-        return f"{json.loads(done.stdout)[0]['avg_ts']:.0f}"
+        return json.loads(done.stdout)[0]["avg_ts"]
+
+    def ours(model: transformers.PreTrainedModel) -> float:
+        options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        start = time.perf_counter()
+        model.generate(torch.ones((1, 1), dtype=torch.long), **options)
+        return NEW_TOKENS / (time.perf_counter() - start)
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(setting.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    source, fp8 = setting.smollm2, setting.work / "smollm2-fp8"
-    files = {name: setting.work / f"smollm2-{name}.gguf" for name in ("bfloat16", *GGUF_FORMATS)}
-    nc.convert_checkpoint(source, files["bfloat16"], "gguf")
-    models = {"bfloat16": transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)}
-    for name in GGUF_FORMATS:
-        nc.quantize_checkpoint(source, files[name], recipe={"method": name, "preset": False})
-        models[name] = load_model(files[name], dtype=torch.bfloat16)
-    nc.quantize_checkpoint(source, fp8, "fp8")
-    models["fp8, activations off"] = load_model(fp8, quantize_activations=False)
-    models["fp8, activations on"] = load_model(fp8)
-
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    start = torch.ones((1, 1), dtype=torch.long)
-    took = alternate({n: functools.partial(m.generate, start, **options) for n, m in models.items()}, setting.rounds)
-    rows = [
-        [
-            name,
-            f"{NEW_TOKENS / took[name]:.0f}",
-            f"{took['bfloat16'] / took[name]:.2f}",
-            llama_cpp(files[name]) if name in files else "",
-        ]
-        for name in models
-    ]
-    return table(["Weights", "transformers, tokens/s", "Times BF16's", "llama.cpp, tokens/s"], rows)
+    file, rows = setting.work / "generating.gguf", []
+    models = {"Six layers of Llama-3-8B's size": setting.checkpoint, "SmolLM2-135M": setting.smollm2}
+    for (name, source), preset in itertools.product(models.items(), PRESETS):
+        nc.quantize_checkpoint(source, file, preset)
+        model = load_model(file, dtype=torch.bfloat16)
+        turns = [(ours(model), theirs(file)) for _ in range(2 * setting.rounds + 2)]
+        own, peer = map(statistics.median, zip(*turns[1:], strict=True))
+        rows.append([name, f"`{preset}`", f"{own:.1f}", f"{peer:.1f}", f"{own / peer:.2f}"])
+        remove(file)
+    return table(["Model", "Preset", "`load_model`, tokens/s", "`llama-bench`", "Rate / llama.cpp's"], rows)

@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 import statistics
 import sys
+from pathlib import Path
 
 from commands import quantize
 from setting import MissingInputError, Setting
@@ -43,21 +44,26 @@ def llmcompressor(setting: Setting) -> str:
     return table(["Format", "narrowcast", "`model_free_ptq`", "Times as fast"], rows)
 
 
+def native_llama_cpp(name: str) -> str:
+    """One of its programs. A build for any processor is several times as slow, and so is no peer."""
+    if not (program := shutil.which(name)):
+        raise MissingInputError(f"{name} is not on the PATH")
+    cache = Path(program).resolve().parents[1] / "CMakeCache.txt"
+    if not (cache.exists() and "GGML_NATIVE:BOOL=ON" in cache.read_text()):
+        raise MissingInputError(f"{program} is not in the folder of a build with GGML_NATIVE=ON")
+    return program
+
+
 def llama_quantize(setting: Setting) -> str:
-    if not (program := shutil.which("llama-quantize")):
-        raise MissingInputError("llama-quantize is not on the PATH")
+    program = native_llama_cpp("llama-quantize")
     dense, out, rows = setting.work / "dense.gguf", setting.work / "out.gguf", []
     measure([*NARROWCAST, "convert", setting.checkpoint, dense, "--layout", "gguf"], dense)
     for preset in ("Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "IQ4_XS"):
-        ours = [*NARROWCAST, "quantize", dense, out, "--format", preset, "--threads", setting.threads]
-        # Its one run lies between runs of ours, and finds the output's memory as warm as they do.
-        (before,) = take_turns([ours], out, 1)
-        measure(ours, out)
-        peer = measure(flushed(program, dense, out, preset, setting.threads), out)
-        (after,) = take_turns([ours], out, 1)
-        seconds = statistics.mean([before.seconds, after.seconds])
-        figures = f"{seconds:.2f} s, {after.megabytes:.0f} MB", f"{peer.seconds:.1f} s, {peer.megabytes:.0f} MB"
-        rows.append([f"`{preset}`", *figures, f"{peer.seconds / seconds:.1f}"])
+        rounds = 2 * setting.rounds if preset.endswith("_0") else 1  # the others take it up to a minute
+        commands = [[*NARROWCAST, "quantize", dense, out, "--format", preset, "--threads", setting.threads]]
+        commands.append(flushed(program, dense, out, preset, setting.threads))
+        ours, peer = take_turns(commands, out, rounds)
+        figures = (f"{cost.seconds:.2f} s, {cost.megabytes:.0f} MB" for cost in (ours, peer))
+        rows.append([f"`{preset}`", *figures, f"{peer.seconds / ours.seconds:.1f}"])
     remove(dense)
-    remove(out)
     return table(["Preset", "narrowcast", "`llama-quantize`", "Times as fast"], rows)

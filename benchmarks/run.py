@@ -21,7 +21,8 @@ import scale
 from setting import DOCS, MissingInputError, Setting
 
 SECTIONS = {
-    "copy": commands.against_copy,
+    "quantize": commands.quantizing,
+    "convert": commands.converting,
     "llmcompressor": peers.llmcompressor,
     "llama-quantize": peers.llama_quantize,
     "release": releasing.against_single_runs,

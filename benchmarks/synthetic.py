@@ -1,5 +1,6 @@
 """Checkpoints with the shapes of real models, for timing."""
 
+import functools
 import itertools
 import json
 import math
@@ -11,7 +12,7 @@ import numpy as np
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]
 _ITEM_BYTES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
-_PIECE = 1 << 24
+_PIECE, _DIFFERENT_PIECES = 1 << 24, 11
 
 
 def gaussian(shape: int | tuple[int, ...], seed: int = 0) -> np.ndarray:
@@ -54,7 +55,8 @@ def llama_shaped(folder: Path, words: int = 4096, layers: int = 6) -> None:
     config |= {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     config |= {"num_attention_heads": 32, "num_key_value_heads": 8}
     tensors = [{f"{name}.weight": ("BF16", shape) for name, shape in shard.items()} for shard in shards]
-    write_checkpoint(folder, tensors, config, lambda number: gaussian(_PIECE, number))
+    piece = functools.cache(lambda number: gaussian(_PIECE, number))
+    write_checkpoint(folder, tensors, config, lambda number: piece(number % _DIFFERENT_PIECES))
 
 
 def matrices(folder: Path, shapes: list[tuple[int, int]]) -> None:
