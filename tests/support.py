@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
 from narrowcast.formats.registry import FORMATS
-from narrowcast.io.stamp import CARD, unstamped
+from narrowcast.io.card_file import CARD, unstamped
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import narrowcast as nc
-from narrowcast.io.stamp import unstamped
+from narrowcast.io.card_file import unstamped
 from narrowcast.layouts.registry import LAYOUTS
 from narrowcast.publishing.record import ReleaseRecord
 
