@@ -1,11 +1,12 @@
 """Whole commands on one checkpoint, against copying it. Times include start-up and the final flush."""
 
+import statistics
 from pathlib import Path
 
 from charts import speed_chart
 from setting import DOCS, Setting
 from synthetic import llama_shaped
-from timing import NARROWCAST, flushed, measure, remove, table, take_turns
+from timing import NARROWCAST, Cost, flushed, measure, remove, table, take_turns
 
 # Formats that a transformers folder does not get by default.
 _FLAGS = {
@@ -42,7 +43,6 @@ _CONVERSIONS = {
 }
 _LARGE_LAYERS = 18  # so that 4 bits take 2 GB
 _CHARTED = ("fp8-block", "mxfp4", "int4", "nvfp4", "q4_0")
-_HEADER = ["Seconds", "Copy, seconds", "Time / copy's", "Peak MB"]
 
 
 def quantize(setting: Setting, out: Path, format: str, source: Path | None = None) -> list[object]:
@@ -51,16 +51,28 @@ def quantize(setting: Setting, out: Path, format: str, source: Path | None = Non
     return [*NARROWCAST, "quantize", source or setting.checkpoint, out, *flags, "--threads", setting.threads]
 
 
-def _against_copy(setting: Setting, command: list[object], copied: Path, out: Path) -> list[str]:
-    copy, ours = take_turns([flushed("cp", "-r", copied, out), command], out, setting.rounds)
+def _against_copy(setting: Setting, command: list[object], copied: Path, out: Path) -> list[Cost]:
+    return take_turns([flushed("cp", "-r", copied, out), command], out, setting.rounds)
+
+
+def _figures(copy: Cost, ours: Cost) -> list[str]:
     return [f"{ours.seconds:.2f}", f"{copy.seconds:.2f}", f"{ours.seconds / copy.seconds:.2f}", f"{ours.megabytes:.0f}"]
 
 
 def quantizing(setting: Setting) -> str:
+    """Every row copies the same source, and a slow spell of one copy must not flatter its row: their median counts."""
     out = setting.work / "out"
-    rows = {name: _against_copy(setting, quantize(setting, out, name), setting.checkpoint, out) for name in _QUANTIZED}
-    speed_chart({name: float(rows[name][2]) for name in _CHARTED}, DOCS / "speed.svg")
-    return table(["`quantize --format`", *_HEADER], [[f"`{name}`", *figures] for name, figures in rows.items()])
+    costs = {name: _against_copy(setting, quantize(setting, out, name), setting.checkpoint, out) for name in _QUANTIZED}
+    copies = sorted(copy.seconds for copy, _ in costs.values())
+    usual = statistics.median(copies)
+    speed_chart({name: costs[name][1].seconds / usual for name in _CHARTED}, DOCS / "speed.svg")
+    rows = [
+        [f"`{name}`", f"{ours.seconds:.2f}", f"{ours.seconds / usual:.2f}", f"{ours.megabytes:.0f}"]
+        for name, (_, ours) in costs.items()
+    ]
+    text = table(["`quantize --format`", "Seconds", "Time / copy's", "Peak MB"], rows)
+    spread = f"{copies[0]:.2f} to {copies[-1]:.2f} s"
+    return f"{text}\n\nThe copy took {usual:.2f} s, which is the median of its best turns in all rows: {spread}."
 
 
 def converting(setting: Setting) -> str:
@@ -71,14 +83,14 @@ def converting(setting: Setting) -> str:
         measure(quantize(setting, made, format, large), made)
         for layout in layouts:
             command = [*NARROWCAST, "convert", made, out, "--layout", layout, *threads]
-            rows.append([f"`convert` {format} to {layout}", *_against_copy(setting, command, made, out)])
+            rows.append([f"`convert` {format} to {layout}", *_figures(*_against_copy(setting, command, made, out))])
     remove(large)
     for format in ("fp8-block", "nvfp4"):
         measure(quantize(setting, made, format), made)
         command = [*NARROWCAST, "dequantize", made, out, *threads]
-        rows.append([f"`dequantize` {format}", *_against_copy(setting, command, setting.checkpoint, out)])
+        rows.append([f"`dequantize` {format}", *_figures(*_against_copy(setting, command, setting.checkpoint, out))])
     remove(made)
-    return table(["Work", *_HEADER], rows)
+    return table(["Work", "Seconds", "Copy, seconds", "Time / copy's", "Peak MB"], rows)
 
 
 def verifying(setting: Setting) -> str:
