@@ -51,7 +51,7 @@ def end_of_data(entries: Iterable[Entry], start: int, alignment: int = 1) -> int
     """Where the last tensor ends. Each must begin where the one before it ends."""
     end = start
     for offset, size, name in sorted([(entry.offset, entry.nbytes, entry.name) for entry in entries]):
-        if offset != end + -end % alignment:
+        if offset != round_up(end, alignment):
             fault = "overlaps" if offset < end else "is misaligned or leaves a gap after"
             raise ValueError(f"'{name}' {fault} the data before it")
         end = offset + size

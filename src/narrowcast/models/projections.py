@@ -28,7 +28,9 @@ FUSED = (
 )
 
 # Here queries and keys have different inputs, so nothing is merged.
-CROSS_ATTENTION = ("attn2", "cross_attn", "encoder_attn", "cross_attention", "crossattention", "EncDecAttention")
+CROSS_ATTENTION = frozenset(
+    ("attn2", "cross_attn", "encoder_attn", "cross_attention", "crossattention", "EncDecAttention")
+)
 
 GATES_AND_UPS = ((GATE, UP), ("w1", "w3"), ("wi_0", "wi_1"), ("ffn_gate", "ffn_up"))
 MERGED_GATES_AND_UPS = ("gate_up", "w13")  # in the name of one tensor that holds both
@@ -54,7 +56,6 @@ _OMNI_NAMES = (
     (re.compile(r"\bffn\.net\.(\d)"), r"ffn.net_\1"),
 )
 
-_CROSS_ATTENTION = frozenset(CROSS_ATTENTION)
 _FUSED_WITH = {member: group for group in FUSED for member in group}
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.([^.]+)")
 _EXPERT_NUMBER = re.compile(r"experts\.\d+")
@@ -124,7 +125,7 @@ def any_expert(layer: str, number: str = "0") -> str:
 def fused_group(layer: str) -> str:
     """`ModelMap.fused_group`, as far as names tell."""
     parent, _, member = layer.rpartition(".")
-    if member not in _FUSED_WITH or not _CROSS_ATTENTION.isdisjoint(parent.split(".")):
+    if member not in _FUSED_WITH or not CROSS_ATTENTION.isdisjoint(parent.split(".")):
         return layer
     return f"{parent}.{{{','.join(_FUSED_WITH[member])}}}"
 

@@ -142,19 +142,20 @@ def _reason(weight: Weight) -> str:
 
 def _choose_all(component: Component, layout: Layout, asked: Asked) -> list[_Choice]:
     """A block's first expert stands for the others, where nothing can tell them apart."""
-    may_stand_in = not (asked.names_layers or component.model.has_demands or layout.stacks_of)
-    may_stand_in = may_stand_in and layout.container is not gguf.CONTAINER
-    stacks = (weight for weight in component.weights.values() if len(weight.shape) == 3)
-    may_stand_in = may_stand_in and not any(looks_like_experts(own) or stacked_experts(own) for own in stacks)
+    weights = weights_for(component, layout)
+    has_stacks = any(looks_like_experts(own) or stacked_experts(own) for own in weights)
+    may_differ = asked.names_layers or component.model.has_demands
+    if may_differ or has_stacks or layout.stacks_of or layout.container is gguf.CONTAINER:
+        return [choice for weight in weights for choice in _choose(weight, component, layout, asked)]
     choices: list[_Choice] = []
     firsts: dict[object, _Choice] = {}
-    for weight in weights_for(component, layout):
+    for weight in weights:
         kind = any_expert(weight.name), weight.shape, weight.dtype, weight.parts, weight.transposed, weight.decoded
         if (first := firsts.get(kind)) and first.weight.scheme == weight.scheme:
             first.alike.append(weight)
             continue
         choices += _choose(weight, component, layout, asked)
-        if may_stand_in and len(weight.shape) == 2 and single_expert(weight.layer):
+        if len(weight.shape) == 2 and single_expert(weight.layer):
             firsts[kind] = choices[-1]
     return choices
 
