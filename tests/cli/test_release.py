@@ -13,6 +13,8 @@ from narrowcast import cli
 from narrowcast.calibration.drivers import own_samples
 from narrowcast.calibration.passes import gradients
 from narrowcast.io.file import SourceFile
+from narrowcast.io.remote.read_ahead import Range, ReadAhead
+from narrowcast.weights.weight import DenseWeight
 
 from support import LAYER, file_bytes, save, stored
 from tiny_language import save_with_tokenizer
@@ -73,6 +75,25 @@ def test_the_source_is_read_once(tmp_path, monkeypatch):
     monkeypatch.setattr(SourceFile, "read_directly", counting)
     nc.release_checkpoint(source, tmp_path / "out", FORMATS, max_memory="86MB")
     assert 1 <= sum(counts) / (source / "model.safetensors").stat().st_size < 1.05
+
+
+def test_slabs_of_a_local_source_are_lent_and_not_copied(source, tmp_path, monkeypatch):
+    copied, read = set(), DenseWeight.read
+    monkeypatch.setattr(DenseWeight, "read", lambda own, *given: copied.add(own.name) or read(own, *given))
+    nc.release_checkpoint(source, tmp_path / "out", FORMATS, max_memory="81MB")
+    assert any("q_proj" in name for name in copied)  # GGUF has its rows in another order
+    assert not any("mlp" in name for name in copied)
+
+
+def test_lent_bytes_outlast_the_reading_of_all_others(tmp_path):
+    data = np.random.default_rng(0).bytes(1000)
+    (tmp_path / "file").write_bytes(data)
+    file = SourceFile.local(tmp_path / "file")
+    file.reader = ReadAhead(Range(file, 0, 1000).cut(100), room=200, blocks_ahead=1)
+    with file.lend(10, 90) as held, file.lend(10, 91) as across_blocks:
+        file.read_into(100, rest := memoryview(bytearray(900)))
+        assert bytes(held) + bytes(rest) == data[10:] and not held.flags.writeable
+        assert across_blocks is None
 
 
 def test_calibration_is_shared_and_the_outputs_are_scored(source, tmp_path, monkeypatch):

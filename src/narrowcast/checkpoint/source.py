@@ -22,7 +22,7 @@ from narrowcast.io import file_kinds
 from narrowcast.io.file import SourceFile
 from narrowcast.io.listing import PIPELINE_INDEX
 from narrowcast.io.locating import Located, Location, locate
-from narrowcast.io.remote.read_ahead import Range, ReadAhead
+from narrowcast.io.remote.read_ahead import Range, in_large_requests
 from narrowcast.layouts.config import StoredConfig
 from narrowcast.layouts.layout import Contents, Layout
 from narrowcast.layouts.reader import read_contents
@@ -174,7 +174,7 @@ class Source:
             origin.download(file for file in files if not file_kinds.may_hold_weights(file.location))
         weights = (weight for component in self.components for weight in component.weights.values())
         entries = [entry for weight in weights for entry in weight.entries if entry.file.is_remote]
-        reader = ReadAhead(Range(entry.file, entry.offset, entry.offset + entry.nbytes) for entry in entries)
+        reader = in_large_requests(Range(entry.file, entry.offset, entry.offset + entry.nbytes) for entry in entries)
         for entry in entries:
             entry.file.reader = reader
 

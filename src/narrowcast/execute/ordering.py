@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.execute.shard_files import ShardFile
-from narrowcast.execute.slabs import Slab
+from narrowcast.execute.slabs import Slab, cut
 from narrowcast.io.remote.read_ahead import Range
 from narrowcast.plan.steps import Step
+
+_MOST_BYTES_A_VALUE = 5  # float32, and the rest of the last row
 
 
 class Task(NamedTuple):
@@ -30,6 +32,17 @@ def ranges_of(tasks: Iterable[Task]) -> Iterator[Range]:
     for task in tasks:
         for entry in task.step.weight.entries:
             yield Range(entry.file, entry.offset, entry.offset + entry.nbytes)
+
+
+def slab_ranges(tasks: Iterable[Task], slab_values: int) -> list[Range]:
+    """Cut where the first to read each tensor cuts its slabs, so that a slab can be lent instead of copied."""
+    sizes: dict[Range, int] = {}
+    for task in tasks:
+        first = cut(task.step, slab_values)[:1]
+        size = round(first[0].source_bytes) if first else 1
+        for span in ranges_of([task]):
+            sizes.setdefault(span, min(max(size, slab_values), _MOST_BYTES_A_VALUE * slab_values))
+    return [piece for span, size in sizes.items() for piece in span.cut(size)]
 
 
 def merged(outputs: Sequence[list[Task]]) -> list[Task]:

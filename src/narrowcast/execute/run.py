@@ -14,16 +14,17 @@ from narrowcast.codec.threads import Progress, Scratch
 from narrowcast.errors import FileError
 from narrowcast.execute.executors import Executor, Threads
 from narrowcast.execute.journal import Journal
-from narrowcast.execute.ordering import Task, batches, merged, ranges_of
+from narrowcast.execute.ordering import Task, batches, merged, ranges_of, slab_ranges
 from narrowcast.execute.resources import Resources
 from narrowcast.execute.shard_files import ShardFile
 from narrowcast.execute.slabs import Slab, cut, naming, pieces_of, write_pieces
 from narrowcast.formats.bits import Array
 from narrowcast.io.disk import flush
 from narrowcast.io.file import SourceFile
-from narrowcast.io.remote.read_ahead import Range, ReadAhead
+from narrowcast.io.remote.read_ahead import Range, ReadAhead, in_large_requests
 from narrowcast.plan.files import Plan
 from narrowcast.plan.steps import Step, scale_partners
+from narrowcast.weights.weight import dense_values
 
 Group: TypeAlias = tuple[tuple[Step, ...], int]  # the steps that share a tensor scale, and a matrix of their stack
 
@@ -63,7 +64,7 @@ def run(
     ordered = merged(tasks) if tasks[1:] else tasks[0]
     runner.advance(sum(step.weight.stored_bytes for f in owners for n, step in enumerate(f.steps) if n not in f.left))
     try:
-        with _reading_ahead(ranges_of(ordered), resources.room_ahead):
+        with _reading_through(_reader_for(ordered, resources)):
             for batch in batches(ordered, runner.batch_bytes):
                 for task in runner.write(batch):
                     owners[task.file].passed.update((task.file.shard.name, own.name) for own in task.step.outputs)
@@ -76,10 +77,17 @@ def run(
         raise
 
 
+def _reader_for(tasks: list[Task], resources: Resources) -> ReadAhead | None:
+    if not (room := resources.room_ahead):
+        return None
+    if any(span.file.is_remote for span in ranges_of(tasks)):
+        return in_large_requests(ranges_of(tasks), room)
+    return ReadAhead(slab_ranges(tasks, resources.slab_values), room, resources.threads)
+
+
 @contextmanager
-def _reading_ahead(ranges: Iterable[Range], room: int) -> Iterator[None]:
-    wanted = list(ranges) if room else []
-    reader, files = ReadAhead(wanted, room), {span.file for span in wanted}
+def _reading_through(reader: ReadAhead | None) -> Iterator[None]:
+    files = reader.files if reader else set()
     for file in files:
         file.reader = reader
     try:
@@ -126,10 +134,9 @@ class _Runner:
     def _copy(self, file: SourceFile, path: Path, output: str) -> None:
         try:
             if file.is_remote:
-                with (
-                    _reading_ahead([Range(file, 0, file.size)], self._resources.room_ahead),
-                    open(path, "wb") as stream,
-                ):
+                room = self._resources.room_ahead
+                reader = in_large_requests([Range(file, 0, file.size)], room) if room else None
+                with _reading_through(reader), open(path, "wb") as stream:
                     for start in range(0, file.size, _COPIED_BYTES):
                         file.read_into(start, data := memoryview(bytearray(min(_COPIED_BYTES, file.size - start))))
                         stream.write(data)
@@ -202,5 +209,5 @@ def _write(sees_output: bool, write: _Write, scratch: Scratch) -> tuple[bool, li
 
 def _look(measure: Callable[[int, Array], Array], task: tuple[int, Slab], scratch: Scratch) -> Array:
     number, slab = task
-    with naming(slab):
-        return measure(number, slab.step.weight.values(slab.matrix, slab.rows, scratch))
+    with naming(slab), slab.step.weight.lend(slab.matrix, slab.rows, scratch) as source:
+        return measure(number, dense_values(source, slab.start, scratch))

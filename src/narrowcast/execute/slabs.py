@@ -123,9 +123,8 @@ def _cast(values: Array, dtype: DType, scratch: Scratch) -> Array:
 
 def _quantized(slab: Slab, tensor_scale: float | None, scratch: Scratch) -> QuantizedTensor:
     step = slab.step
-    tensor = step.weight.read(slab.matrix, slab.rows, scratch)
-    if step.encoding:
-        tensor = encoded(slab, tensor, tensor_scale, scratch)
+    with step.weight.lend(slab.matrix, slab.rows, scratch) as source:
+        tensor = encoded(slab, source, tensor_scale, scratch) if step.encoding else source
     assert isinstance(tensor, QuantizedTensor)
     return conformed(tensor, step)
 

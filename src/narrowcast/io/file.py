@@ -1,16 +1,24 @@
 """A file of a source, on disk or on the hub, and the one reader of JSON."""
 
 import json
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from narrowcast.errors import Fault, FaultError, file_errors
+from narrowcast.formats.bits import Array
 
 MAX_JSON_BYTES = 256 << 20
 MAX_NESTING = 64
 _NESTED = (dict, list)
+
+
+class TensorReader(Protocol):
+    def __call__(self, file: "SourceFile", offset: int, out: memoryview) -> None: ...
+
+    def lend(self, file: "SourceFile", offset: int, count: int) -> AbstractContextManager[Array | None]:
+        """The bytes themselves, if it holds them in one piece."""
 
 
 @dataclass(eq=False)
@@ -19,7 +27,7 @@ class SourceFile:
     size: int
     is_remote: bool = field(default=False, kw_only=True)
     version: str = field(default="", kw_only=True)  # of a remote one: changes with its contents
-    reader: Callable[["SourceFile", int, memoryview], None] | None = field(default=None, kw_only=True)  # of tensors
+    reader: TensorReader | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return self.location
@@ -34,6 +42,9 @@ class SourceFile:
             self.reader(self, offset, out)
         else:
             self.read_directly(offset, out)
+
+    def lend(self, offset: int, count: int) -> AbstractContextManager[Array | None]:
+        return self.reader.lend(self, offset, count) if self.reader else nullcontext()
 
     def read_directly(self, offset: int, out: memoryview) -> None:
         with file_errors(self, "read"), open(self.location, "rb", buffering=0) as stream:

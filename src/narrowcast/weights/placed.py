@@ -1,6 +1,7 @@
 """A tensor of the output, under the name and in the arrangement that one runtime gives it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,6 +39,9 @@ class Placed(View):
 
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
         return self.base.read(index, rows, scratch)
+
+    def lend(self, index: int, rows: slice, scratch: Scratch) -> AbstractContextManager[Array | QuantizedTensor]:
+        return self.base.lend(index, rows, scratch)
 
     def locate(self, index: int, row: int, column: int) -> tuple[str, list[int]]:
         return self.base.locate(index, row, column)

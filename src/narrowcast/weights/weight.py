@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +89,10 @@ class Weight(ABC):
     def read(self, index: int, rows: slice, scratch: Scratch) -> Array | QuantizedTensor:
         """Consecutive rows of one matrix. The result may lie in `scratch`."""
 
+    def lend(self, index: int, rows: slice, scratch: Scratch) -> AbstractContextManager[Array | QuantizedTensor]:
+        """As `read`, for one who only looks: bytes that are in memory already need no copy."""
+        return nullcontext(self.read(index, rows, scratch))
+
     def values(self, index: int, rows: slice, scratch: Scratch, dtype: DType | None = None) -> Array:
         """The same rows, dense and contiguous. Quantized ones are decoded to `dtype`, or to float32."""
         return dense_values(self.read(index, rows, scratch), rows.start, scratch, dtype)
@@ -171,6 +176,17 @@ class DenseWeight(Weight):
         height, cols = self.matrix_shape
         out = scratch.array("dense", (rows.stop - rows.start, cols), DTYPES[self.entry.dtype])
         return self.entry.read_into((index * height + rows.start) * cols * out.itemsize, out)
+
+    @contextmanager
+    def lend(self, index: int, rows: slice, scratch: Scratch) -> Iterator[Array]:
+        (height, cols), dtype = self.matrix_shape, DTYPES[self.entry.dtype]
+        row_bytes = cols * dtype.itemsize
+        offset = self.entry.offset + (index * height + rows.start) * row_bytes
+        with self.entry.file.lend(offset, (rows.stop - rows.start) * row_bytes) as held:
+            if held is not None and (values := held.view(dtype)).flags.aligned:
+                yield values.reshape(-1, cols)
+            else:
+                yield self.read(index, rows, scratch)
 
     def load(self) -> Array:
         return self.entry.read()

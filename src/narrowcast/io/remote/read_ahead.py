@@ -4,7 +4,8 @@ import bisect
 import functools
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ class Range(NamedTuple):
     start: int
     stop: int
 
+    def cut(self, size: int) -> list["Range"]:
+        return [Range(self.file, at, min(at + size, self.stop)) for at in range(self.start, self.stop, size)]
+
 
 class _Block:
     """A range on its way into memory."""
@@ -42,12 +46,12 @@ class _Block:
 
 
 class ReadAhead:
-    """`ranges` are in the order in which they will be wanted. Any order works, and any other range is read directly."""
+    """`spans` are in the order in which they will be wanted. Any order works, and any other range is read directly."""
 
-    def __init__(self, ranges: Iterable[Range], room: int = USUAL_ROOM, blocks: int = _BLOCKS) -> None:
-        self.room, self._size = room, max(1 << 16, room // blocks)
-        self._ahead = self._size * (blocks * _BLOCKS_AHEAD // _BLOCKS)
-        self._spans = _in_blocks(ranges, self._size)
+    def __init__(self, spans: list[Range], room: int, blocks_ahead: int) -> None:
+        self.room, self._spans, self.files = room, spans, {span.file for span in spans}
+        self._size = max((span.stop - span.start for span in spans), default=0)
+        self._ahead = self._size * blocks_ahead
         self._starts: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)  # with each block's number
         for number, span in enumerate(self._spans):
             self._starts[span.file.location].append((span.start, number))
@@ -59,18 +63,30 @@ class ReadAhead:
 
     def __call__(self, file: SourceFile, offset: int, out: memoryview) -> None:
         while out.nbytes:
-            starts = self._starts.get(file.location, [])
-            place = bisect.bisect(starts, (offset, len(self._spans)))
-            if not place or offset >= self._spans[number := starts[place - 1][1]].stop:
+            if (number := self._block_at(file, offset)) is None:
                 return file.read_directly(offset, out)
-            count = self._copy(number, offset, out)
-            offset, out = offset + count, out[count:]
+            with self._holding(number, offset, out.nbytes) as piece:
+                np.frombuffer(out, np.uint8)[: len(piece)] = piece
+            offset, out = offset + len(piece), out[len(piece) :]
         return None
+
+    def lend(self, file: SourceFile, offset: int, count: int) -> AbstractContextManager[Array | None]:
+        number = self._block_at(file, offset)
+        if number is None or offset + count > self._spans[number].stop:
+            return nullcontext()
+        return self._holding(number, offset, count)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _on_a_worker, ()
 
-    def _copy(self, number: int, offset: int, out: memoryview) -> int:
+    def _block_at(self, file: SourceFile, offset: int) -> int | None:
+        starts = self._starts.get(file.location, [])
+        place = bisect.bisect(starts, (offset, len(self._spans)))
+        return starts[place - 1][1] if place and offset < self._spans[starts[place - 1][1]].stop else None
+
+    @contextmanager
+    def _holding(self, number: int, offset: int, count: int) -> Iterator[Array]:
+        """As much of a range as the block has. Its buffer is not used again meanwhile."""
         with self._lock:
             block = self._wanted(number)
             block.readers += 1
@@ -84,9 +100,9 @@ class ReadAhead:
             block.arrived.wait()
             if block.error:
                 raise block.error
-            piece = block.data[offset - block.span.start :][: out.nbytes]
-            np.frombuffer(out, np.uint8)[: len(piece)] = piece
-            return len(piece)
+            piece = block.data[offset - block.span.start :][:count]
+            piece.flags.writeable = False
+            yield piece
         finally:
             with self._lock:
                 block.readers -= 1
@@ -118,6 +134,10 @@ class ReadAhead:
         return np.empty(size, np.uint8)
 
 
+def in_large_requests(ranges: Iterable[Range], room: int = USUAL_ROOM, blocks: int = _BLOCKS) -> ReadAhead:
+    return ReadAhead(_in_blocks(ranges, max(1 << 16, room // blocks)), room, blocks * _BLOCKS_AHEAD // _BLOCKS)
+
+
 def _in_blocks(ranges: Iterable[Range], size: int) -> list[Range]:
     """Neighbours are joined, and then cut to size."""
     joined: list[Range] = []
@@ -126,7 +146,7 @@ def _in_blocks(ranges: Iterable[Range], size: int) -> list[Range]:
             joined[-1] = joined[-1]._replace(stop=span.stop)
         else:
             joined.append(span)
-    return [Range(file, at, min(at + size, stop)) for file, start, stop in joined for at in range(start, stop, size)]
+    return [block for span in joined for block in span.cut(size)]
 
 
 @functools.cache
@@ -144,6 +164,9 @@ class _Nearby:
         if not file.is_remote:
             return file.read_directly(offset, out)
         if (reader := self._last.get(key := (file.location, file.version))) is None:
-            reader = ReadAhead([Range(file, 0, file.size)], _ROOM_ON_A_WORKER, blocks=4)
+            reader = in_large_requests([Range(file, 0, file.size)], _ROOM_ON_A_WORKER, blocks=4)
             self._last = {key: reader}
         return reader(file, offset, out)
+
+    def lend(self, file: SourceFile, offset: int, count: int) -> AbstractContextManager[None]:
+        return nullcontext()
