@@ -20,20 +20,8 @@ _FLAGS = {
 }
 _QUANTIZED = (
     *("int8-channel", "int8-tensor", "fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "mxfp6-e2m3", "mxfp6-e3m2"),
-    *(
-        "mxfp4",
-        "mxfp4-dualscale",
-        "nvfp4",
-        "int4",
-        "q8_0",
-        "q4_0",
-        "q4_1",
-        "q5_0",
-        "q5_1",
-        "iq4_nl",
-        "affine4",
-        "affine8",
-    ),
+    *("mxfp4", "mxfp4-dualscale", "nvfp4", "int4", "q8_0", "q4_0"),
+    *("q4_1", "q5_0", "q5_1", "iq4_nl", "affine4", "affine8"),
 )
 _CONVERSIONS = {
     "nvfp4": ("modelopt", "comfyui", "gguf"),

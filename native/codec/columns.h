@@ -79,10 +79,12 @@ struct Columns<FloatCoder<false>, Width> : AnyColumns<FloatCoder<false>, Width> 
     inverse_step = magnitude(inverse_step);
     if (!is_e2m1 || _mm512_cmp_ps_mask(extreme * inverse_step, splat(8), _CMP_NLT_UQ))
       return Any::over_residuals(coder, inverse_step, sum);
-    const F32 low = {0, .5f, .5f, 1, 1, 1.5f, 1.5f, 2, 2, 2, 3, 3, 3, 3, 4, 4}, high = {4, 4, 4, 4, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6};
+    const F32 low = {0, .5f, .5f, 1, 1, 1.5f, 1.5f, 2, 2, 2, 3, 3, 3, 3, 4, 4},
+              high = {4, 4, 4, 4, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6};
     return sum([&](int column) INLINED {
       const F32 units = this->values[column] * inverse_step;
-      const F32 quarters = _mm512_maskz_add_round_ps(0xffff, units, splat(0x1p21f), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+      const F32 quarters =
+          _mm512_maskz_add_round_ps(0xffff, units, splat(0x1p21f), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
       return units - F32(_mm512_permutex2var_ps(low, __m512i(quarters), high));
     });
   }

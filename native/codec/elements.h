@@ -101,9 +101,7 @@ struct IntegerCoder {
   static INLINE F32 folded(F32 x) { return x; }
 
   INLINE F32 residual(F32 x) const {
-#if defined(__AVX512F__)
-    if constexpr (!Directed) return x - F32(_mm512_maskz_roundscale_ps(0xffff, __m512(clamp(x, lowest, highest)), 8));
-#endif
+    if constexpr (!Directed) return x - whole(clamp(x, lowest, highest));
     return x - (round(x) - kMagic);
   }
 
@@ -157,7 +155,8 @@ template <class Visit>
 INLINE auto with_decoder(const Element& element, Visit visit) {
   if (element.has_table) return visit(Constant<4>{}, TableDecoder{element});
   if (element.integer)
-    return with_any_bits(element.bits, [&](auto bits) { return visit(bits, IntegerDecoder<decltype(bits)::value>{element}); });
+    return with_any_bits(element.bits,
+                         [&](auto bits) { return visit(bits, IntegerDecoder<decltype(bits)::value>{element}); });
   return with_bits(element.bits, [&](auto bits) { return visit(bits, FloatDecoder<decltype(bits)::value>{element}); });
 }
 

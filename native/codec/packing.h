@@ -70,7 +70,8 @@ INLINE Bytes unpack(const uint8_t* from) {
   } else {
     // Eight codes in each half, parted three times into halves again.
     Octets octets;
-    if constexpr (Bits > 4) octets = Octets{load<uint64_t>(from), load<uint64_t>(from + 2 * Bits - 8) >> (64 - 8 * Bits)};
+    if constexpr (Bits > 4)
+      octets = Octets{load<uint64_t>(from), load<uint64_t>(from + 2 * Bits - 8) >> (64 - 8 * Bits)};
     else if constexpr (Bits == 3) octets = Octets{load<uint32_t>(from), load<uint32_t>(from + 2) >> 8};
     else octets = Octets{load<uint16_t>(from), load<uint16_t>(from + 2)};
     constexpr uint64_t kFour = (1 << 4 * Bits) - 1;

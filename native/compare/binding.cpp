@@ -2,15 +2,14 @@
 #include "../arguments.h"
 #include "kernels.h"
 
-using namespace narrowcast;
-
+namespace narrowcast::compare {
 namespace {
 
 // Bytes and their dense type; then, for codes, the element, the block, the steps, the zero points and the minima.
 using SideFields = std::tuple<Matrix<const uint8_t>, int, ElementFields, Block, std::optional<Matrix<const float>>,
                               std::optional<Matrix<const int8_t>>, std::optional<Matrix<const float>>>;
 
-compare::Side side_of(const SideFields& fields, size_t rows, size_t cols) {
+Side side_of(const SideFields& fields, size_t rows, size_t cols) {
   const auto& [data, type, element_fields, block, steps, zero_points, minima] = fields;
   const Element element = element_of(element_fields);
   const Grid grid = checked_grid(rows, cols, block);
@@ -20,27 +19,21 @@ compare::Side side_of(const SideFields& fields, size_t rows, size_t cols) {
           zero_points ? per_block(*zero_points, grid) : nullptr, minima ? per_block(*minima, grid) : nullptr};
 }
 
-compare::Kernel* kernel_for(const std::string& target) {
-#ifdef NARROWCAST_X86
-  if (target == "avx2") return compare::avx2;
-  if (target == "avx512") return compare::avx512;
-#endif
-  require(target == "baseline", "unknown instruction set");
-  return compare::baseline;
-}
-
 void tally_rows(const std::string& target, const SideFields& expected, const SideFields& actual, size_t cols,
                 float relative, float absolute, Matrix<double> out) {
-  require(out.shape(1) == compare::kColumns, "the output has the wrong number of columns");
-  const compare::Side first = side_of(expected, out.shape(0), cols), second = side_of(actual, out.shape(0), cols);
-  compare::Kernel* kernel = kernel_for(target);
+  require(out.shape(1) == kColumns, "the output has the wrong number of columns");
+  const Side first = side_of(expected, out.shape(0), cols), second = side_of(actual, out.shape(0), cols);
+  const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
-  kernel(first, second, {relative, absolute}, out.data());
+  kernels.tally_rows(first, second, {relative, absolute}, out.data());
 }
 
 }  // namespace
+}  // namespace narrowcast::compare
 
 NB_MODULE(_compare, module) {
+  using namespace narrowcast;
+  using namespace narrowcast::compare;
   module.def("tally_rows", tally_rows, "target"_a, "expected"_a, "actual"_a, "cols"_a, "relative"_a, "absolute"_a,
              "out"_a.noconvert(), "`target` must be an instruction set that this processor runs.");
 }

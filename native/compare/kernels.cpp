@@ -186,6 +186,6 @@ void compare_rows(const Side& expected, const Side& actual, Slack slack, double*
 
 }  // namespace
 
-Kernel* const NARROWCAST_TARGET = compare_rows;
+const Kernels NARROWCAST_TARGET = {compare_rows};
 
 }  // namespace narrowcast::compare

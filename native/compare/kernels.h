@@ -28,7 +28,10 @@ enum Column {
   kLargestError = kSums, kPeak, kColumns
 };
 
-using Kernel = void(const Side& expected, const Side& actual, Slack, double* rows);
-extern Kernel *const baseline, *const avx2, *const avx512;
+struct Kernels {
+  void (*tally_rows)(const Side& expected, const Side& actual, Slack, double* rows);
+};
+
+extern const Kernels baseline, avx2, avx512;
 
 }  // namespace narrowcast::compare

@@ -25,7 +25,8 @@ Search grid_search_of(const ElementFields& element_fields, const GridFields& fie
 }
 
 Fitted fitted_of(const Matrix<float, 3>& grids, size_t down, size_t across) {
-  require(grids.shape(0) == 4 && grids.shape(1) == down && grids.shape(2) == across, "the grids do not match the blocks");
+  require(grids.shape(0) == 4 && grids.shape(1) == down && grids.shape(2) == across,
+          "the grids do not match the blocks");
   float* data = grids.data();
   return {data, data + down * across, data + 2 * down * across, data + 3 * down * across};
 }
@@ -37,7 +38,8 @@ float fit(const std::string& target, Matrix<const uint8_t> values, int type, Mat
   const size_t rows = values.shape(0), cols = importance.shape(0);
   require(values.shape(1) == cols * item_bytes(type), "the importance does not match the values");
   require(cols % (search.span ? kSuperBlock : search.width) == 0, "a row ends inside a block");
-  require(codes.shape(0) == rows && codes.shape(1) == cols / 8 * search.element.bits, "the codes do not match the values");
+  require(codes.shape(0) == rows && codes.shape(1) == cols / 8 * search.element.bits,
+          "the codes do not match the values");
   const Weights weights{values.data(), Dense(type), checked_grid(rows, cols, {1, search.width})};
   const Fitted fitted = fitted_of(grids, rows, weights.grid.across);
   const Kernels& kernels = KERNELS_OF(target);
@@ -60,7 +62,8 @@ void round_panel(const std::string& target, Matrix<float> values, Matrix<const f
   require(spread.shape(0) == width && spread.shape(1) == width && importance.shape(0) == width,
           "the feedback does not match the panel");
   require(codes.shape(0) == width && codes.shape(1) == rows, "the codes do not match the panel");
-  const feedback::Panel panel{width, rows, search.width, values.data(), spread.data(), importance.data(), nullptr, codes.data()};
+  const feedback::Panel panel{width,   rows,        search.width, values.data(), spread.data(), importance.data(),
+                              nullptr, codes.data()};
   const Fitted fitted = fitted_of(grids, width / search.width, rows);
   const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;
@@ -75,10 +78,13 @@ Records records_of(const Stream& stream, size_t bits, const PlaneFields& fields,
   const size_t values = stream.shape(1) * 8 / bits;
   require(values * bits == stream.shape(1) * 8 && values % 32 == 0 && values <= kSuperBlock, "impossible records");
   for (const auto& [offset, lowest_bit, width, stride] : fields) {
-    require((width == 1 || width == 2 || width == 4) && lowest_bit < bits && lowest_bit + width <= bits, "impossible plane");
-    require(stride == 1 ? width == 1 : stride && stride <= values && stride % 16 == 0 && values % (stride * 8 / width) == 0,
-            "impossible stride");
-    require(offset <= stored.shape(1) && values * width / 8 <= stored.shape(1) - offset, "a plane ends after its record");
+    require((width == 1 || width == 2 || width == 4) && lowest_bit < bits && lowest_bit + width <= bits,
+            "impossible plane");
+    require(
+        stride == 1 ? width == 1 : stride && stride <= values && stride % 16 == 0 && values % (stride * 8 / width) == 0,
+        "impossible stride");
+    require(offset <= stored.shape(1) && values * width / 8 <= stored.shape(1) - offset,
+            "a plane ends after its record");
     planes.push_back({offset, lowest_bit, width, stride});
   }
   return {stream.shape(0), values, bits, stored.shape(1), planes.data(), planes.size()};

@@ -38,7 +38,8 @@ void read_tile(const Weights& weights, size_t first, F32 (&values)[kVectors][Wid
 
 INLINE void choose_outers(const Plain (&plain)[kVectors], const Search& search, Outers (&outers)[kVectors]) {
   float steps[kTile], depths[kTile];
-  for (size_t v = 0; v < kVectors; ++v) store(steps + v * kLanes, plain[v].step), store(depths + v * kLanes, plain[v].depth);
+  for (size_t v = 0; v < kVectors; ++v)
+    store(steps + v * kLanes, plain[v].step), store(depths + v * kLanes, plain[v].depth);
   for (size_t first = 0; search.span && first < kTile; first += search.span) {
     float widest = steps[first], deepest = depths[first];
     for (size_t i = first; i < first + search.span; ++i) {
@@ -159,7 +160,8 @@ float fit_wide_blocks(const Weights& weights, const Search search, const float* 
         for (size_t lane = 0; lane < kLanes; ++lane) codes[lane][word] = four[lane];
       }
       for (size_t lane = 0; lane < count; ++lane)
-        pack_stream(reinterpret_cast<const uint8_t*>(codes[lane]), kChunk, int(bits), stream + (starts[lane] + left) / 8 * bits);
+        pack_stream(reinterpret_cast<const uint8_t*>(codes[lane]), kChunk, int(bits),
+                    stream + (starts[lane] + left) / 8 * bits);
     }
     for (size_t lane = 0; lane < count; ++lane) {
       fitted.scales[first + lane] = best.scale[lane], fitted.minima[first + lane] = best.minimum[lane];
@@ -187,7 +189,8 @@ float fit(const Weights& weights, const Search& search, const float* importance,
 
 // The error that a block's values are left with, once each has passed its own on to the later ones.
 template <int Width, class Codes>
-INLINE F32 rehearse(F32* units, size_t width, const Codes& coder, const float* spread, size_t pitch, const float* importance) {
+INLINE F32 rehearse(F32* units, size_t width, const Codes& coder, const float* spread, size_t pitch,
+                    const float* importance) {
   F32 total = {};
   if constexpr (Width > 0) {
 #pragma GCC unroll 32
@@ -198,7 +201,8 @@ INLINE F32 rehearse(F32* units, size_t width, const Codes& coder, const float* s
       total += error * error * importance[i];
     }
   } else {
-    // Sixteen at a time stay in registers while they take the errors of all before them, which replace those in `units`.
+    // Sixteen at a time stay in registers while they take the errors of all before them, which replace those in
+    // `units`.
     for (size_t left = 0; left < width; left += kChunk) {
       F32 own[kChunk];
       for (size_t i = 0; i < kChunk; ++i) own[i] = units[left + i];
@@ -209,7 +213,8 @@ INLINE F32 rehearse(F32* units, size_t width, const Codes& coder, const float* s
       for (size_t i = 0; i < kChunk; ++i) {
         const F32 error = units[left + i] = own[i] - coder.nearest(own[i]);
 #pragma GCC unroll 16
-        for (size_t later = i + 1; later < kChunk; ++later) own[later] -= error * spread[(left + i) * pitch + left + later];
+        for (size_t later = i + 1; later < kChunk; ++later)
+          own[later] -= error * spread[(left + i) * pitch + left + later];
         total += error * error * importance[left + i];
       }
     }

@@ -81,7 +81,8 @@ struct Outers {
   F32 scale, minimum, per_scale, per_minimum;
 
   Outers() = default;
-  INLINE Outers(F32 scale, F32 minimum) : scale(scale), minimum(minimum), per_scale(1 / scale), per_minimum(1 / minimum) {}
+  INLINE Outers(F32 scale, F32 minimum)
+      : scale(scale), minimum(minimum), per_scale(1 / scale), per_minimum(1 / minimum) {}
 };
 
 struct Stored {

@@ -13,7 +13,8 @@ namespace {
 
 using Span = std::pair<uintptr_t, size_t>;  // an address, and the bytes there
 using Form = std::tuple<ElementFields, size_t, size_t, size_t, size_t, int, size_t, bool>;
-using Parts = std::tuple<Span, Span, std::optional<Span>, std::optional<Span>, std::optional<Span>, std::optional<Span>>;
+using Parts =
+    std::tuple<Span, Span, std::optional<Span>, std::optional<Span>, std::optional<Span>, std::optional<Span>>;
 using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
 
 constexpr size_t kWeightsPerClaim = 1 << 18;
@@ -36,7 +37,8 @@ Packed packed_of(const Form& form, const Parts& parts) {
               (!outer_span || (outer && !outer_divides && block_rows == 1)),
           "impossible outer scale");
   require(element.integer || !zero_points, "only integers have zero points");
-  require(!minima || (element.integer && !zero_points && outer.has_value() == outer_minima.has_value()), "impossible minima");
+  require(!minima || (element.integer && !zero_points && outer.has_value() == outer_minima.has_value()),
+          "impossible minima");
   size_t across = ceil_div(cols, block_cols), count = across * ceil_div(rows, block_rows);
   size_t row_bytes = ceil_div(cols * element.bits, 8), outers = outer_span ? rows * ceil_div(across, outer_span) : 1;
   const size_t scale_bytes = count * (scale_type >= int(Scale::e4m3) ? 1 : item_bytes(scale_type));
@@ -73,7 +75,8 @@ void over_bands(const Packed& weights, size_t rows, size_t threads, uintptr_t op
   const size_t scratch_size = 2 * kRowsAtOnce * scratch_run(weights.grid.across) + 16;
   const size_t size = rows * weights.grid.cols;
   threads = std::max<size_t>(1, size < (openmp ? kWeightsPerClaim / 8 : kWeightsPerClaim * 8) ? 1 : threads);
-  const size_t claim = kBand * ceil_div(std::min(kWeightsPerClaim, ceil_div(size, 4 * threads)), kBand * weights.grid.cols);
+  const size_t claim =
+      kBand * ceil_div(std::min(kWeightsPerClaim, ceil_div(size, 4 * threads)), kBand * weights.grid.cols);
   Floats scratch(threads * scratch_size);
   std::atomic<size_t> next_row{0}, next_thread{0};
   auto drain = [&] {
@@ -113,9 +116,17 @@ void multiply(const LinearTarget& target, const Form& form, const Parts& parts, 
   Floats inputs(tokens * (token_floats + run));
   float* block_sums = weights.minima || weights.zero_points ? inputs.data() + tokens * token_floats : nullptr;
   std::vector<int32_t> first_block(strides), lane_block(strides * stride.lanes);
-  const Product product{tokens, strides, inputs.data(), block_sums, first_block.data(), lane_block.data(),
+  const Product product{tokens,
+                        strides,
+                        inputs.data(),
+                        block_sums,
+                        first_block.data(),
+                        lane_block.data(),
                         bias ? sized(*bias, grid.rows * item_bytes(bias_type)) : nullptr,
-                        sized(out, tokens * grid.rows * item_bytes(out_type)), Dense(type), Dense(bias_type), Dense(out_type)};
+                        sized(out, tokens * grid.rows * item_bytes(out_type)),
+                        Dense(type),
+                        Dense(bias_type),
+                        Dense(out_type)};
 
   nb::gil_scoped_release release;
   for (size_t index = 0, block = 0, column = 0; index < strides; ++index)

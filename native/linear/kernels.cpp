@@ -18,7 +18,8 @@ INLINE float sum_of(F32 lanes) {
 template <int Rows, int Tokens, class Multiplier>
 INLINE void multiply_tile(const Multiplier multiplier, const Packed& weights, const Product& product, size_t row,
                           size_t token, const float* steps, float* sums) {
-  constexpr size_t kFloats = kLanes * Multiplier::kVectors, kBytes = kLanes * Multiplier::kPerLane * Multiplier::kBits / 8;
+  constexpr size_t kFloats = kLanes * Multiplier::kVectors,
+                   kBytes = kLanes * Multiplier::kPerLane * Multiplier::kBits / 8;
   const size_t run = scratch_run(weights.grid.across), token_size = product.strides * kFloats;
   const uint8_t* codes[Rows];
   for (int r = 0; r < Rows; ++r) codes[r] = weights.codes + lesser(row + r, weights.grid.rows - 1) * weights.row_bytes;
@@ -42,7 +43,8 @@ INLINE void multiply_tile(const Multiplier multiplier, const Packed& weights, co
   // Rows are too short for the processor to see streams in them. Past its end, a row goes on in the next tile's.
   const size_t lead = lesser(kCodesAhead, weights.row_bytes);
   for (size_t stride = 0; stride < whole; ++stride) {
-    const size_t ahead = lead + (stride * kBytes + lead < weights.row_bytes ? 0 : (kRowsAtOnce - 1) * weights.row_bytes);
+    const size_t ahead =
+        lead + (stride * kBytes + lead < weights.row_bytes ? 0 : (kRowsAtOnce - 1) * weights.row_bytes);
     add(stride, [&](const uint8_t* from) INLINED {
       __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead));
       return multiplier.read(from);
@@ -62,7 +64,8 @@ INLINE void multiply_tile(const Multiplier multiplier, const Packed& weights, co
         if (weights.zero_points) offsets *= load<F32>(steps + r * run + block);
 #pragma GCC unroll 4
         for (int t = 0; t < Tokens; ++t)
-          totals[r][t] = multiply_add(-offsets, load<F32>(product.block_sums + (token + t) * run + block), totals[r][t]);
+          totals[r][t] =
+              multiply_add(-offsets, load<F32>(product.block_sums + (token + t) * run + block), totals[r][t]);
       }
 #pragma GCC unroll 4
   for (int r = 0; r < Rows; ++r)
@@ -120,7 +123,8 @@ void multiply(const Packed& weights, const Product& product, size_t first_row, s
 }
 
 template <class Type, class Reader>
-void decode_band(const Reader reader, const Packed& weights, size_t first_row, size_t rows, uint8_t* out, float* steps) {
+void decode_band(const Reader reader, const Packed& weights, size_t first_row, size_t rows, uint8_t* out,
+                 float* steps) {
   const Grid grid = weights.grid;
   float* offsets = steps + kRowsAtOnce * scratch_run(grid.across);
   for (size_t r = 0; r < rows; ++r) {

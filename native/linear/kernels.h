@@ -21,7 +21,7 @@ struct Packed {
   Scale scale_type;
   const int8_t* zero_points;  // or null
   const float* outer;         // or null
-  size_t outer_span;          // blocks of a row under one outer scale, a power of two; 0 if there is one for the whole matrix
+  size_t outer_span;  // blocks of a row under one outer scale, a power of two; 0 if there is one for the whole matrix
   bool outer_divides;
   const uint8_t* minima;        // of the scales' type, or null. There are then no zero points
   const float* outer_minima;  // or null

@@ -14,7 +14,9 @@ struct InFloats : Reader {
     F32 values[kVectors];
   };
 
-  static INLINE void lay_out(const U32* columns, float* inputs) { std::memcpy(inputs, columns, kVectors * sizeof(U32)); }
+  static INLINE void lay_out(const U32* columns, float* inputs) {
+    std::memcpy(inputs, columns, kVectors * sizeof(U32));
+  }
 
   INLINE Decoded decode(typename Reader::Word word) const {
     Decoded decoded;
@@ -129,7 +131,8 @@ struct InIntegers {
 #endif
 
 template <class Visit>
-INLINE auto with_multiplier(const Element& element, [[maybe_unused]] Dense inputs, [[maybe_unused]] Dense out, Visit visit) {
+INLINE auto with_multiplier(const Element& element, [[maybe_unused]] Dense inputs, [[maybe_unused]] Dense out,
+                            Visit visit) {
 #if defined(__AVX2__)
   // Rounding the result to bfloat16 then moves it far more than the integers do.
   const bool is_coarse = inputs == Dense::bfloat16 && out == Dense::bfloat16;

@@ -101,7 +101,8 @@ INLINE U32 spaced(const uint8_t* from) {
 #if defined(__AVX512F__)
   const F32 words = _mm512_maskz_loadu_ps((1 << kBytes / 4) - 1, from);
 #elif defined(__AVX2__)
-  const F32 words = _mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(I32(counting(0)) < int(kBytes / 4)));
+  const F32 words =
+      _mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(I32(counting(0)) < int(kBytes / 4)));
 #else
   const F32 words = load<F32>(Tail<4 * kLanes>(from, kBytes).bytes);
 #endif

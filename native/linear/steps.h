@@ -21,7 +21,8 @@ INLINE void widen_run(const uint8_t* from, size_t count, float* out, Widen widen
     for (size_t own = done; own < done + 4 * kChunk; own += kChunk) chunk(from + own * ItemBytes, out + own);
   }
   for (; done + kChunk <= count; done += kChunk) chunk(from + done * ItemBytes, out + done);
-  if (done < count) chunk(Tail<kChunk * ItemBytes>(from + done * ItemBytes, (count - done) * ItemBytes).bytes, out + done);
+  if (done < count)
+    chunk(Tail<kChunk * ItemBytes>(from + done * ItemBytes, (count - done) * ItemBytes).bytes, out + done);
 }
 
 template <class Finish>
@@ -83,7 +84,8 @@ INLINE void widen_nested(const Packed& weights, const uint8_t* scales, const flo
 // Then the scales of consecutive rows lie as they are to lie in the scratch, which saves the work of starting each.
 INLINE bool rows_are_one_run(const Packed& weights) {
   const size_t across = weights.grid.across;
-  return weights.grid.block_rows == 1 && across == scratch_run(across) && across % greater<size_t>(weights.outer_span, 1) == 0;
+  return weights.grid.block_rows == 1 && across == scratch_run(across) &&
+         across % greater<size_t>(weights.outer_span, 1) == 0;
 }
 
 // The same float32 values as QuantizedTensor.steps, times `Gain`. `offsets` gets the zero points, or the minima.

@@ -55,8 +55,8 @@ Interleaving interleaving_of(const Part& scales, const Part& codes, size_t group
   return sizes;
 }
 
-void interleave(const std::string& target, Matrix<const uint8_t> scales, Matrix<const uint8_t> codes, size_t group_bytes,
-                Matrix<uint8_t> records) {
+void interleave(const std::string& target, Matrix<const uint8_t> scales, Matrix<const uint8_t> codes,
+                size_t group_bytes, Matrix<uint8_t> records) {
   const Interleaving sizes = interleaving_of(scales, codes, group_bytes, records);
   const Kernels& kernels = KERNELS_OF(target);
   nb::gil_scoped_release release;

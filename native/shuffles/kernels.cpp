@@ -126,7 +126,8 @@ template <int GroupBytes>
 INLINE void part_halves(const uint8_t* from, uint8_t* stream) {
   if constexpr (GroupBytes == 0) return store(stream, load<Bytes>(from));
   const Octets low = Octets(load<Bytes>(from) & 15), high = Octets(load<Bytes>(from) >> 4);
-  const Octets codes[] = {GroupBytes == 16 ? low : Octets{low[0], high[0]}, GroupBytes == 16 ? high : Octets{low[1], high[1]}};
+  const Octets codes[] = {GroupBytes == 16 ? low : Octets{low[0], high[0]},
+                          GroupBytes == 16 ? high : Octets{low[1], high[1]}};
   for (int i = 0; i < 2; ++i)
     store(stream + 8 * i, __builtin_convertvector(Doubles(codes[i]) | Doubles(codes[i]) >> 4, HalfBytes));
 }

@@ -5,8 +5,6 @@ import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from json.encoder import encode_basestring_ascii
-from typing import Any
 
 from narrowcast.containers import headers
 from narrowcast.containers.entry import DTYPES, Container, Entry, SubByte, TensorSpec
@@ -108,28 +106,16 @@ def _as_bytes(entry: Entry) -> Entry:
 
 def build_header(tensors: Sequence[TensorSpec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
     """A file's first bytes, each tensor's offset in it, and its size. Wider types come first, which aligns all."""
-    members, offsets, position = [f'"__metadata__":{_compact(dict(metadata))}'], {}, 0
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    offsets, position = {}, 0
     for tensor in sorted(tensors, key=lambda tensor: -DTYPES[tensor.dtype].itemsize):
-        declaration, size = _declared(tensor[1:])
-        offsets[tensor.name] = position
-        members.append(f"{encode_basestring_ascii(tensor.name)}:{declaration}[{position},{position + size}]}}")
-        position += size
-    text = f"{{{','.join(members)}}}".encode()
+        declared, end = tensor.sub_byte or tensor, position + tensor.nbytes
+        header[tensor.name] = {"dtype": declared.dtype, "shape": declared.shape, "data_offsets": (position, end)}
+        offsets[tensor.name], position = position, end
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     start = 8 + len(text)
     return struct.pack("<Q", len(text)) + text, {name: start + own for name, own in offsets.items()}, start + position
-
-
-@functools.lru_cache(maxsize=1024)
-def _declared(kind: tuple[Any, ...]) -> tuple[str, int]:
-    """What a header says of all tensors of one type and shape, up to their offsets; and the bytes of each."""
-    tensor = TensorSpec("", *kind)
-    declared = tensor.sub_byte or tensor
-    return f'{{"dtype":"{declared.dtype}","shape":{_compact(declared.shape)},"data_offsets":', tensor.nbytes
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 CONTAINER = Container(".safetensors", read_header, build_header)

@@ -45,21 +45,21 @@ def parse_size(size: int | str, option: str) -> int:
 
 def fit(steps: Sequence[Step], threads: int | None, max_memory: int, reads_ahead: bool = False) -> Resources:
     plan_bytes = _BYTES_PER_STEP * len(steps)
-    # Where the plan alone is too large, tiny slabs would only make the run slow as well.
-    is_too_long = plan_bytes > max(max_memory - _INTERPRETER_BYTES, _INTERPRETER_BYTES)
+    # Where the plan leaves no room for one usual slab, tiny slabs would only make the run slow as well.
+    is_too_long = plan_bytes > max(max_memory - _INTERPRETER_BYTES - SLAB_VALUES * _BYTES_PER_VALUE, _INTERPRETER_BYTES)
     free = max_memory - _INTERPRETER_BYTES - (0 if is_too_long else plan_bytes)
     room = min(_MOST_AHEAD, max(_LEAST_AHEAD, int(free * _SHARE_AHEAD))) * reads_ahead
     budget = max(0, free - room) // _BYTES_PER_VALUE
     count = thread_count(threads)
     slab_values = max(_LEAST_SLAB_VALUES, min(SLAB_VALUES, budget // count))
     need, neediest = _largest_slab(steps, slab_values)
-    warnings = []
+    count, warnings = max(1, min(count, budget // need)), []
     if need > budget or is_too_long:
         cause = f"{neediest.weight.name} cannot be cut finer" if neediest else "Python itself needs most of that"
         cause = f"the plan for {len(steps):,} weights takes most of that" if is_too_long else cause
-        total = (_INTERPRETER_BYTES + plan_bytes + room + need * _BYTES_PER_VALUE) // 10**6
+        total = (_INTERPRETER_BYTES + plan_bytes + room + count * need * _BYTES_PER_VALUE) // 10**6
         warnings.append(f"Memory may reach {total} MB, more than --max-memory: {cause}.")
-    return Resources(max(1, min(count, budget // need)), slab_values, warnings, room)
+    return Resources(count, slab_values, warnings, room)
 
 
 def _largest_slab(steps: Sequence[Step], slab_values: int) -> tuple[int, Step | None]:

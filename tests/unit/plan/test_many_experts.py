@@ -35,6 +35,6 @@ def test_the_plan_and_the_bytes_are_those_of_asking_about_each(tmp_path, format,
 def test_a_plan_that_outgrows_the_memory_says_so(tmp_path):
     names = [f"model.layers.{n // 300}.mlp.experts.{n % 300}.up_proj.weight" for n in range(21_000)]
     sparse_checkpoint(tmp_path / "source", [dict.fromkeys(names, (32, 32))])
-    for memory, is_said in (("150MB", True), ("512MB", False)):
+    for memory, is_said in (("150MB", True), ("165MB", True), ("512MB", False)):
         plan = nc.quantize_checkpoint(tmp_path / "source", tmp_path / "out", "mxfp4", dry_run=True, max_memory=memory)
         assert any("the plan for 21,000 weights" in warning for warning in plan["warnings"]) == is_said

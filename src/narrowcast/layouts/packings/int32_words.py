@@ -123,7 +123,9 @@ class _AwqCodes(Packing):
         return transposed_nibbles(part, new_order=EVENS_FIRST).view(np.int32)
 
     def unpack(self, stored: Array, extent: Extent) -> Array:
-        return transposed_nibbles(stored, order=EVENS_FIRST)
+        if spare := -len(stored) % 8:
+            stored = np.pad(stored, ((0, spare), (0, 0)))
+        return np.ascontiguousarray(transposed_nibbles(stored, order=EVENS_FIRST)[:, : ceil_div(extent.cols, 2)])
 
 
 @dataclass(frozen=True)

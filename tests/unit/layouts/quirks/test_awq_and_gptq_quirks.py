@@ -120,3 +120,11 @@ def test_words_of_64_bits(tmp_path):
     tensors[f"{LAYER}.qzeros"] = tensors[f"{LAYER}.qzeros"].view(np.int64)
     source = model(tmp_path, tensors, GPTQ | {"sym": False, "pack_dtype": "int64"})
     np.testing.assert_array_equal(decoded(source)[WEIGHT], VALUES)
+
+
+@pytest.mark.parametrize("width", [12, 13])
+def test_awq_is_read_at_a_width_that_fills_no_whole_word(tmp_path, width):
+    layer = awq_layer()
+    layer[f"{LAYER}.qweight"] = layer[f"{LAYER}.qweight"][:width]
+    source = model(tmp_path, layer, AWQ | {"group_size": -1})
+    assert np.array_equal(decoded(source)[WEIGHT], VALUES[:, :width])
