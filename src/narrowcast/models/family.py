@@ -16,6 +16,14 @@ class Renaming(NamedTuple):
     needs: str = ""  # the row is only for a model that has a module of this diffusers name
 
 
+def renamings(names: dict[str, str], native: str = "", diffusers: str = "") -> list[Renaming]:
+    """From native names to diffusers', each after its prefix. Spaces part the pieces of a fused layer."""
+    rows = []
+    for own, pieces in names.items():
+        rows.append(Renaming(native + own, tuple(diffusers + piece for piece in pieces.split())))
+    return rows
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str

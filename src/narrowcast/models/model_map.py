@@ -158,6 +158,10 @@ class ModelMap:
         match = _DECODER_LAYER.match(name)
         return match is not None and int(match[1]) in self._draft_layers
 
+    def is_in_any_draft(self, name: str) -> bool:
+        """Past the model's depth, or in a module of its own."""
+        return self.is_draft(f"{name}.") or roles.DRAFT.fits(name)
+
     def _role_by_name(self, layer: str) -> Role | None:
         key = any_expert(layer)  # thousands of experts share a few answers
         if key not in self._roles:

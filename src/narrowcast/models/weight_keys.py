@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from narrowcast.formats.format import Format
-from narrowcast.models import roles
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.projections import experts_module
 
@@ -33,7 +32,7 @@ def _draft_type(quantized: Quantized, model: ModelMap) -> str | None:
     """With "NONE", the draft layers follow the model's quantization config."""
     if not quantized:
         return None
-    return "NONE" if any(model.is_draft(f"{layer}.") or roles.DRAFT.fits(layer) for layer in quantized) else "BF16"
+    return "NONE" if any(map(model.is_in_any_draft, quantized)) else "BF16"
 
 
 def _table_type(quantized: Quantized, model: ModelMap) -> str | None:

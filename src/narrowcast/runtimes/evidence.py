@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from narrowcast.findings import Finding
-from narrowcast.layouts.registry import rows_for
-from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.facts import TRANSFORMERS, Loader
 from narrowcast.models.model_map import ModelMap
@@ -20,6 +18,7 @@ from narrowcast.runtimes.verdicts import (
     WITHOUT_EXPERTS,
     ZERO_POINTS,
     Verdicts,
+    are_usual_activations,
     case_of,
     verdicts_of,
     with_activations,
@@ -109,7 +108,7 @@ def _cases(subject: Loadable, rows: list[Verdicts]) -> list[str]:
         plain = format.name
         if has_dense_stacks and was_tried(f"{plain} {WITHOUT_EXPERTS}"):
             plain, dense = f"{plain} {WITHOUT_EXPERTS}", [weight for weight in dense if not stacked_experts(weight)]
-        if activations == next(iter(by_activations(rows_for(layout, format))), activations):
+        if are_usual_activations(layout, format, activations):
             needed.append(plain)
         else:  # if it was not tried, what failed with the default ones fails with these too
             own = with_activations(format.name, activations)

@@ -4,6 +4,10 @@ from collections.abc import Iterator
 
 import msgspec
 
+from narrowcast.formats.format import Format
+from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.registry import rows_for
+from narrowcast.layouts.row import by_activations
 from narrowcast.models import roles
 from narrowcast.models.tables import all_rows, look_up
 
@@ -31,6 +35,10 @@ class Verdicts(msgspec.Struct, omit_defaults=True):
 
 def case_of(layout: str, what: str) -> str:
     return f"{layout} {what}"
+
+
+def are_usual_activations(layout: Layout, format: Format, activations: str) -> bool:
+    return activations == next(iter(by_activations(rows_for(layout, format))), activations)
 
 
 def with_activations(format: str, activations: str) -> str:

@@ -3,13 +3,7 @@
 from collections.abc import Iterator
 
 from narrowcast.models.diffusion import name_maps
-from narrowcast.models.family import Family, Renaming
-
-
-def _rows(names: dict[str, str], native: str = "", diffusers: str = "") -> Iterator[Renaming]:
-    """Spaces part the pieces of a fused layer."""
-    for own, pieces in names.items():
-        yield Renaming(native + own, tuple(diffusers + piece for piece in pieces.split()))
+from narrowcast.models.family import Family, Renaming, renamings
 
 
 def _aura_stream(attention: str, feed_forward: str, modulation: str, is_text: bool = False) -> dict[str, str]:
@@ -30,9 +24,9 @@ _AURA_ENDS = {
     "final_linear": "proj_out",
 }
 _AURA_FLOW = (
-    *_rows(_AURA_DOUBLE, "double_layers.*.", "joint_transformer_blocks.*."),
-    *_rows(_aura_stream("w1", "mlp", "modCX"), "single_layers.*.", "single_transformer_blocks.*."),
-    *_rows(_AURA_ENDS),
+    *renamings(_AURA_DOUBLE, "double_layers.*.", "joint_transformer_blocks.*."),
+    *renamings(_aura_stream("w1", "mlp", "modCX"), "single_layers.*.", "single_transformer_blocks.*."),
+    *renamings(_AURA_ENDS),
     Renaming("modF.1", ("norm_out.linear",), swaps_halves=True),
 )
 
@@ -54,11 +48,11 @@ _PIXART_ENDS = {
 }
 _TWO_LAYERS = {"mlp.0": "linear_1", "mlp.2": "linear_2"}
 _PIXART = (
-    *_rows(_PIXART_BLOCK, "blocks.*.", "transformer_blocks.*."),
-    *_rows(_PIXART_ENDS),
-    *_rows(_TWO_LAYERS, "t_embedder.", "adaln_single.emb.timestep_embedder."),
-    *_rows(_TWO_LAYERS, "csize_embedder.", "adaln_single.emb.resolution_embedder."),
-    *_rows(_TWO_LAYERS, "ar_embedder.", "adaln_single.emb.aspect_ratio_embedder."),
+    *renamings(_PIXART_BLOCK, "blocks.*.", "transformer_blocks.*."),
+    *renamings(_PIXART_ENDS),
+    *renamings(_TWO_LAYERS, "t_embedder.", "adaln_single.emb.timestep_embedder."),
+    *renamings(_TWO_LAYERS, "csize_embedder.", "adaln_single.emb.resolution_embedder."),
+    *renamings(_TWO_LAYERS, "ar_embedder.", "adaln_single.emb.aspect_ratio_embedder."),
 )
 
 _KREA_BLOCK = {f"attn.w{letter}": f"attn.to_{letter}" for letter in "qkv"}
@@ -76,13 +70,13 @@ _KREA_ENDS = {
 
 
 def _in_krea_blocks(names: dict[str, str]) -> Iterator[Renaming]:
-    yield from _rows(names, "blocks.*.", "transformer_blocks.*.")
+    yield from renamings(names, "blocks.*.", "transformer_blocks.*.")
     for blocks in ("layerwise_blocks", "refiner_blocks"):
-        yield from _rows(names, f"txtfusion.{blocks}.*.", f"text_fusion.{blocks}.*.")
+        yield from renamings(names, f"txtfusion.{blocks}.*.", f"text_fusion.{blocks}.*.")
 
 
-_KREA_2 = (*_in_krea_blocks(_KREA_BLOCK), *_rows(_KREA_ENDS))
-_UNET_CLASSES = tuple(_rows({"0": "linear_1", "2": "linear_2"}, "label_emb.0.", "class_embedding."))
+_KREA_2 = (*_in_krea_blocks(_KREA_BLOCK), *renamings(_KREA_ENDS))
+_UNET_CLASSES = tuple(renamings({"0": "linear_1", "2": "linear_2"}, "label_emb.0.", "class_embedding."))
 
 _MAPS = {
     "AuraFlow": (_AURA_FLOW,),

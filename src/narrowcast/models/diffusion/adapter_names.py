@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from narrowcast.errors import InvalidValueError
 from narrowcast.models.diffusion.adapter_maps import ADAPTER_MAPS, GROUPED_QUERIES, TRAINED_PARTS
-from narrowcast.models.diffusion.renaming import NATIVE, Spelled, piece_rows, spelled
+from narrowcast.models.diffusion.renaming import NATIVE, Spelled, name_pattern, piece_rows, spelled
 from narrowcast.models.family import Family, Renaming
 from narrowcast.models.model_map import ModelMap
 from narrowcast.models.names import BUNDLED_DENOISER
@@ -136,11 +136,7 @@ def rows_of_pieces(fused: Weight, weights: Mapping[str, Weight], count: int, fam
 
 @functools.cache
 def _first_pieces(family: Family) -> list[tuple[Renaming, re.Pattern[str]]]:
-    patterns = []
-    for row in family.names:
-        start = re.escape(row.diffusers[0]).replace(r"\*", r"(?P<number>\d+)")
-        patterns.append((row, re.compile(rf"{start}(?P<rest>(\..*)?)")))
-    return patterns
+    return [(row, name_pattern(row.diffusers[0])) for row in family.names]
 
 
 def attention_rows_name(native: str) -> str | None:

@@ -59,9 +59,14 @@ def _patterns(family: Family, naming: str) -> list[tuple[Renaming, re.Pattern[st
     patterns = []
     for row in family.names:
         for own in [row.native] if naming == NATIVE else row.diffusers:
-            start = re.escape(own).replace(r"\*", r"(?P<number>\d+)")
-            patterns.append((row, re.compile(rf"{start}(?P<rest>(\..*)?)")))
+            patterns.append((row, name_pattern(own)))
     return patterns
+
+
+def name_pattern(name: str) -> re.Pattern[str]:
+    """For one name of a row. Its groups are the `number` that the star stands for, and the `rest` after the name."""
+    start = re.escape(name).replace(r"\*", r"(?P<number>\d+)")
+    return re.compile(rf"{start}(?P<rest>(\..*)?)")
 
 
 def translated(

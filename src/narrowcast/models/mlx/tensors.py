@@ -30,7 +30,7 @@ def is_cut_on_loading(weight: Weight) -> bool:
 def is_left_out(name: str, model: ModelMap) -> bool:
     """mlx-lm refuses a tensor that it has no place for."""
     is_tied_head = model.ties_head and model.table_role(name.removesuffix(".weight")) is roles.HEAD
-    return is_tied_head or model.is_draft(name) or roles.DRAFT.fits(name) or name.endswith(roles.ROTARY_TABLE)
+    return is_tied_head or model.is_in_any_draft(name) or name.endswith(roles.ROTARY_TABLE)
 
 
 def adds_one(name: str, row: MlxArchitecture) -> bool:

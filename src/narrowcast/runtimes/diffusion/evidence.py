@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from narrowcast.findings import Finding
-from narrowcast.layouts.registry import rows_for
-from narrowcast.layouts.row import by_activations
 from narrowcast.models.diffusion.encoders import Recognized, bundled_as, recognize
 from narrowcast.models.families import GENERIC
 from narrowcast.models.names import DENOISER_PREFIX
 from narrowcast.models.tables import all_rows, look_up
 from narrowcast.runtimes.diffusion.encoders import encoder_in
 from narrowcast.runtimes.loadable import Layer, Loadable
-from narrowcast.runtimes.verdicts import Verdicts, case_of, with_activations
+from narrowcast.runtimes.verdicts import Verdicts, are_usual_activations, case_of, with_activations
 from narrowcast.weights.placed import origin
 from narrowcast.weights.weight import Weight
 
@@ -123,5 +121,5 @@ def _cases(subject: Loadable, part: _Network) -> Iterator[str]:
     layout = subject.layout
     assert layout is not None
     for format, activations in dict.fromkeys(layer.scheme for _, layer in part.layers):
-        is_usual = activations == next(iter(by_activations(rows_for(layout, format))), activations)
+        is_usual = are_usual_activations(layout, format, activations)
         yield case_of(layout.name, format.name if is_usual else with_activations(format.name, activations))

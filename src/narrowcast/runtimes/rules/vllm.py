@@ -10,6 +10,7 @@ from narrowcast.models.projections import experts_module, fused_group
 from narrowcast.runtimes.hardware import Needs
 from narrowcast.runtimes.loadable import Layer, Loadable
 from narrowcast.runtimes.rules.consolidated import misorders_rows
+from narrowcast.runtimes.rules.servers import FP8_CONFIG_RULES, block_layers, has_unusual_groups
 from narrowcast.runtimes.rules.transformers import T5
 from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 from narrowcast.weights.weight import Weight
@@ -30,16 +31,8 @@ _EXPERT_ACTIVATIONS = {
 }
 
 
-def _blocks(subject: Loadable) -> list[Layer]:
-    return [layer for layer in subject.kinds if layer.format.name == "fp8-block"]
-
-
 def _runs_blocks_as_mxfp8(subject: Loadable) -> bool:
     return "deepseek_v41" in subject.model.kinds and subject.config.get("weight_block_size") == [32, 32]
-
-
-def _has_unusual_groups(layer: Layer) -> bool:
-    return layer.format.element.integer and layer.format.block[1] not in (32, 64, 128, None)
 
 
 def _lacks_expert_method(layer: Layer) -> bool:
@@ -56,7 +49,7 @@ def _ends_inside_a_block(model: ModelMap, weight: Weight, format: Format) -> boo
 
 
 def _splits_a_block(subject: Loadable) -> bool:
-    return any(_ends_inside_a_block(subject.model, layer.weight, layer.format) for layer in _blocks(subject))
+    return any(_ends_inside_a_block(subject.model, layer.weight, layer.format) for layer in block_layers(subject))
 
 
 def would_split_a_block(model: ModelMap, weight: Weight, format: Format, row: LayoutRow) -> bool:
@@ -115,22 +108,12 @@ _RULES: list[Rule | ModelRule] = [
     Rule(_COMPRESSED, (), "needs groups and multiples of 128 in W4A8, and of 256 in experts", _misfits_w4a8),
     Rule(_COMPRESSED, ("int4",), "takes no zero points with FP8 activations", _is_asymmetric_w4a8),
     Rule(_GPTQ, (), "may refuse a short last group", has_partial_blocks, WARNING),
-    Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", _has_unusual_groups),
-    ModelRule(_FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),
-    ModelRule(
-        _FP8,
-        "expects one scale per tensor, since weight_block_size is absent",
-        lambda subject: _blocks(subject) and not subject.config.get("weight_block_size"),
-    ),
-    ModelRule(
-        _FP8,
-        "takes blocks only with dynamic activations",
-        lambda subject: _blocks(subject) and subject.config.get("activation_scheme") == "static",
-    ),
+    Rule(_INTEGERS, (), "takes groups of 32, 64 or 128 only", has_unusual_groups),
+    *FP8_CONFIG_RULES,
     ModelRule(
         _FP8,
         "copies these exponent bytes into float32 by value",
-        lambda subject: _blocks(subject) and any(layer.scale_dtype == "U8" for layer in subject.kinds),
+        lambda subject: block_layers(subject) and any(layer.scale_dtype == "U8" for layer in subject.kinds),
     ),
     Rule(_GPTQ, (), "takes only symmetric GPTQ; convert to awq instead", lambda layer: layer.format.zero_point),
     Rule(_GPTQ, (), "refuses reordered groups (desc_act)", lambda layer: layer.is_reordered),

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from narrowcast.formats.format import Scheme
-from narrowcast.models import roles
 from narrowcast.models.projections import (
     GATE,
     GATE_UP,
@@ -110,7 +109,7 @@ def fused_name(layer: str) -> str:
 
 def is_draft(subject: Loadable, weight: Weight) -> bool:
     """Such layers are loaded only for speculative decoding."""
-    return subject.model.is_draft(weight.name) or roles.DRAFT.fits(weight.layer)
+    return subject.model.is_in_any_draft(weight.layer)
 
 
 def served_layers(subject: Loadable) -> Iterator[Layer]:

@@ -2,6 +2,7 @@
 
 from narrowcast.findings import WARNING
 from narrowcast.runtimes.hardware import Needs
+from narrowcast.runtimes.rules.servers import FP8_CONFIG_RULES, block_layers, has_unusual_groups
 from narrowcast.runtimes.rules.transformers import T5
 from narrowcast.runtimes.runtime import ModelRule, Rule, Runtime, has_partial_blocks, is_expert
 from narrowcast.runtimes.sglang.architectures import (
@@ -31,8 +32,6 @@ from narrowcast.runtimes.sglang.quirks import (
 )
 from narrowcast.runtimes.sglang.schemes import (
     are_integer_experts_in_a_mix,
-    block_layers,
-    has_unusual_groups,
     is_fused_static_int8,
     is_mix_without_nvfp4,
     lacks_expert_scheme,
@@ -108,17 +107,7 @@ _RULES: list[Rule | ModelRule] = [
         WARNING,
     ),
     ModelRule(MODELOPT, "takes a mix only if some of it is NVFP4", is_mix_without_nvfp4),
-    ModelRule(FP8, "needs activation_scheme", lambda subject: "activation_scheme" not in subject.config),
-    ModelRule(
-        FP8,
-        "expects one scale per tensor, since weight_block_size is absent",
-        lambda subject: block_layers(subject) and not subject.config.get("weight_block_size"),
-    ),
-    ModelRule(
-        FP8,
-        "takes blocks only with dynamic activations",
-        lambda subject: block_layers(subject) and subject.config.get("activation_scheme") == "static",
-    ),
+    *FP8_CONFIG_RULES,
     ModelRule(
         FP8,
         "copies these exponent bytes into float32 by value",

@@ -58,10 +58,6 @@ def are_integer_experts_in_a_mix(subject: Loadable, layer: Layer) -> bool:
     return is_expert(layer) and is_packed and subject.config.get("format", layer.row.tag) != layer.row.tag
 
 
-def has_unusual_groups(layer: Layer) -> bool:
-    return layer.format.element.integer and layer.format.block[1] not in (32, 64, 128, None)
-
-
 def lacks_marlin_type(layer: Layer) -> bool:
     """layers.quantization.gptq has no other kernel than Marlin."""
     is_gptq = layer.format.element.integer and "awq" not in layer.row.tag
@@ -93,10 +89,6 @@ def splits_a_block(layer: Layer) -> bool:
     name = layer.weight.layer
     is_merged = last_part(name) in MEMBERS or (fused_name(name) != name and last_part(name) != "kv_a_proj_with_mqa")
     return layer.is_partial(1) or (layer.is_partial(0) and is_merged)
-
-
-def block_layers(subject: Loadable) -> list[Layer]:
-    return [layer for layer in subject.kinds if layer.format.name == "fp8-block"]
 
 
 def is_mix_without_nvfp4(subject: Loadable) -> bool:

@@ -6,7 +6,6 @@ from narrowcast.checkpoint.source import Component
 from narrowcast.containers.entry import DENSE_DTYPES, Entry
 from narrowcast.findings import WARNING, Finding
 from narrowcast.layouts.packed import PackedWeight
-from narrowcast.models import roles
 from narrowcast.models.names import natural_order
 from narrowcast.verify.loading.outcome import Outcome
 from narrowcast.weights.weight import Weight
@@ -85,6 +84,6 @@ def _matters(component: Component, weight: Weight, live_layers: set[str]) -> boo
     is_mask = not weight.shape or weight.shape[:2] == (1, 1)
     if is_mask or (not weight.was_quantized and weight.dtype not in DENSE_DTYPES):
         return False
-    if component.model.is_draft(weight.name) or roles.DRAFT.fits(weight.name):
+    if component.model.is_in_any_draft(weight.name):
         return False
     return component.model.is_in_blocks(weight.name) or weight.name.rpartition(".")[0] in live_layers
