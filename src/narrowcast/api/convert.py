@@ -55,7 +55,9 @@ def convert_checkpoint(
             ]
         except LossyError as error:
             paths = shlex.join([source.label, str(out)])
-            command = f"narrowcast quantize {paths} {nearest_format(error.format, target)} --layout {target.name}"
+            weights = (weight for part in source.components for weight in part.weights.values())
+            flags = nearest_format(error.format, target, {own.matrix_shape for own in weights if own.was_quantized})
+            command = f"narrowcast quantize {paths} {flags} --layout {target.name}"
             raise InvalidValueError(f"{error} To round the weights anew, run: {command}") from None
 
     card = partial(card_for, "convert", {"layout": layout, "format": format, "activation_stats": activation_stats})

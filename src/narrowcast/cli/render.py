@@ -138,7 +138,7 @@ def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
 def inspected(document: Document) -> list[str]:
     lines = [
         f"{document['source']}: {document['parameters']:,} parameters in {readable_size(document['bytes'])}, "
-        f"{document['bits_per_weight']:.2f} bits per weight"
+        f"{document['bits_per_weight']:.2f} bits per weight, headers aside"
     ]
     for component in document["components"]:
         facts = [component["model_type"], f"layout {component['layout']}", f"files: {len(component['files'])}"]

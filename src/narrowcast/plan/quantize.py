@@ -280,7 +280,8 @@ def _drop_misfits(choices: list[_Choice], targets: dict[LayerConfig, LayerTarget
             continue
         (format, _), row, _ = targets[choice.decision.layer]
         if misfit := row.misfit(format, *choice.weight.matrix_shape):
-            hint = " (see --block-size)" if misfit.unit in format.block and not format.fixed else ""
+            is_the_blocks = not format.fixed and misfit.unit in format.block and misfit.unit not in row.multiple
+            hint = " (see --block-size)" if is_the_blocks else ""
             choice.keep_dense(f"{misfit}{hint}")
         elif would_split_a_block(model, choice.weight, format, row):
             choice.keep_dense("vLLM refuses FP8 blocks that end inside a fused layer")

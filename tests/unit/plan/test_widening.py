@@ -1,11 +1,13 @@
 """`convert` changes a format only where every value stays."""
 
+import json
+
 import numpy as np
 import pytest
 
 import narrowcast as nc
 
-from support import LAYER, decoded, llama_config, llama_tensors, save
+from support import LAYER, decoded, llama_config, llama_tensors, save, stored
 
 QUERY = f"{LAYER}self_attn.q_proj.weight"
 
@@ -88,3 +90,27 @@ def test_zero_points_whose_products_would_be_rounded_are_refused(tmp_path):
 def test_a_format_that_no_layer_can_take_is_refused(tmp_path):
     with pytest.raises(nc.NarrowcastError, match=r"does not widen its \S+ to nvfp4"):
         nc.convert_checkpoint(quantized(tmp_path, "fp8"), tmp_path / "wide", "modelopt", format="nvfp4")
+
+
+@pytest.mark.parametrize(("asked", "named"), [(None, "q4_1"), ("q4_1", "q4_1"), ("affine4", "affine4")])
+def test_int4_gets_ggufs_own_name_for_it(tmp_path, asked, named):
+    source, out = quantized(tmp_path, "int4", scale_type="float16"), tmp_path / "out.gguf"
+    report = nc.convert_checkpoint(source, out, "gguf", format=asked)
+    assert [own["format"] for own in report["components"][0]["quantized"]] == [named]
+    assert "q4_1" in {own["format"] for own in nc.inspect_checkpoint(out)["tensors"]}
+    assert nc.diff_checkpoints(source, out, exact=True)["ok"]
+
+
+def test_a_tensor_scales_last_bit_is_named_after_a_round_trip(tmp_path):
+    scale = next(own for own in np.linspace(100, 101, 99, dtype="f4") if 1 / (1 / own) != own)
+    tensors = stored(source := quantized(tmp_path, "nvfp4"))
+    for name in tensors:
+        if name.endswith("weight_global_scale"):
+            tensors[name] = np.full_like(tensors[name], scale)
+    first = save(tmp_path / "first", tensors, config=json.loads((source / "config.json").read_text()))
+    nc.convert_checkpoint(first, tmp_path / "there", "modelopt")
+    nc.convert_checkpoint(tmp_path / "there", tmp_path / "back", "compressed-tensors")
+    failed = [own for own in nc.diff_checkpoints(first, tmp_path / "back", exact=True)["tensors"] if not own["ok"]]
+    assert failed and all("last bit" in own["detail"] for own in failed)
+    rounded = nc.diff_checkpoints(tmp_path / "source", source, exact=True)["tensors"]
+    assert not any("last bit" in (own["detail"] or "") for own in rounded)

@@ -1,7 +1,7 @@
 """Deciding how a component's codes and scales move to another layout, and refusing where a value would change."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from narrowcast.checkpoint.source import Component
@@ -214,9 +214,11 @@ def _like_its_codes(weight: Weight) -> Format | None:
     return FORMATS.get(_BY_WIDTH.get(int(width[0]), "")) if width else None
 
 
-def nearest_format(format: Format | None, layout: Layout) -> str:
-    """The flags that ask `quantize` for the closest thing to a format that a layout holds."""
+def nearest_format(format: Format | None, layout: Layout, shapes: Collection[tuple[int, int]] = ()) -> str:
+    """The flags that ask `quantize` for the closest thing to a format that a layout holds, in some of these shapes."""
     held = [other for other in FORMATS.values() if rows_for(layout, other)]
+    if shapes:
+        held = [other for other in held if _fits_any(other, layout, shapes)] or held
     if format is None:
         return f"--format {max(held, key=lambda other: other.element.bits).name}"
     is_offset = format.zero_point or bool(format.minima)
@@ -235,6 +237,13 @@ def nearest_format(format: Format | None, layout: Layout) -> str:
     if is_offset and _is_integer(best) and not best.minima and rows_for(layout, replace(best, zero_point=True)):
         flags += " --zero-point"
     return flags
+
+
+def _fits_any(format: Format, layout: Layout, shapes: Collection[tuple[int, int]]) -> bool:
+    """`quantize` chooses a block that divides the widths, where a format leaves that open."""
+    if not format.fixed:
+        return True
+    return any(not row.misfit(format, *shape) for row in rows_for(layout, format) for shape in shapes)
 
 
 def _has_coarse_scales(format: Format) -> bool:

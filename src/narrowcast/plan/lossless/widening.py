@@ -15,6 +15,7 @@ from narrowcast.formats.format import Format, Scheme
 from narrowcast.formats.parts import parts_of
 from narrowcast.formats.registry import FORMATS, format_of
 from narrowcast.layouts.layout import Layout
+from narrowcast.layouts.registry import rows_for
 from narrowcast.models.model_map import ModelMap
 from narrowcast.plan.planner import LossyError
 from narrowcast.plan.steps import some_layers
@@ -36,7 +37,7 @@ def widened(
     groups: dict[tuple[str, Format, type[SameValues]], list[Weight]] = {}
     for weight in weights:
         if weight.scheme and (asked or not _holds(layout, weight.scheme.format)):
-            for format, view in _wider(weight):
+            for format, view in _wider(weight, layout):
                 if _holds(layout, format) and (asked is None or asked.name == format.name):
                     groups.setdefault((model.fused_group(weight.layer), format, view), []).append(weight)
                     break
@@ -61,7 +62,7 @@ def _holds(layout: Layout, format: Format) -> bool:
     return any(row.writes and row.holds(replace(format, zero_point=False)) for row in layout.rows)
 
 
-def _wider(weight: Weight) -> Iterator[tuple[Format, type[SameValues]]]:
+def _wider(weight: Weight, layout: Layout) -> Iterator[tuple[Format, type[SameValues]]]:
     """The smallest first."""
     assert weight.scheme is not None
     format, cols = weight.scheme.format, weight.matrix_shape[1]
@@ -77,7 +78,10 @@ def _wider(weight: Weight) -> Iterator[tuple[Format, type[SameValues]]]:
         scale_type = "bfloat16" if format.scale_type.powers_of_two else format.scale_type.name
         for group in _AFFINE_GROUPS:
             if width % group == 0:
-                yield format_of(unsigned, (1, group), scale_type), WithMinima
+                affine = format_of(unsigned, (1, group), scale_type)
+                if not rows_for(layout, FORMATS[affine.name]):  # GGUF has names of its own, such as q4_1
+                    yield from ((own, WithMinima) for own in FORMATS.values() if own == affine)
+                yield affine, WithMinima
 
 
 def _exactly(members: list[Weight], format: Format, view: type[SameValues]) -> list[SameValues]:

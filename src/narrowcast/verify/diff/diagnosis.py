@@ -10,7 +10,7 @@ from narrowcast.formats.bits import DENSE_TYPES, round_up
 from narrowcast.models.projections import MERGED_GATES_AND_UPS
 from narrowcast.verify.diff import mistakes
 from narrowcast.verify.diff.pairs import Pair
-from narrowcast.verify.diff.statistics import Measure, Slab, measure_slabs
+from narrowcast.verify.diff.statistics import RECIPROCAL_ERROR, Measure, Slab, measure_slabs
 from narrowcast.verify.diff.verdicts import (
     DIFFERENT,
     RESHAPED,
@@ -33,6 +33,10 @@ _WHY_NOT = {
         "slightly stale. If that is meant, give --allow-tuned."
     ),
 }
+_LAST_BIT = (
+    "It is off by no more than its tensor scale's last bit, as after a trip through a layout that stores the "
+    "reciprocal. --exact passes only equal values."
+)
 
 
 def judge(pair: Pair, measure: Measure, standard: Standard) -> Comparison:
@@ -44,8 +48,15 @@ def judge(pair: Pair, measure: Measure, standard: Standard) -> Comparison:
         elif verdict != TUNED:
             mistake = _symptom(pair, measure)
     ok = standard.passes(verdict)
-    cause, detail = mistake or (None, None if ok else _WHY_NOT[verdict])
+    cause, detail = mistake or (None, None if ok else _why_not(verdict, pair, measure))
     return Comparison.of(measure, pair.kinds, verdict, ok, cause, detail)
+
+
+def _why_not(verdict: str, pair: Pair, measure: Measure) -> str:
+    has_tensor_scales = all(side.scheme and side.scheme.format.outer for side in (pair.expected, pair.actual))
+    if verdict == WITHIN_ROUNDING and has_tensor_scales and measure.relative_error <= RECIPROCAL_ERROR:
+        return _LAST_BIT
+    return _WHY_NOT[verdict]
 
 
 def judge_reshaped(pair: Pair) -> Comparison:

@@ -16,7 +16,7 @@ from narrowcast.verify.diff.rotations import as_coded, in_one_basis, rotation_of
 Slab: TypeAlias = Array | QuantizedTensor
 
 _COLUMN = {name: index for index, name in enumerate(Tally._fields)}
-_RECIPROCAL_ERROR = 2.0**-22
+RECIPROCAL_ERROR = 2.0**-22
 _HIGHEST_FLOOR = 2.0**-16  # that producers put under a scale: AutoRound and AWQ use 1e-5
 
 
@@ -225,7 +225,7 @@ def _without_reciprocal_error(actual: QuantizedTensor, expected: QuantizedTensor
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return actual
     opposed = "outer_scale" in expected.divisors ^ actual.divisors
-    if opposed and (np.abs(ours.astype(np.float64) * theirs - 1) <= _RECIPROCAL_ERROR).all():
+    if opposed and (np.abs(ours.astype(np.float64) * theirs - 1) <= RECIPROCAL_ERROR).all():
         return replace(actual, outer_scale=ours, divisors=actual.divisors ^ {"outer_scale"})
     return actual
 
