@@ -16,7 +16,6 @@ from timing import NARROWCAST, measure, table
 
 PRESETS = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
 SIZED = "--target-size"  # at the size of llama.cpp's Q4_K_M
-WINDOWS = ("-c", 512, "--chunks")
 
 
 def against_llama_cpp(setting: Setting) -> str:
@@ -24,39 +23,11 @@ def against_llama_cpp(setting: Setting) -> str:
         raise MissingInputError("it needs llama.cpp on the PATH, --calibration-text and --evaluation-text")
     dense, imatrix = setting.work / "granite.gguf", setting.work / "imatrix.gguf"
     measure([*NARROWCAST, "quantize", GRANITE, dense, "--format", "BF16"], dense)
-    measure(
-        [
-            "llama-imatrix",
-            "-t",
-            setting.threads,
-            "-m",
-            dense,
-            "-f",
-            setting.calibration_text,
-            *WINDOWS,
-            32,
-            "-o",
-            imatrix,
-        ],
-        imatrix,
-    )
+    measure([*_running("imatrix", dense, 32, setting.threads), "-f", setting.calibration_text, "-o", imatrix], imatrix)
     references = [setting.work / f"logits-{number}" for number in range(2)]
     for text, logits in zip((setting.evaluation_text, setting.prose), references, strict=True):
         measure(
-            [
-                "llama-perplexity",
-                "-t",
-                setting.threads,
-                "-m",
-                dense,
-                "-f",
-                text,
-                *WINDOWS,
-                8,
-                "--kl-divergence-base",
-                logits,
-            ],
-            logits,
+            [*_running("perplexity", dense, 8, setting.threads), "-f", text, "--kl-divergence-base", logits], logits
         )
 
     page, results, rows = (DOCS / "performance.md").read_text(), [], []
@@ -92,17 +63,10 @@ def _measured(setting: Setting, preset: str, has_data: bool, references: list[Pa
 
 
 def divergence(model: Path, logits: Path, threads: int) -> float:
-    command = [
-        "llama-perplexity",
-        "-t",
-        threads,
-        "-m",
-        model,
-        *WINDOWS,
-        8,
-        "--kl-divergence-base",
-        logits,
-        "--kl-divergence",
-    ]
+    command = [*_running("perplexity", model, 8, threads), "--kl-divergence-base", logits, "--kl-divergence"]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", done.stdout + done.stderr)[1])
+
+
+def _running(program: str, model: Path, windows: int, threads: int) -> list[object]:
+    return [f"llama-{program}", "-t", threads, "-m", model, "-c", 512, "--chunks", windows]

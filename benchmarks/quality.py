@@ -1,12 +1,9 @@
 """KL divergence against bits per weight, ours beside llmcompressor's, with the time that each takes.
 
 Both sides get the same 32 x 512 calibration tokens. Our times include start-up; llmcompressor's leave out its imports.
-An outside scorer is run as `SCORER SOURCE CHECKPOINT... --text FILE`, and prints a JSON line with "kl" for each.
 """
 
-import json
 import random
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,11 +11,11 @@ from charts import OURS, THEIRS, quality_chart
 from four_bits import LLMCOMPRESSOR
 from peers import require_llmcompressor
 from setting import DOCS, MissingInputError, Setting
+from stock_scores import divergences
 from timing import NARROWCAST, measure, table
 
 import narrowcast as nc
 
-SCORED_WINDOWS = 8
 RANDOM_MIXES = 3
 # The two rows of the time ratio come first, one after the other.
 ROWS = [
@@ -47,8 +44,8 @@ def against_llmcompressor(setting: Setting) -> str:
         results.append({"tool": tool, "recipe": recipe, "seconds": _quantize(setting, tool, recipe, out), "out": out})
         print(f"{tool} {recipe}: {results[-1]['seconds']:.0f} s", file=sys.stderr, flush=True)
     mixes = [{"out": _random_mix(setting, seed, 6)} for seed in range(RANDOM_MIXES)]
-    everything = results + mixes
-    for row, kl in zip(everything, _scores(setting, [row["out"] for row in everything]), strict=True):
+    for row in results + mixes:
+        (kl,) = divergences(setting.smollm2, row["out"], [setting.evaluation_text])
         row |= {"kl": kl, "bits": _bits(_linear_weights(row["out"]))}
 
     ratio = results[1]["seconds"] / results[0]["seconds"]
@@ -99,14 +96,3 @@ def _random_mix(setting: Setting, seed: int, bits: float) -> Path:
     out = setting.work / f"random-{seed}"
     nc.quantize_checkpoint(setting.smollm2, out, {"method": "nvfp4", "rules": rules}, activations="none")
     return out
-
-
-def _scores(setting: Setting, folders: list[Path]) -> list[float]:
-    source, text = setting.smollm2, setting.evaluation_text
-    if setting.scorer is None:
-        return [
-            nc.evaluate_checkpoint(source, out, text=text, windows=SCORED_WINDOWS)["kl"]["value"] for out in folders
-        ]
-    command = [sys.executable, setting.scorer, source, *folders, "--text", text]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    return [json.loads(line)["kl"] for line in lines if line.startswith("{")]

@@ -17,7 +17,7 @@ def against_single_runs(setting: Setting) -> str:
     each = ([*NARROWCAST, "quantize", setting.checkpoint, out / own, "--format", own, *threads] for own in FORMATS)
     apart = ["sh", "-c", " && ".join(shlex.join(map(str, command)) for command in each)]
     together = [*NARROWCAST, "release", setting.checkpoint, out, "--formats", ",".join(FORMATS), *threads]
-    runs, release = take_turns([apart, together], out, setting.rounds)
+    runs, release = take_turns([apart, together], out, 2 * setting.rounds + 1)
     figures = (f"{own.seconds:.1f} s, {own.megabytes:.0f} MB" for own in (release, runs))
     row = [", ".join(FORMATS), *figures, f"{release.seconds / runs.seconds:.2f}"]
     return table(["Formats", "`release`", "A run for each", "Time / theirs"], [row])

@@ -60,7 +60,6 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--calibration-text", type=Path)
     parser.add_argument("--evaluation-text", type=Path)
-    parser.add_argument("--scorer", type=Path, help="a script to judge in place of 'narrowcast eval'; see quality.py")
     parser.add_argument("--rows", default="", metavar="REGEX", help="those of 'four-bits' or 'gguf-quality' to measure")
     options = vars(parser.parse_args())
     sections, missing = options.pop("only"), False

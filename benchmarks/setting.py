@@ -22,7 +22,6 @@ class Setting:
     source: Path | None
     calibration_text: Path | None
     evaluation_text: Path | None
-    scorer: Path | None
     rows: str = ""
 
     @functools.cached_property
