@@ -26,9 +26,8 @@ def against_llama_cpp(setting: Setting) -> str:
     measure([*_running("imatrix", dense, 32, setting.threads), "-f", setting.calibration_text, "-o", imatrix], imatrix)
     references = [setting.work / f"logits-{number}" for number in range(2)]
     for text, logits in zip((setting.evaluation_text, setting.prose), references, strict=True):
-        measure(
-            [*_running("perplexity", dense, 8, setting.threads), "-f", text, "--kl-divergence-base", logits], logits
-        )
+        command = [*_running("perplexity", dense, 8, setting.threads), "-f", text, "--kl-divergence-base", logits]
+        measure(command, logits)
 
     page, results, rows = (DOCS / "performance.md").read_text(), [], []
     for preset, has_data in [*itertools.product(PRESETS, (False, True)), (SIZED, True)]:
