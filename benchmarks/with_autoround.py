@@ -9,6 +9,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # it is given all that it needs
 
 import torch
 from auto_round import AutoRound
+from auto_round.data_type import nvfp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS, LENGTH = 32, 512
@@ -25,6 +26,9 @@ def main(source: str, out: str, text: str, preset: str) -> None:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="auto"), AutoTokenizer.from_pretrained(source)
     ids = torch.tensor(tokenizer(Path(text).read_text()).input_ids[: WINDOWS * LENGTH]).view(-1, 1, LENGTH)
     settings, kind = PRESETS[preset]
+    if preset == "NVFP4":  # it compiles nothing under static activations, and then spends hours rounding them
+        torch._dynamo.config.recompile_limit = 64
+        nvfp.ref_nvfp4_quant = torch.compile(nvfp.ref_nvfp4_quant, dynamic=False)
     data = {"dataset": list(ids), "nsamples": len(ids), "seqlen": LENGTH}
     tuner = AutoRound(model, tokenizer, device_map="cpu", enable_torch_compile=True, **data, **settings)
     tuner.quantize_and_save(scratch := f"{out}-all", format=kind)
