@@ -58,7 +58,6 @@ def test_each_output_has_its_name_and_the_bytes_of_its_own_run(options, source, 
         "Tiny-Q4_K_M.gguf",
         "Tiny-Q8_0.gguf",
     ]
-    assert nc.check_checkpoint(shelf / "Tiny-Q8_0.gguf", runtime="llama.cpp")["findings"] == []
     card = ModelCard.load(shelf / "README.md")
     assert card.data.license == "mit" and "llama-server -m Tiny-Q8_0.gguf" in card.text and "It is small." in card.text
     assert "narrowcast release MODEL OUT --formats Q4_K_M,fp8,Q8_0,nvfp4\n" in card.text

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from narrowcast.containers.gguf import TOKENIZER_KEY
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.findings import WARNING, Finding
 from narrowcast.runtimes.hardware import capability_of
@@ -12,8 +11,6 @@ from narrowcast.runtimes.judge import RUNTIMES, assess, check_gpu, runtime_names
 from narrowcast.runtimes.loadable import Loadable
 from narrowcast.runtimes.parallel import check_ranks
 from narrowcast.runtimes.skip_lists import check_skips
-
-_ADD_A_TOKENIZER = "Make it again, from a folder with the model's tokenizer.json or tokenizer.model."
 
 
 class Serving(NamedTuple):
@@ -37,19 +34,11 @@ class Serving(NamedTuple):
     def findings(self, subject: Loadable) -> Iterator[Finding]:
         subject = replace(subject, gpu=self.gpu)
         if self.runtime:
-            yield from assess(subject, self.runtime) or _lacking_tokenizer(subject, self.runtime)
+            yield from assess(subject, self.runtime)
         else:
             yield from check_skips(subject, None)
             yield from check_gpu(subject)
         yield from check_ranks(subject, self.ranks or 1)
-
-
-def _lacking_tokenizer(subject: Loadable, runtime: str) -> Iterator[Finding]:
-    """Such a file loads, so this is no part of the judgement behind "Loads in"."""
-    is_for_text = runtime in RUNTIMES and RUNTIMES[runtime].runs_gguf_rows and not subject.model.is_diffusion
-    if is_for_text and subject.metadata.get(TOKENIZER_KEY, "none") in ("none", "no_vocab"):
-        cause = f"It has no tokenizer, so {runtime} can be given token ids but no text."
-        yield Finding.of("runtime-config", subject.label, cause, WARNING)._replace(remedy=_ADD_A_TOKENIZER)
 
 
 ANYWHERE = Serving()

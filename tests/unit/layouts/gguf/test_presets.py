@@ -36,8 +36,7 @@ def test_a_preset_by_any_spelling(run, tmp_path, name):
     ]
     assert gguf.GGUFReader(tmp_path / "out.gguf").fields["general.file_type"].contents() == 15
     assert nc.diff_checkpoints(tmp_path / "source", tmp_path / "out.gguf")["verdict"] == "within-rounding"
-    [finding] = nc.check_checkpoint(tmp_path / "out.gguf", runtime="llama.cpp")["findings"]
-    assert finding["severity"] == "warning" and "no tokenizer" in finding["detail"]
+    assert nc.check_checkpoint(tmp_path / "out.gguf", runtime="llama.cpp")["findings"] == []
 
 
 @pytest.mark.parametrize("name", ["F16", "BF16", "F32"])
