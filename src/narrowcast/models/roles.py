@@ -90,6 +90,7 @@ ROTARY_TABLE = "rotary_emb.inv_freq"
 STORED_BUFFERS = (rf"{re.escape(ROTARY_TABLE)}$", r"position_ids$")
 LIVE_BUFFERS = ("cos_sin_cache", "inv_freq", "freqs_cis", "_weight_fp32")
 NO_PARAMETER = r"(inv_freq|position_ids|masked_bias|\.attn\.bias|_scale|num_batches_tracked)$"
+MASK = r"(masked_bias|mask|(attn|attention)_bias)$"  # which holds minus infinity on purpose
 
 # Layers that are often made as zeros, so that a new block or branch at first changes nothing.
 STARTS_AT_ZERO = (

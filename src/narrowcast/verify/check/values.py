@@ -1,6 +1,7 @@
 """Reading every scale, code and dense value of a component, in search of ones that cannot be right."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,7 @@ from narrowcast.formats.bits import DENSE_TYPES, Array
 from narrowcast.formats.parts import BLOCK_PARTS, PARTS, part_block
 from narrowcast.formats.registry import FORMATS
 from narrowcast.layouts.packed import packed_source
+from narrowcast.models import roles
 from narrowcast.verify.diff.pairs import in_rows
 from narrowcast.weights.weight import WHOLE, Weight
 
@@ -181,9 +183,10 @@ def _dense(weight: Weight, view: Weight, values: Array, index: int, top: int) ->
         if math.isfinite(kernels.active().maxima(np.ascontiguousarray(values), (len(values), values.shape[1]))[0, 0]):
             return
         values = values.astype(np.float32)
-    # Masks hold infinity on purpose.
-    is_parameter = weight.name.endswith(("weight", "bias")) or weight.was_quantized
-    for bad, severity in ((np.isnan(values), None), (np.isinf(values), None if is_parameter else WARNING)):
+    is_mask = re.search(roles.MASK, weight.name) is not None
+    is_parameter = (weight.name.endswith(("weight", "bias")) and not is_mask) or weight.was_quantized
+    infinite = values == np.inf if is_mask else np.isinf(values)
+    for bad, severity in ((np.isnan(values), None), (infinite, None if is_parameter else WARNING)):
         if bad.any():
             rows, cols = view.matrix_shape
             position = [int(i) for i in np.unravel_index((index * rows + top) * cols + bad.argmax(), weight.shape)]

@@ -174,6 +174,18 @@ def test_values_that_quantize_passes_on(tmp_path, name, value, expected, format)
     assert any(warning.startswith(name) and expected[1] in warning for warning in warnings)
 
 
+@pytest.mark.parametrize("name", ["masked_bias", "causal_mask", "attn_bias"])
+@pytest.mark.parametrize(("value", "severity"), [(-np.inf, None), (np.inf, "warning"), (np.nan, "error")])
+def test_a_mask_may_hold_minus_infinity(tmp_path, name, value, severity):
+    """Pythia's -1e9 became that when it was saved in float16."""
+    name = f"{LAYER}self_attn.{name}"
+    source = save(tmp_path / "src", llama_tensors() | {name: np.array(value, np.float16)}, config=llama_config())
+    warnings = nc.quantize_checkpoint(source, tmp_path / "out", "fp8")["warnings"]
+    expected = {(severity, "value-not-finite", name)} if severity else set()
+    assert found(source) == found(tmp_path / "out") == expected
+    assert any("value-not-finite" in warning for warning in warnings) == bool(severity)
+
+
 def test_a_model_with_no_block_left(tmp_path):
     tensors = {name: value for name, value in llama_tensors().items() if "layers" not in name}
     assert found(save(tmp_path, tensors, config=llama_config())) == {("error", "missing-weight", "model.layers")}
