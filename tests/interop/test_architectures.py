@@ -69,6 +69,7 @@ def test_nvfp4_of_another_type_runs_in_transformers(tmp_path, dtype, forgotten):
     with_config(tmp_path / "saved", tmp_path / "src", lambda config: config.pop(forgotten, None))
     report = nc.quantize_checkpoint(tmp_path / "src", tmp_path / "out", "nvfp4")
     assert "transformers" in runtimes(report) and "now names bfloat16" in report["warnings"][0]
+    assert ("--dtype float16" in report["warnings"][0]) == (dtype == torch.float16)
     logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(torch.arange(8)[None]).logits
     assert logits.isfinite().all()
     np.testing.assert_array_equal(*(stored(tmp_path / name)["lm_head.weight"] for name in ("src", "out")), strict=True)

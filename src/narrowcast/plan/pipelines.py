@@ -127,7 +127,10 @@ def _in_a_type_that_runs(planned: ComponentPlan, layout: Layout) -> ComponentPla
     component, formats = planned.component, {step.scheme.format for step in planned.steps if step.scheme}
     if component.folder or not formats or not needs_bfloat16(component.model, component.dtype, layout, formats):
         return planned
-    return replace(planned, dtype="BF16").with_warnings(
+    warning = (
         f"The config now names bfloat16, not {DTYPES[component.dtype].name}, since transformers runs this format in "
         "no other type. The dense tensors are unchanged."
     )
+    if component.dtype == "F16":
+        warning += " Some float16 models are far worse in bfloat16: give vLLM --dtype float16, or use int4 or fp8."
+    return replace(planned, dtype="BF16").with_warnings(warning)
