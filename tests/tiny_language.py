@@ -11,8 +11,10 @@ COMMON |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "
 
 
 def save_model(folder, kind, **settings):
+    """A setting of `...` is left out."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON | settings)
+    settings = {key: value for key, value in (COMMON | settings).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
 

@@ -17,7 +17,12 @@ from support import LAYER, narrowcast, save, stored, weight
 from tiny_language import IDS, load, save_model
 
 W4A4 = {"format": "nvfp4", "activations": "static", "calibration_windows": 8, "calibration_length": 64}
-EVERY = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+QKV = {"q_proj", "k_proj", "v_proj"}
+EVERY = QKV | {"o_proj", "gate_proj", "up_proj", "down_proj"}
+NEMOTRON_H = {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3, "chunk_size": 16}
+NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
+QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+QWEN3_5 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 FAMILIES = {
     "llama": ({"num_attention_heads": 4, "attention_bias": True, "mlp_bias": True}, EVERY),
     "qwen3": ({}, EVERY),
@@ -27,7 +32,19 @@ FAMILIES = {
     "phi3": ({"num_attention_heads": 4, "head_dim": 16}, {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
     "mixtral": ({"num_local_experts": 2}, {"q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3", "gate"}),
     "doge": ({}, EVERY - {"o_proj"}),  # its attention's mask is also made from the values
-    "gpt_neox": ({}, set()),
+    "gpt_neox": ({}, {"query_key_value", "dense_h_to_4h"}),
+    "falcon": ({"head_dim": ..., "new_decoder_architecture": True}, {"query_key_value", "dense_h_to_4h"}),
+    "opt": ({"ffn_dim": 128, "word_embed_proj_dim": 64}, QKV | {"out_proj", "fc1"}),
+    "gptj": ({"rotary_dim": 16}, QKV | {"out_proj", "fc_in"}),
+    "gpt_bigcode": ({}, {"c_attn", "c_fc"}),
+    "mpt": ({}, {"Wqkv", "out_proj", "up_proj"}),
+    "phi": ({}, QKV | {"dense", "fc1"}),
+    "starcoder2": ({}, QKV | {"o_proj", "c_fc"}),
+    "apertus": ({}, QKV | {"o_proj", "up_proj"}),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, QKV | {"in_proj", "out_proj", "w1", "w2", "w3"}),
+    "nemotron_h": (NEMOTRON_H, QKV | {"o_proj", "in_proj", "out_proj", "up_proj"}),
+    "qwen3_5_text": (QWEN3_5, EVERY | {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"}),
+    "bloom": ({"apply_residual_connection_post_layernorm": True}, set()),  # the stream goes on from its norms
 }
 
 

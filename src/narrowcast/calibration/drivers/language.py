@@ -238,7 +238,8 @@ class StreamedModel:
 
     def size(self, name: str) -> int | None:
         """A setting of the config, unless it is absent or differs between blocks."""
-        value = self.model.config.get_text_config().to_dict().get(name)
+        config = self.model.config.get_text_config()
+        value = config.to_dict().get(config.attribute_map.get(name, name))
         return value if isinstance(value, int) and value > 0 else None
 
     def is_rearranged(self, layer: str) -> bool:
