@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 from peers import require_llmcompressor
-from setting import DOCS, GRANITE, SMOLLM2, MissingInputError, Setting, downloaded
+from setting import DOCS, GRANITE, PYTHIA, SMOLLM2, MissingInputError, Setting, downloaded
 from stock_scores import divergences
 from timing import NARROWCAST, measure, remove, table
 
 LLMCOMPRESSOR, AUTOROUND = (Path(__file__).with_name(f"with_{name}.py") for name in ("llmcompressor", "autoround"))
-MODELS = {"SmolLM2-135M": SMOLLM2, "Granite-350M": GRANITE}
+MODELS = {"SmolLM2-135M": SMOLLM2, "Pythia-70M": PYTHIA, "Granite-350M": GRANITE}
 # Our flags, llmcompressor's preset, and its methods.
 CASES = {
     "NVFP4": ("--format nvfp4", "NVFP4A16", ("gptq+search", "awq+gptq+search", "autoround")),

@@ -12,6 +12,7 @@ from synthetic import llama_shaped
 DOCS = Path(__file__).parents[1] / "docs"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
+PYTHIA = "EleutherAI/pythia-70m"
 
 
 @dataclass

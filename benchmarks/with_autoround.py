@@ -30,7 +30,8 @@ def main(source: str, out: str, text: str, preset: str) -> None:
         torch._dynamo.config.recompile_limit = 64
         nvfp.ref_nvfp4_quant = torch.compile(nvfp.ref_nvfp4_quant, dynamic=False)
     data = {"dataset": list(ids), "nsamples": len(ids), "seqlen": LENGTH}
-    tuner = AutoRound(model, tokenizer, device_map="cpu", enable_torch_compile=True, **data, **settings)
+    amp = model.dtype == torch.bfloat16  # or it would run a float16 model in bfloat16, which Pythia does not bear
+    tuner = AutoRound(model, tokenizer, device_map="cpu", enable_torch_compile=True, amp=amp, **data, **settings)
     tuner.quantize_and_save(scratch := f"{out}-all", format=kind)
     # It may write into a folder of its own naming.
     shutil.move(next(Path(scratch).rglob("config.json")).parent, out)

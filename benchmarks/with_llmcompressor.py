@@ -16,10 +16,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS, LENGTH = 32, 512
 INT4_GROUP = 64  # SmolLM2's width is no multiple of 128
-# It has no mappings for this architecture: a norm, and the layers that read it.
-GRANITE = {
-    "re:.*input_layernorm$": ["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"],
-    "re:.*post_attention_layernorm$": ["re:.*input_linear$"],
+# It has no mappings for these architectures: a norm, and the layers that read it.
+MAPPINGS = {
+    "granitemoehybrid": {
+        "re:.*input_layernorm$": ["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"],
+        "re:.*post_attention_layernorm$": ["re:.*input_linear$"],
+    },
+    "gpt_neox": {
+        "re:.*input_layernorm$": ["re:.*query_key_value$"],
+        "re:.*post_attention_layernorm$": ["re:.*dense_h_to_4h$"],
+    },
 }
 
 
@@ -29,7 +35,7 @@ def modifiers(preset: str, methods: list[str], model_type: str) -> list:
         scheme.weights.group_size = INT4_GROUP
     if "search" in methods:
         scheme.weights.observer = "nvfp4_expanded_imatrix" if preset.startswith("NVFP4") else "imatrix_mse"
-    pairs = GRANITE.items() if model_type == "granitemoehybrid" else ()
+    pairs = MAPPINGS.get(model_type, {}).items()
     if "awq" in methods:
         steps.append(AWQModifier(mappings=[AWQMapping(*pair) for pair in pairs] or None))
     if "smoothquant" in methods:
@@ -44,6 +50,8 @@ def main(source: str, out: str, text: str, recipe: str, report: str) -> None:
         torch.Tensor.pin_memory = lambda tensor: tensor
     start = time.perf_counter()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="auto"), AutoTokenizer.from_pretrained(source)
+    if model.dtype != torch.bfloat16 or not torch.cpu._is_avx512_bf16_supported():
+        model.float()  # ten times as fast as a type that the processor lacks
     data = {}
     if methods:
         ids = torch.tensor(tokenizer(Path(text).read_text()).input_ids[: WINDOWS * LENGTH]).view(-1, LENGTH)
