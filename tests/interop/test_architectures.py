@@ -45,6 +45,20 @@ def with_config(source, folder, change):
     return folder
 
 
+@pytest.mark.parametrize(("architecture", "layer"), [("gpt_neox", "lm_head"), ("gemma3n_text", "unembed_projections")])
+def test_a_linear_layer_that_is_named_as_an_embedding_must_be_skipped(tiny, tmp_path, architecture, layer):
+    def forget(config):
+        skipped = config["quantization_config"]["ignore"]
+        skipped[:] = [entry for entry in skipped if layer not in entry]
+
+    nc.quantize_checkpoint(tiny(architecture), tmp_path / "out", "fp8")
+    spoiled = with_config(tmp_path / "out", tmp_path / "spoiled", forget)
+    _, loading = transformers.AutoModelForCausalLM.from_pretrained(spoiled, output_loading_info=True)
+    assert any(layer in name for name in loading["missing_keys"])
+    assert not errors(tmp_path / "out", "transformers") and errors(spoiled, "transformers") == {"undeclared-dense"}
+    assert layer in str(nc.check_checkpoint(spoiled, runtime="transformers")["findings"])
+
+
 @pytest.mark.parametrize("architecture", ["granitemoe", "mistral4", "muse_spark", "step3p7"])
 def test_stacks_are_quantized_and_come_back_as_stacks(tiny, tmp_path, architecture):
     report = nc.quantize_checkpoint(tiny(architecture), tmp_path / "out", "fp8")

@@ -24,7 +24,7 @@ from narrowcast.matching import matchers
 from narrowcast.matching.pattern_set import PatternError, PatternSet
 from narrowcast.models import roles
 from narrowcast.models.declaring import every_name, looked_up_as
-from narrowcast.models.facts import DENSE, EXPERTS, OTHER, TRANSFORMERS, UNKNOWN, VLLM
+from narrowcast.models.facts import DENSE, EXPERTS, LINEAR, OTHER, TRANSFORMERS, UNKNOWN, VLLM
 from narrowcast.models.names import IN_BLOCK
 from narrowcast.models.projections import DOWN, merged_name, omni_name, single_expert, stacked_experts
 from narrowcast.models.sglang_names import renamed
@@ -57,7 +57,7 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     syntax, label = (runtime and own.syntax) or kind.by_runtime.get(runtime or "", kind.syntax), subject.label
     if own.entries:
         config = replace(config, ignored=[renamed(entry, own.entries) for entry in config.ignored])
-    weights, quantized = subject.by_layer, subject.quantized_names
+    weights, quantized, loader = subject.by_layer, subject.quantized_names, runtime or "a loader"
     names = _names(subject, runtime, weights, quantized) if config.ignored or config.rules else {}
     entries, skipped = _without_later_experts(config.ignored, weights.keys() - quantized.keys())
     asked = [layer for layer in weights if layer not in skipped]
@@ -70,7 +70,7 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
     for entry, matched in matches.items():
         skipped.update(matched)
         if kind.needed and (hit := next(filter(quantized.get, matched), None)):
-            cause = f"It is quantized, but the skip entry '{entry}' makes {runtime or 'a loader'} take it for dense."
+            cause = f"It is quantized, but the skip entry '{entry}' makes {loader} take it for dense."
             yield Finding.of("skip-matches-quantized", quantized[hit], cause)
         elif holders.get(entry):
             cause = f"It is quantized, but loaders that match by substring would skip it for the entry '{entry}'."
@@ -84,12 +84,14 @@ def _findings(subject: Loadable, config: StoredConfig, kind: SkipList, runtime: 
         cause = f"The config quantizes {counted(len(absent), 'layer')} that the checkpoint lacks, such as this one."
         yield Finding.of("declared-but-absent", min(absent), cause)
     if subject.config or config.rules:
-        cause = f"It is dense, but {runtime or 'a loader'} will expect it quantized: the config does not skip it."
         unlisted = [weight for layer, weight in weights.items() if layer not in skipped and layer not in quantized]
         biased = {name.removesuffix(f".{roles.ROUTER_BIAS}") for name in weights if name.endswith(roles.ROUTER_BIAS)}
         unlisted = [weight for weight in unlisted if not (weight.layer in biased and roles.ROUTER.fits(weight.layer))]
         for weight in _targets(unlisted, named, config, kind, label):
             if severity := ERROR if weight.layer in named else _severity(subject, weight, kind, runtime):
+                cause = f"It is dense, but {loader} will expect it quantized: the config does not skip it."
+                if weight.layer not in (own_names := names.get(weight.layer, [weight.layer])):
+                    cause += f" There its name is {own_names[0]}."
                 yield Finding.of("undeclared-dense", weight.name, cause, severity)
     if runtime in subject.model.loaders and kind.needed:
         yield from _unlisted_heads(subject, config, syntax, weights, runtime)
@@ -265,10 +267,12 @@ def _severity_by_role(subject: Loadable, weight: Weight, kind: SkipList, runtime
     if role is roles.LINEAR:
         return ERROR
     is_outside = (kind.blocks_only or subject.model.is_diffusion) and not IN_BLOCK.search(f".{weight.name}")
-    if is_outside or any(other.fits(weight.layer) for other in _NO_LINEAR):
+    place = subject.model.loaders[runtime].place(weight.layer) if runtime in subject.model.loaders else None
+    is_linear = role is roles.HEAD or (place is not None and place.kind == LINEAR)  # even if named as an embedding
+    if is_outside or (not is_linear and any(other.fits(weight.layer) for other in _NO_LINEAR)):
         return None
     is_spared = role is not roles.TOWER and any(other.fits(weight.layer) for other in kind.spared)
     if role in kind.spared or is_spared:  # but transformers spares the head only if there is no list
         has_list = subject.stored_config and subject.stored_config.ignored
         return ERROR if runtime == "transformers" and role is roles.HEAD and has_list else None
-    return ERROR if role in kind.strict else WARNING
+    return ERROR if role in kind.strict or (is_linear and kind.names_linear_class) else WARNING
