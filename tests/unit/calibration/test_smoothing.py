@@ -85,6 +85,18 @@ def test_the_dense_function_is_unchanged(kind, text, tmp_path):
     assert nc.check_checkpoint(out)["ok"] and nc.diff_checkpoints(source, out, allow_tuned=True)["ok"]
 
 
+def test_attention_that_magnifies_rounding_is_smoothed_too(text, tmp_path):
+    """As in Pythia's last blocks, every score has one huge term in common."""
+    source = trained_looking(tmp_path / "source", "starcoder2", rope_parameters={"rope_theta": 1e30})
+    tensors = load_file(source / "model.safetensors")
+    tensors[f"{LAYER}input_layernorm.weight"][:4], tensors[f"{LAYER}input_layernorm.bias"][:4] = 1e-4, 1
+    for name in ("q_proj", "k_proj"):
+        tensors[f"{LAYER}self_attn.{name}.weight"][15::16, :4] = 30
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    report = nc.quantize_checkpoint(source, tmp_path / "out", calibrate=text, **W4A4)
+    assert report["calibration"]["smoothed_layers"] == 10
+
+
 def test_a_wrong_guess_at_the_structure_is_not_applied(llama, text, tmp_path, monkeypatch):
     monkeypatch.setattr(junctions, "_GATED", [("down_proj", "gate_proj", "up_proj")])
     monkeypatch.setattr(junctions, "_NORMS", [("input_layernorm", r"self_attn\.[qk]_proj")])

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -47,7 +48,7 @@ class Smoother:
 
         def trying(block: Any, forward: Callable[..., Any], states: torch.Tensor, *more: Any, **named: Any) -> Any:
             def run(trial: list[Fold]) -> Any:
-                with model.substituting(folded(self._weights, trial)):
+                with model.substituting(folded(self._weights, map(_exaggerated, trial))):
                     return forward(states.clone(), *more, **named)
 
             output, claimed = run([]), set[str]()
@@ -64,7 +65,7 @@ class Smoother:
             with in_place_of_blocks(model, trying):
                 expected = states_of(model.run_blocks(ids))
             # A block may hand more than its output to later ones.
-            with model.substituting(folded(self._weights, folds)):
+            with model.substituting(folded(self._weights, map(_exaggerated, folds))):
                 actual = states_of(model.run_blocks(ids))
         # Over many blocks some router has a tie, which may fall either way.
         unmoved = _unmoved(actual, expected, torch.zeros_like(expected), _WHOLE_TOLERANCE)
@@ -108,6 +109,16 @@ def _as_a_norm_holds(norm: Weight, factors: Array, offset: float) -> Array:
         stored = (gains * factors - offset).astype(DTYPES[norm.unedited.dtype or "F32"]).astype(np.float32)
         held = (stored + offset) / gains
     return np.where(np.isfinite(held) & (held > 0), held, 1).astype("<f4")
+
+
+def _exaggerated(fold: Fold) -> Fold:
+    """With each factor taken outward to a power of two. Those round nothing, so only a wrong fold moves the output.
+
+    Attention with scores in the thousands, as in Pythia, would magnify the rounding of any others.
+    """
+    exponents = np.log2(fold.channels.factors)
+    factors = np.exp2(np.sign(exponents) * np.ceil(np.abs(exponents)))
+    return msgspec.structs.replace(fold, factors=factors.astype("<f4").tobytes())
 
 
 def _dealt(importance: Array, width: int) -> Array:
