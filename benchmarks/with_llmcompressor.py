@@ -1,5 +1,6 @@
 """Quantize with llmcompressor: SOURCE OUT TEXT "PRESET METHOD+METHOD..." REPORT. The report gets the seconds taken."""
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -61,6 +62,10 @@ def main(source: str, out: str, text: str, recipe: str, report: str) -> None:
     oneshot(model=model, processor=tokenizer, recipe=steps, **data)
     model.save_pretrained(out, save_compressed=True)
     Path(report).write_text(str(time.perf_counter() - start))
+    # It lists Pythia's head by its name in the file, and transformers then makes a random quantized one.
+    config = json.loads((path := Path(out, "config.json")).read_text())
+    config["quantization_config"]["ignore"].append("lm_head")
+    path.write_text(json.dumps(config))
 
 
 if __name__ == "__main__":
