@@ -58,7 +58,7 @@ def against_llmcompressor(setting: Setting) -> str:
     drawn = ", ".join(f"{row['kl']:.4f} at {row['bits']:.2f} bits" for row in mixes)
     return (
         f"{table(['Tool', 'Recipe', 'Bits', 'KL', 'Seconds'], rows)}\n\n"
-        f"llmcompressor's best NVFP4 recipe takes {ratio:.1f} times as long as ours.\n"
+        f"llmcompressor's NVFP4 with GPTQ takes {ratio:.1f} times as long as ours.\n"
         f"NVFP4 with FP8 for randomly chosen groups, without data, scores {drawn}."
     )
 
