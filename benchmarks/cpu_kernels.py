@@ -6,7 +6,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from setting import MissingInputError, Setting
+from setting import Setting
 from synthetic import gaussian
 from timing import alternate, table
 
@@ -38,8 +38,11 @@ def _forced(target: str, work: Callable[[], None]) -> None:
 
 
 def against_memory(setting: Setting) -> str:
-    if "avx512" not in kernels.AVAILABLE:
-        raise MissingInputError("it compares AVX2 with AVX-512, which this processor lacks")
+    gain = f"1 to {setting.threads} threads"
+    # Each is the first contender's time over the second's.
+    ratios = {"Rate / copy's": ("copy", "ours"), gain: ("ours alone", "ours"), f"Copy, {gain}": ("copy alone", "copy")}
+    if "avx512" in kernels.AVAILABLE:
+        ratios["AVX2 / AVX-512"] = ("ours", "avx2")
     weight, target, rows = gaussian(SHAPE), np.empty(SHAPE, np.uint16), []
     for encoding in _encodings():
         work = partial(quantize_into, weight, encoding, empty_tensor(encoding.format, SHAPE))
@@ -50,17 +53,11 @@ def against_memory(setting: Setting) -> str:
             "ours alone": partial(work, 1),
             "copy alone": partial(_copy, weight, target, 1),
         }
-        took = alternate(contenders, 3 * setting.rounds)
-        ratios = (
-            took["copy"] / took["ours"],
-            took["ours"] / took["avx2"],
-            took["ours alone"] / took["ours"],
-            took["copy alone"] / took["copy"],
-        )
+        took = alternate({name: contenders[name] for pair in ratios.values() for name in pair}, 3 * setting.rounds)
+        figures = (f"{took[first] / took[second]:.2f}" for first, second in ratios.values())
         rate = f"{weight.nbytes / took['ours'] / 1e9:.1f}"
-        rows.append([f"`{encoding.format}`", f"`{encoding.scale_rule}`", rate, *(f"{r:.2f}" for r in ratios)])
-    gain = f"1 to {setting.threads} threads"
-    return table(["Format", "Rule", "GB/s", "Rate / copy's", "AVX2 / AVX-512", gain, f"Copy, {gain}"], rows)
+        rows.append([f"`{encoding.format}`", f"`{encoding.scale_rule}`", rate, *figures])
+    return table(["Format", "Rule", "GB/s", *ratios], rows)
 
 
 def against_torch_compile(setting: Setting) -> str:

@@ -20,6 +20,8 @@ import releasing
 import scale
 from setting import DOCS, MissingInputError, Setting
 
+from narrowcast import kernels
+
 SECTIONS = {
     "quantize": commands.quantizing,
     "convert": commands.converting,
@@ -43,6 +45,7 @@ SECTIONS = {
     "gguf-quality": gguf_quality.against_llama_cpp,
     "mlx-quality": mlx_quality.against_mlx_lm,
 }
+UNTIMED = ("gpu", "four-bits", "gguf-quality", "mlx-quality")  # on the processor
 
 
 def rewrite(section: str, text: str) -> None:
@@ -72,6 +75,8 @@ def main() -> int:
                 print(f"'{name}' was not measured: {error}.", file=sys.stderr)
                 missing = True
             else:
+                if "avx512" not in kernels.AVAILABLE and name not in UNTIMED:
+                    text += "\n\nMeasured without AVX-512."
                 print(f"{name}\n\n{text}\n", flush=True)
                 rewrite(name, text)
     return int(missing)
