@@ -116,7 +116,7 @@ def test_an_interrupted_upload_is_no_model_and_goes_on(step, store, bucket, sour
     calls, own = [], getattr(store, step[1:])
 
     def failing(*given):
-        calls.append(given[0])
+        calls.append(os.path.basename(given[0]))
         if len(calls) == 4:
             raise ConnectionError("the network went away")
         return own(*given)
@@ -128,7 +128,7 @@ def test_an_interrupted_upload_is_no_model_and_goes_on(step, store, bucket, sour
     assert nc.quantize_checkpoint(source, out, "fp8", shard_size="400kB")["resumed_files"]
     nc.quantize_checkpoint(source, tmp_path / "local", "fp8", shard_size="400kB")
     assert contents(store, out) == file_bytes(tmp_path / "local")
-    assert sum("00001-of" in name for name in calls) == 1
+    assert [name for name in calls if calls.count(name) > 1] == [calls[3]] * 2  # only the one that failed goes again
 
 
 def test_a_source_that_changes_meanwhile(store, bucket, tmp_path):
