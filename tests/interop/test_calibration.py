@@ -75,8 +75,9 @@ def test_smoothing_lowers_the_loss_with_4_bit_inputs(source, tmp_path):
     outs = [tmp_path / mode for mode in ("off", "auto")]
     for out in outs:
         nc.quantize_checkpoint(source, out, "nvfp4", activations="static", smoothing=out.name, **options)
-    (other := tmp_path / "other.txt").write_text(topics["assignment"], encoding="utf-8")
-    scores = nc.evaluate_checkpoint(source, outs, text=other, windows=4, length=128, with_activations=True)
+    (other := tmp_path / "other.txt").write_text(topics["assignment"] + topics["types"], encoding="utf-8")
+    # On a few windows, the standard error is larger than the gain.
+    scores = nc.evaluate_checkpoint(source, outs, text=other, windows=32, length=128, with_activations=True)
     without, smoothed = (own["kl"]["value"] for own in scores["checkpoints"])
     assert smoothed < 0.95 * without
 
