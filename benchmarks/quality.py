@@ -1,6 +1,7 @@
 """KL divergence against bits per weight, ours beside llmcompressor's, with the time that each takes.
 
-Both sides get the same 32 x 512 calibration tokens. Our times include start-up; llmcompressor's leave out its imports.
+Both sides get the same 32 x 512 calibration tokens, unless a row says less.
+Our times include start-up; llmcompressor's leave out its imports.
 """
 
 import random
@@ -17,10 +18,11 @@ from timing import NARROWCAST, measure, table
 import narrowcast as nc
 
 RANDOM_MIXES = 3
-# The two rows of the time ratio come first, one after the other.
+# The three rows of the time ratios come first, one after the other.
 ROWS = [
     (OURS, "--format nvfp4 --calibrate TEXT"),
     (THEIRS, "NVFP4A16 gptq+search"),
+    (OURS, "--format nvfp4 --calibrate TEXT --calibration-windows 8"),
     (OURS, "--format mxfp4 --calibrate TEXT"),
     (OURS, "--format nvfp4 --calibrate TEXT --calibration-level search"),
     (OURS, "--format nvfp4"),
@@ -48,7 +50,7 @@ def against_llmcompressor(setting: Setting) -> str:
         (kl,) = divergences(setting.smollm2, row["out"], [setting.evaluation_text])
         row |= {"kl": kl, "bits": _bits(_linear_weights(row["out"]))}
 
-    ratio = results[1]["seconds"] / results[0]["seconds"]
+    whole, brief = (results[1]["seconds"] / results[number]["seconds"] for number in (0, 2))
     results.sort(key=lambda row: (round(row["bits"], 1), -row["kl"]))
     quality_chart(results, DOCS / "quality.svg")
     rows = [
@@ -58,7 +60,7 @@ def against_llmcompressor(setting: Setting) -> str:
     drawn = ", ".join(f"{row['kl']:.4f} at {row['bits']:.2f} bits" for row in mixes)
     return (
         f"{table(['Tool', 'Recipe', 'Bits', 'KL', 'Seconds'], rows)}\n\n"
-        f"llmcompressor's NVFP4 with GPTQ takes {ratio:.1f} times as long as ours.\n"
+        f"llmcompressor's NVFP4 with GPTQ takes {whole:.1f} times as long as ours, and {brief:.1f} with our 8 windows.\n"
         f"NVFP4 with FP8 for randomly chosen groups, without data, scores {drawn}."
     )
 
