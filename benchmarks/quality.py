@@ -60,7 +60,8 @@ def against_llmcompressor(setting: Setting) -> str:
     drawn = ", ".join(f"{row['kl']:.4f} at {row['bits']:.2f} bits" for row in mixes)
     return (
         f"{table(['Tool', 'Recipe', 'Bits', 'KL', 'Seconds'], rows)}\n\n"
-        f"llmcompressor's NVFP4 with GPTQ takes {whole:.1f} times as long as ours, and {brief:.1f} with our 8 windows.\n"
+        f"llmcompressor's NVFP4 with GPTQ takes {whole:.1f} times as long as ours, "
+        f"and {brief:.1f} times as long as ours on 8 windows.\n"
         f"NVFP4 with FP8 for randomly chosen groups, without data, scores {drawn}."
     )
 
