@@ -31,6 +31,10 @@ CODES = {
     "extra-layers": (ERROR, "Loaders fail, or leave those out. Put the model's own config.json beside it."),
     "wrong-size": (ERROR, "Put the model's own config.json beside it."),
     "missing-config": (ERROR, "Loaders would take the codes for weights. Restore the quantized model's config.json."),
+    "missing-tokenizer": (
+        ERROR,
+        "Make the file again from a folder with the model's tokenizer.json or tokenizer.model.",
+    ),
     "bad-side-file": (ERROR, "Download or copy it again."),
     "lfs-pointer": (ERROR, "Run 'git lfs pull' in its folder, or download it again."),
     "unread": (WARNING, "Download the model and check the folder, to have the rest read too."),

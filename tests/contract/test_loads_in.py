@@ -56,12 +56,18 @@ def sources(tmp_path_factory):
     return sources
 
 
+def is_warned_of(finding, report):
+    """A file that declares no tokenizer loads, and the summary has a warning for it too."""
+    is_of_tokenizer = (finding["code"], finding["severity"]) == ("missing-tokenizer", "warning")
+    return is_of_tokenizer and any("has no tokenizer" in warning for warning in report["warnings"])
+
+
 def assert_agreement(report, out, runtimes):
     # These models are fragments, which `check` says whatever the runtime.
     anyway = [finding for finding in nc.check_checkpoint(out)["findings"] if finding["code"] == "missing-weight"]
     for runtime in runtimes:
         findings = nc.check_checkpoint(out, runtime=runtime, threads=1)["findings"]
-        against = [finding for finding in findings if finding not in anyway]
+        against = [finding for finding in findings if finding not in anyway and not is_warned_of(finding, report)]
         assert (runtime in report["components"][0]["runtimes"]) == (not against), (out.name, runtime, against)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 
 import gguf
 import numpy as np
@@ -227,3 +228,17 @@ def test_logits_are_those_of_transformers(model, format, tmp_path):
     )
     error = relative_error(np.fromfile(tmp_path / "llamacpp-a.bin", np.float32), expected)
     assert error < 0.02  # llama.cpp rounds activations to 8 bits
+
+
+def test_check_knows_what_llama_cpp_makes_of_a_file_with_no_tokenizer(smollm2, tmp_path):
+    def verdict(path):
+        return [(own["code"], own["severity"]) for own in nc.check_checkpoint(path, runtime="llama.cpp")["findings"]]
+
+    assert verdict(with_tokenizer(tmp_path / "none")) == [("missing-tokenizer", "warning")]
+    nc.quantize_checkpoint(smollm2, path := tmp_path / "a.gguf", "q8_0")
+    assert verdict(path) == []
+    path.write_bytes(path.read_bytes().replace(b"tokenizer.ggml.model", b"tokenizer.ggml.other", 1))
+    assert verdict(path) == [("missing-tokenizer", "error")]
+    loading = subprocess.run(["llama-tokenize", "-m", path, "-p", "a"], capture_output=True, text=True, check=False)
+    assert loading.returncode and "key not found in model: tokenizer.ggml.model" in loading.stderr
+    path.unlink()

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, TOKENIZER_KEY
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.findings import WARNING, Finding
+from narrowcast.models.gguf.verified import all_verified
 from narrowcast.runtimes.hardware import capability_of
 from narrowcast.runtimes.judge import RUNTIMES, assess, check_gpu, runtime_names
 from narrowcast.runtimes.loadable import Loadable
@@ -38,7 +40,21 @@ class Serving(NamedTuple):
         else:
             yield from check_skips(subject, None)
             yield from check_gpu(subject)
+        if self.runtime == "llama.cpp":
+            yield from _lacks_tokenizer(subject)
         yield from check_ranks(subject, self.ranks or 1)
+
+
+def _lacks_tokenizer(subject: Loadable) -> Iterator[Finding]:
+    """Only of language models that llama.cpp has run: a projector, for one, has no tokenizer."""
+    if not any(row.architecture == subject.metadata.get(ARCHITECTURE_KEY) for row in all_verified()):
+        return
+    if TOKENIZER_KEY not in subject.metadata:
+        cause = f"It has no {TOKENIZER_KEY}, without which llama.cpp does not load it."
+        yield Finding.of("missing-tokenizer", subject.label, cause)
+    elif str(subject.metadata[TOKENIZER_KEY]) in ("none", "no_vocab"):
+        cause = "It has no tokenizer, so llama.cpp can be given token ids but no text."
+        yield Finding.of("missing-tokenizer", subject.label, cause, WARNING)
 
 
 ANYWHERE = Serving()

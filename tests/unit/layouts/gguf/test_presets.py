@@ -36,7 +36,8 @@ def test_a_preset_by_any_spelling(run, tmp_path, name):
     ]
     assert gguf.GGUFReader(tmp_path / "out.gguf").fields["general.file_type"].contents() == 15
     assert nc.diff_checkpoints(tmp_path / "source", tmp_path / "out.gguf")["verdict"] == "within-rounding"
-    assert nc.check_checkpoint(tmp_path / "out.gguf", runtime="llama.cpp")["findings"] == []
+    findings = nc.check_checkpoint(tmp_path / "out.gguf", runtime="llama.cpp")["findings"]
+    assert [finding["code"] for finding in findings] == ["missing-tokenizer"]  # as the source has none
 
 
 @pytest.mark.parametrize("name", ["F16", "BF16", "F32"])

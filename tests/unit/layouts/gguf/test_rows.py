@@ -166,7 +166,8 @@ def test_an_adapter_reaches_a_gguf_source(tmp_path):
 def test_llama_cpp_is_promised_only_what_was_run(tmp_path):
     report = nc.quantize_checkpoint(qwen3_moe(tmp_path / "in"), tmp_path / "a.gguf", "Q4_K_M")["components"][0]
     assert [(entry["runtime"], entry["how"]) for entry in report["verified"]] == [("llama.cpp", "run")]
-    assert nc.check_checkpoint(tmp_path / "a.gguf", runtime="llama.cpp")["findings"] == []
+    findings = nc.check_checkpoint(tmp_path / "a.gguf", runtime="llama.cpp")["findings"]
+    assert [finding["code"] for finding in findings] == ["missing-tokenizer"]  # as the source has none
     other = nc.check_checkpoint(foreign_file(tmp_path / "b.gguf", "not-yet-known"), runtime="llama.cpp")
     assert "runtime-unverified" in [finding["code"] for finding in other["findings"]]
     cells = {cell["runtime"]: cell for cell in nc.list_models("gemma3")[0]["runtimes"]}

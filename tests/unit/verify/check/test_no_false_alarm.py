@@ -83,7 +83,8 @@ def test_everything_we_write(layout, name, sources, tmp_path):
             assert_passes(source, out)
             if (rule, rounding) == ("max", "rint"):
                 for runtime in written["components"][0]["runtimes"]:
-                    assert nc.check_checkpoint(out, runtime=runtime)["findings"] == [], runtime
+                    codes = [finding["code"] for finding in nc.check_checkpoint(out, runtime=runtime)["findings"]]
+                    assert codes == ["missing-tokenizer"] * (runtime == "llama.cpp"), runtime  # the source has none
             shutil.rmtree(out)
 
 
