@@ -94,7 +94,9 @@ class StoreDestination(Destination):
         """Configs leave first and arrive last. Each step is written down, so that the same command can go on."""
         (system, hidden), (_, folder) = file_system(self._hidden), file_system(self._folder)
         names = {path.relative_to(build.folder).as_posix() for path in staged} - set(build.occupants.preferred)
-        marks = {name: exchange.mark_of(build.folder / name) for name in sorted(names, key=exchange.rank_of)}
+        # Large files go first, since a run that goes on writes the small ones anew, and so would send them twice.
+        order = sorted(names, key=lambda name: (exchange.rank_of(name), -(build.folder / name).stat().st_size, name))
+        marks = {name: exchange.mark_of(build.folder / name) for name in order}
         record: dict[str, Any] = {"version": _RECORD_VERSION, "uploaded": {}, "placed": {}} | self._record()
         waiting, placed = list_files(self._hidden), record["placed"]
 
