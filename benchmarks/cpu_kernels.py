@@ -18,6 +18,7 @@ from narrowcast.codec.threads import run_all
 from narrowcast.formats.registry import FORMATS
 
 SHAPE = (28672, 4096)  # 235 MB
+_NOT_IN_TORCH = ("int8-convrot", "nvfp4-bare")  # `compiled` has no rotation, and does not round subnormal scales
 
 
 def _encodings() -> list[Encoding]:
@@ -68,6 +69,8 @@ def against_torch_compile(setting: Setting) -> str:
     weight, rows = gaussian(SHAPE), []
     tensor = torch.from_numpy(weight.view(np.int16)).view(torch.bfloat16)
     for encoding in _encodings():
+        if encoding.format.name in _NOT_IN_TORCH:
+            continue
         out, theirs = empty_tensor(encoding.format, SHAPE), compiled(tensor, encoding)
         ours = partial(quantize_into, weight, encoding, out, setting.threads)
         took = alternate({"ours": ours, "torch": theirs}, setting.rounds)
