@@ -19,6 +19,7 @@ from narrowcast.io.file import MAX_NESTING, SourceFile
 
 ALIGNMENT = 32
 ARCHITECTURE_KEY, TOKENIZER_KEY = "general.architecture", "tokenizer.ggml.model"
+NO_VOCABULARY = ("none", "no_vocab")  # the values of TOKENIZER_KEY that declare no tokenizer
 BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"  # the values of the second
 _MOST_PARTS = 2**16 - 1
 _PIECE = re.compile(r"(\.part(?=0*1of\d+$)|-split-(?=a+$))")  # as publishers name them

@@ -74,7 +74,7 @@ class _TokenizerConfig(msgspec.Struct):
 def _inherited(source: ModelFiles) -> dict[str, Any]:
     """The tokenizer of a source that is itself GGUF."""
     model = source.metadata.get(gguf.TOKENIZER_KEY)
-    if not isinstance(model, str) or model in ("none", "no_vocab"):
+    if not isinstance(model, str) or model in gguf.NO_VOCABULARY:
         return {}
     return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from narrowcast.containers.gguf import ARCHITECTURE_KEY, TOKENIZER_KEY
+from narrowcast.containers.gguf import ARCHITECTURE_KEY, NO_VOCABULARY, TOKENIZER_KEY
 from narrowcast.errors import InvalidValueError, parse_choice
 from narrowcast.findings import WARNING, Finding
 from narrowcast.models.gguf.verified import all_verified
@@ -52,7 +52,7 @@ def _lacks_tokenizer(subject: Loadable) -> Iterator[Finding]:
     if TOKENIZER_KEY not in subject.metadata:
         cause = f"It has no {TOKENIZER_KEY}, without which llama.cpp does not load it."
         yield Finding.of("missing-tokenizer", subject.label, cause)
-    elif str(subject.metadata[TOKENIZER_KEY]) in ("none", "no_vocab"):
+    elif str(subject.metadata[TOKENIZER_KEY]) in NO_VOCABULARY:
         cause = "It has no tokenizer, so llama.cpp can be given token ids but no text."
         yield Finding.of("missing-tokenizer", subject.label, cause, WARNING)
 
